@@ -1,0 +1,33 @@
+"""One engine for running language models on any hardware."""
+
+from typing import TYPE_CHECKING, Any
+
+from polyrail.core.outputs import Delta, Output, RequestOutput, Stats
+from polyrail.core.params import SamplingParams
+from polyrail.errors import DeviceError, ModelError, OptionError, PolyrailError, RequestError
+
+if TYPE_CHECKING:
+    from polyrail.core.engine import Engine
+
+__all__ = [
+    "Delta",
+    "DeviceError",
+    "Engine",
+    "ModelError",
+    "OptionError",
+    "Output",
+    "PolyrailError",
+    "RequestError",
+    "RequestOutput",
+    "SamplingParams",
+    "Stats",
+]
+
+
+def __getattr__(name: str) -> Any:
+    # The engine brings torch with it, which `polyrail --help` should not wait for.
+    if name == "Engine":
+        from polyrail.core.engine import Engine
+
+        return Engine
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

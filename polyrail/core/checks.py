@@ -1,0 +1,38 @@
+"""Checks of the values that users give, each with a message that says what is allowed."""
+
+import math
+from collections.abc import Collection
+from numbers import Integral, Real
+
+from polyrail.errors import PolyrailError, suggest
+
+
+def is_integer(value: object) -> bool:
+    return isinstance(value, Integral) and not isinstance(value, bool)
+
+
+class Checks:
+    """Raises `error` for a bad value. None passes every check: it means "unset"."""
+
+    def __init__(self, error: type[PolyrailError]) -> None:
+        self.error = error
+
+    def integer(self, name: str, value: object, low: float = -math.inf) -> None:
+        if value is None or (isinstance(value, Integral) and is_integer(value) and int(value) >= low):
+            return
+        wanted = "an integer" if low == -math.inf else f"an integer of at least {low}"
+        raise self.error(f"{name} must be {wanted}, not {value!r}.")
+
+    def number(self, name: str, value: object, low: float, high: float) -> None:
+        if value is None:
+            return
+        if not isinstance(value, Real) or isinstance(value, bool) or not low <= value <= high:  # type: ignore[operator]
+            raise self.error(f"{name} must be a number from {low:g} to {high:g}, not {value!r}.")
+
+    def flag(self, name: str, value: object) -> None:
+        if value is not None and not isinstance(value, bool):
+            raise self.error(f"{name} must be true or false, not {value!r}.")
+
+    def choice(self, name: str, value: object, known: Collection[str]) -> None:
+        if value is not None and not (isinstance(value, str) and value in known):
+            raise self.error(f"Unknown {name} {value!r}. {suggest(str(value), known)}")

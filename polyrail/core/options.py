@@ -1,0 +1,82 @@
+"""The engine's options: keyword arguments of `Engine`, and flags of every command."""
+
+import re
+from dataclasses import dataclass, fields
+from typing import Any, Literal, Self
+
+from polyrail.core.checks import Checks, is_integer
+from polyrail.errors import OptionError
+
+DTYPES = ("float32", "bfloat16", "float16")
+DTYPE_SPELLINGS = {"fp32": "float32", "float": "float32", "bf16": "bfloat16"}
+DTYPE_SPELLINGS |= {"fp16": "float16", "half": "float16"}
+
+check = Checks(OptionError)
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineOptions:
+    device: str = "auto"
+    """Where to run: auto, or a name that `polyrail devices` lists."""
+    dtype: str = "auto"
+    """Weights and KV cache: float32, bfloat16 or float16. auto keeps the checkpoint's."""
+    ops: Literal["auto", "reference"] = "auto"
+    """reference runs plain torch in place of the device's kernels."""
+    threads: int | None = None
+    """CPU threads. By default, what the process's affinity and cgroup quota allow."""
+    max_model_len: int | None = None
+    """The most tokens in a prompt and its output. By default, the model's context."""
+    kv_cache_memory: int | str | None = None
+    """The KV cache's budget, in bytes or as in 512MiB or 4GB. By default, a share of free memory."""
+    num_blocks: int | None = None
+    """The KV cache's size in blocks, in place of a budget in bytes."""
+    block_size: int | None = None
+    """Tokens in a KV cache block. By default, what suits the device."""
+    max_batch_size: int = 256
+    """The most sequences that run at once."""
+    max_batch_tokens: int = 1024
+    """The most tokens in one step. A longer prompt is read over several steps."""
+    prefix_caching: bool = True
+    """Reuse the KV of prompts that start alike."""
+    hub: Literal["huggingface", "modelscope"] = "huggingface"
+    """Where a model that is not a folder comes from."""
+    random_weights: bool = False
+    """Make the weights up, to measure speed. Only the model's config is needed."""
+
+    @classmethod
+    def named(cls, options: dict[str, Any]) -> Self:
+        """As the constructor, but a misspelt name is an `OptionError`. None means the default."""
+        known = [field.name for field in fields(cls)]
+        for name in options:
+            check.choice("engine option", name, known)
+        return cls(**{name: value for name, value in options.items() if value is not None})
+
+    def __post_init__(self) -> None:
+        sizes = ("threads", "num_blocks", "block_size", "max_batch_size", "max_batch_tokens")
+        for name in sizes:
+            check.integer(name, getattr(self, name), low=1)
+        check.integer("max_model_len", self.max_model_len, low=2)
+        check.choice("ops", self.ops, ("auto", "reference"))
+        check.choice("hub", self.hub, ("huggingface", "modelscope"))
+        check.flag("prefix_caching", self.prefix_caching)
+        check.flag("random_weights", self.random_weights)
+        dtype = str(self.dtype).removeprefix("torch.")
+        object.__setattr__(self, "dtype", DTYPE_SPELLINGS.get(dtype, dtype))
+        check.choice("dtype", self.dtype, ("auto", *DTYPES))
+        if self.kv_cache_bytes is not None and self.num_blocks is not None:
+            raise OptionError("Give kv_cache_memory or num_blocks, not both.")
+
+    @property
+    def kv_cache_bytes(self) -> int | None:
+        if self.kv_cache_memory is None:
+            return None
+        if is_integer(self.kv_cache_memory) and int(self.kv_cache_memory) > 0:
+            return int(self.kv_cache_memory)
+        size = re.fullmatch(r"(\d+\.?\d*) ?(?:([kmgt])(i?))?b?", str(self.kv_cache_memory).lower())
+        if size is None or float(size[1]) == 0:
+            raise OptionError(
+                "kv_cache_memory must be a number of bytes, or a size such as 512MiB or 4GB, "
+                f"not {self.kv_cache_memory!r}."
+            )
+        power = " kmgt".index(size[2] or " ")
+        return int(float(size[1]) * (1024 if size[3] else 1000) ** power)

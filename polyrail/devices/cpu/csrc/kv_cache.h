@@ -1,0 +1,83 @@
+// The KV cache, stored so that attention's two products read it in place as panels (see tile.h).
+#pragma once
+
+#include "matrix.h"
+#include "team.h"
+#include "tile.h"
+
+namespace polyrail {
+
+// A page holds kLanes tokens of one KV head, and a block is [kv head][page].
+// First come the page's keys, as one panel whose columns are tokens. Then come its values, as
+// panels whose columns are the head's dimensions and whose steps run over the tokens.
+template <class W>
+struct KvLayout {
+  static constexpr int kDepth = Product<W>::kDepth;
+  static constexpr int kStepSize = kLanes * kDepth;
+  static constexpr int kValuePanelSize = kLanes * kLanes;
+
+  int64_t kv_heads, head_dim, block_size;
+
+  int64_t padded_dim() const { return round_up(head_dim, kLanes); }
+  int64_t block_pages() const { return ceil_div(block_size, kLanes); }
+  int64_t values_offset() const { return padded_dim() * kLanes; }
+  int64_t page_size() const { return 2 * values_offset(); }
+  int64_t block_values() const { return kv_heads * block_pages() * page_size(); }
+  int64_t page_offset(int64_t head, int64_t page) const {
+    return (head * block_pages() + page) * page_size();
+  }
+};
+
+template <class W>
+struct WriteKv {
+  static constexpr int kDepth = KvLayout<W>::kDepth, kStepSize = KvLayout<W>::kStepSize;
+
+  KvLayout<W> layout;
+  Matrix<W> cache;
+  Matrix<float> k, v;
+  const int32_t* slots;
+
+  void operator()(Worker& worker) const {
+    worker.for_each_row(k.rows, [&](int64_t row) {
+      int64_t slot = slots[row], offset = slot % layout.block_size;
+      if (!worker.in_range(slot, cache.rows * layout.block_size, "a slot is outside the cache"))
+        return;
+      for (int64_t head = 0; head < layout.kv_heads; ++head) {
+        W* page = cache[slot / layout.block_size] + layout.page_offset(head, offset / kLanes);
+        write(k[row] + head * layout.head_dim, v[row] + head * layout.head_dim, offset % kLanes,
+              page);
+      }
+    });
+  }
+
+ private:
+  void write(const float* key, const float* value, int64_t token, W* page) const {
+    W* keys = page + token * kDepth;
+    W* values = page + layout.values_offset() + token / kDepth * kStepSize + token % kDepth;
+    for (int64_t d = 0; d < layout.head_dim; d += kLanes) {
+      W narrow[kLanes];
+      store(narrow, load(key + d, layout.head_dim - d));
+      for (int lane = 0; lane < kLanes; lane += kDepth)
+        std::memcpy(keys + (d + lane) * kLanes, narrow + lane, kDepth * sizeof(W));
+      store(narrow, load(value + d, layout.head_dim - d));
+      for (int lane = 0; lane < kLanes; ++lane) values[d * kLanes + lane * kDepth] = narrow[lane];
+    }
+  }
+};
+
+template <class W>
+struct CopyBlocks {
+  Matrix<W> cache;
+  const int32_t *sources, *targets;
+  int64_t count;
+
+  void operator()(Worker& worker) const {
+    worker.for_each(count, [&](int64_t i) {
+      if (worker.in_range(sources[i], cache.rows, "a block is outside the cache") &&
+          worker.in_range(targets[i], cache.rows, "a block is outside the cache"))
+        std::copy_n(cache[sources[i]], cache.columns, cache[targets[i]]);
+    });
+  }
+};
+
+}  // namespace polyrail

@@ -1,0 +1,174 @@
+// Linear layers, for one row or many, with the bias and the activation fused.
+#pragma once
+
+#include "functions.h"
+#include "matrix.h"
+#include "team.h"
+#include "tile.h"
+
+namespace polyrail {
+
+// A packed weight is [strip][step][kStripColumns][kDepth], so a product reads it front to back.
+// In a gated layer, a strip's first half is gates and its second half the values that they gate.
+template <class W>
+struct LinearLayout {
+  static constexpr int kDepth = Product<W>::kDepth;
+  static constexpr int kStepSize = kStripColumns * kDepth;
+
+  int64_t in_features, out_features;
+  bool gated;
+
+  int64_t output_width() const { return gated ? out_features / 2 : out_features; }
+  int64_t strip_outputs() const { return gated ? kStripColumns / 2 : kStripColumns; }
+  int64_t strips() const { return ceil_div(output_width(), strip_outputs()); }
+  int64_t steps() const { return ceil_div(in_features, kDepth); }
+  int64_t size() const { return strips() * steps() * kStepSize; }
+
+  // Where row `feature` of the unpacked weight starts; `depth_offset` leads on to its values.
+  int64_t feature_offset(int64_t feature) const {
+    int64_t half = feature / output_width(), output = feature % output_width();
+    int64_t column = half * strip_outputs() + output % strip_outputs();
+    return output / strip_outputs() * steps() * kStepSize + column * kDepth;
+  }
+  static int64_t depth_offset(int64_t k) { return k / kDepth * kStepSize + k % kDepth; }
+};
+
+// `packed` starts as zeros, which stay as the padding.
+template <class W>
+struct PackLinear {
+  LinearLayout<W> layout;
+  Matrix<W> weight;
+  W* packed;
+
+  void operator()(Worker& worker) const {
+    constexpr int kDepth = LinearLayout<W>::kDepth;
+    int64_t whole = weight.columns / kDepth * kDepth;
+    worker.for_each_row(weight.rows, [&](int64_t feature) {
+      const W* source = weight[feature];
+      W* target = packed + layout.feature_offset(feature);
+      for (int64_t k = 0; k < whole; k += kDepth)
+        std::memcpy(target + layout.depth_offset(k), source + k, kDepth * sizeof(W));
+      std::copy(source + whole, source + weight.columns, target + layout.depth_offset(whole));
+    });
+  }
+};
+
+template <class W>
+struct LookupLinear {
+  LinearLayout<W> layout;
+  const W* packed;
+  const int32_t* ids;
+  Matrix<float> out;
+
+  void operator()(Worker& worker) const {
+    W* values = worker.scratch.reserve<W>(out.columns);
+    worker.for_each_row(out.rows, [&](int64_t row) {
+      if (!worker.in_range(ids[row], layout.out_features, "an id is outside the table")) return;
+      const W* source = packed + layout.feature_offset(ids[row]);
+      for (int64_t k = 0; k < out.columns; ++k) values[k] = source[layout.depth_offset(k)];
+      for (int64_t k = 0; k < out.columns; k += kLanes)
+        store(out[row] + k, load(values + k, out.columns - k), out.columns - k);
+    });
+  }
+};
+
+template <class W>
+struct Linear {
+  using Layout = LinearLayout<W>;
+  using Input = typename Product<W>::Input;
+
+  // A block of rows meets a chunk of a strip. The chunk, and the next one, stay in the L2 cache.
+  static constexpr int64_t kBlockRows = 44 * kTileRows;
+  static constexpr int64_t kStepBytes = Layout::kStepSize * sizeof(W);
+  static constexpr int64_t kChunkSteps = (128 << 10) / kStepBytes;
+
+  Layout layout;
+  Matrix<float> x;
+  const W* packed;
+  const float* bias;
+  Activation activation;
+  Matrix<float> out;
+
+  void operator()(Worker& worker) const {
+    int64_t strips = layout.strips(), blocks = ceil_div(x.rows, kBlockRows);
+    int64_t block_rows = round_up(ceil_div(x.rows, blocks), kTileRows);
+    int64_t sum_count = block_rows * kStripColumns;
+    float* sums = worker.scratch.reserve<float>(sum_count + block_rows * input_stride());
+    Input* inputs = reinterpret_cast<Input*>(sums + sum_count);
+
+    int64_t converted_block = -1;
+    worker.for_each_in_order(blocks * strips, [&](int64_t task, bool next_is_mine) {
+      int64_t block = task / strips, strip = task % strips;
+      int64_t first = block * block_rows, rows = std::min(block_rows, x.rows - first);
+      if (block != converted_block)
+        for (int64_t row = 0; row < rows; ++row)
+          convert_row(x[first + row], x.columns, inputs + row * input_stride());
+      converted_block = block;
+      multiply_strip(inputs, rows, strip, next_is_mine && strip + 1 < strips, sums);
+      for (int64_t row = 0; row < rows; ++row)
+        finish(sums + row * kStripColumns, strip, out[first + row]);
+    });
+  }
+
+ private:
+  // An odd number of cache lines, so that a tile's rows fall in different cache sets.
+  int64_t input_stride() const {
+    constexpr int64_t kLineValues = kCacheLine / sizeof(Input);
+    return (ceil_div(x.columns, kLineValues) | 1) * kLineValues;
+  }
+
+  void multiply_strip(const Input* inputs, int64_t rows, int64_t strip, bool prefetch_next_strip,
+                      float* sums) const {
+    int64_t all_steps = layout.steps(), stride = input_stride(), tiles = ceil_div(rows, kTileRows);
+    int64_t chunk_steps = ceil_div(all_steps, ceil_div(all_steps, kChunkSteps));
+    for (int64_t start = 0; start < all_steps; start += chunk_steps) {
+      int64_t steps = std::min(chunk_steps, all_steps - start);
+      const W* chunk = packed + (strip * all_steps + start) * Layout::kStepSize;
+      // Each tile fetches its share of the next chunk, so memory and arithmetic overlap.
+      bool more = start + steps < all_steps || prefetch_next_strip;
+      int64_t pace = ceil_div(kStepBytes, tiles);
+      const char* ahead = reinterpret_cast<const char*>(chunk) + (more ? steps * kStepBytes : 0);
+      for (int64_t tile = 0; tile < tiles; ++tile) {
+        int64_t row = rows * tile / tiles, end = rows * (tile + 1) / tiles;
+        with_constant<kTileRows>(end - row, [&](auto tile_rows) {
+          multiply_tile<tile_rows>(inputs + row * stride + start * Layout::kDepth, stride, chunk,
+                                   steps, ahead + tile * steps * pace, pace, start > 0,
+                                   sums + row * kStripColumns);
+        });
+      }
+    }
+  }
+
+  template <int Rows>
+  [[gnu::noinline]] static void multiply_tile(const Input* inputs, int64_t stride, const W* chunk,
+                                              int64_t steps, const char* ahead, int64_t pace,
+                                              bool resume, float* sums) {
+    constexpr int kPanels = kTilePanels<Rows>, kPanelSize = kLanes * Layout::kDepth;
+    for (int first = 0; first < kStripPanels; first += kPanels) {
+      Tile<W, Rows, kPanels> tile;
+      resume ? tile.read(sums + first * kLanes, kStripColumns) : tile.clear();
+      const W* weights = chunk + first * kPanelSize;
+      for (int64_t step = 0; step < steps; ++step, weights += Layout::kStepSize) {
+        for (int64_t offset = 0; offset < pace; offset += kCacheLine)
+          __builtin_prefetch(ahead + step * pace + offset, 0, 2);
+        tile.step(inputs + step * Layout::kDepth, stride,
+                  [&](int panel) { return weights + panel * kPanelSize; });
+      }
+      tile.write(sums + first * kLanes, kStripColumns);
+    }
+  }
+
+  void finish(const float* sums, int64_t strip, float* out_row) const {
+    int64_t width = out.columns, outputs = layout.strip_outputs(), first = strip * outputs;
+    for (int64_t column = first; column < std::min(width, first + outputs); column += kLanes) {
+      auto biased = [&](int half) {
+        Vec sum = load(sums + half * outputs + column - first);
+        return bias ? sum + load(bias + half * width + column, width - column) : sum;
+      };
+      Vec y = activate(activation, biased(0));
+      store(out_row + column, layout.gated ? y * biased(1) : y, width - column);
+    }
+  }
+};
+
+}  // namespace polyrail

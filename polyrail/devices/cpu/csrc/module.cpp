@@ -1,0 +1,231 @@
+// The Python module, compiled once for each instruction set.
+//
+// A kernel's function checks its arguments and returns a Call, which a Team runs, at once or as
+// part of a recorded step. A Call borrows its tensors' memory.
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include "attention.h"
+#include "boundary.h"
+#include "linear.h"
+#include "rowwise.h"
+#include "sampling.h"
+
+namespace polyrail {
+namespace {
+
+Activation activation_named(const std::optional<std::string>& name) {
+  if (!name) return Activation::kNone;
+  if (name == "silu") return Activation::kSilu;
+  if (name == "gelu") return Activation::kGelu;
+  if (name == "gelu_tanh") return Activation::kGeluTanh;
+  require(name == "relu", name->c_str(), "is not an activation");
+  return Activation::kRelu;
+}
+
+Call embed(Tensor ids, Tensor table, Tensor out) {
+  return with_type_of(table, [&]<class W>(W) -> Call {
+    auto y = matrix("out", out);
+    return Embed<W>{array<int32_t>("ids", ids, y.rows), matrix<W>("table", table, kAny, y.columns),
+                    y};
+  });
+}
+
+Call norm(Tensor x, MaybeTensor residual, Tensor weight, MaybeTensor bias, bool centred, float eps,
+          Tensor out, Tensor total) {
+  auto input = matrix("x", x);
+  int64_t rows = input.rows, width = input.columns;
+  return Norm{.x = input,
+              .residual = residual ? matrix("residual", *residual, rows, width) : Matrix<float>{},
+              .weight = array("weight", weight, width),
+              .bias = bias ? array("bias", *bias, width) : nullptr,
+              .centred = centred,
+              .eps = eps,
+              .out = matrix("out", out, rows, width),
+              .total = matrix("total", total, rows, width)};
+}
+
+Call activation(Tensor x, const std::string& kind, bool gated, Tensor out) {
+  auto y = matrix("out", out);
+  return Activate{matrix("x", x, y.rows, gated ? 2 * y.columns : y.columns), activation_named(kind),
+                  gated, y};
+}
+
+int64_t packed_size(Tensor weight, bool gated) {
+  return with_type_of(weight, [&]<class W>(W) {
+    auto source = matrix<W>("weight", weight);
+    return LinearLayout<W>{source.columns, source.rows, gated}.size();
+  });
+}
+
+Call pack_linear(Tensor weight, bool gated, Tensor packed) {
+  return with_type_of(weight, [&]<class W>(W) -> Call {
+    auto source = matrix<W>("weight", weight);
+    require(!gated || source.rows % 2 == 0, "a gated weight", "must have two equal halves");
+    LinearLayout<W> layout{source.columns, source.rows, gated};
+    return PackLinear<W>{layout, source, array<W>("packed", packed, layout.size())};
+  });
+}
+
+Call lookup_linear(Tensor ids, Tensor packed, int64_t out_features, bool gated, Tensor out) {
+  return with_type_of(packed, [&]<class W>(W) -> Call {
+    auto y = matrix("out", out);
+    LinearLayout<W> layout{y.columns, out_features, gated};
+    return LookupLinear<W>{layout, array<W>("packed", packed, layout.size()),
+                           array<int32_t>("ids", ids, y.rows), y};
+  });
+}
+
+Call linear(Tensor x, Tensor packed, MaybeTensor bias, const std::optional<std::string>& activation,
+            bool gated, Tensor out) {
+  return with_type_of(packed, [&]<class W>(W) -> Call {
+    auto input = matrix("x", x), y = matrix("out", out, input.rows);
+    require(input.rows > 0, "x", "is empty");
+    LinearLayout<W> layout{input.columns, gated ? 2 * y.columns : y.columns, gated};
+    return Linear<W>{.layout = layout,
+                     .x = input,
+                     .packed = array<W>("packed", packed, layout.size()),
+                     .bias = bias ? array("bias", *bias, layout.out_features) : nullptr,
+                     .activation = activation_named(activation),
+                     .out = y};
+  });
+}
+
+Call rope_angles(Tensor positions, Tensor frequencies, Tensor out) {
+  auto y = matrix("out", out, kAny, 2 * frequencies.size());
+  return RopeAngles{array<int32_t>("positions", positions, y.rows),
+                    array("frequencies", frequencies, y.columns / 2), y};
+}
+
+Call rope(Tensor q, Tensor k, Tensor angles, int64_t head_dim, bool interleaved, Tensor q_out,
+          Tensor k_out) {
+  auto queries = matrix("q", q);
+  int64_t rows = queries.rows;
+  auto keys = matrix("k", k, rows), turns = matrix("angles", angles, rows);
+  require(head_dim > 0 && queries.columns % head_dim == 0 && keys.columns % head_dim == 0,
+          "q and k", "must hold whole heads");
+  require(turns.columns <= head_dim, "angles", "is wider than a head");
+  return Rope{queries, keys, turns, head_dim, interleaved,
+              matrix("q_out", q_out, rows, queries.columns),
+              matrix("k_out", k_out, rows, keys.columns)};
+}
+
+template <class W>
+KvLayout<W> kv_layout(int64_t kv_heads, int64_t head_dim, int64_t block_size) {
+  require(std::min({kv_heads, head_dim, block_size}) > 0, "the cache's sizes", "must be positive");
+  return {kv_heads, head_dim, block_size};
+}
+
+int64_t block_values(int64_t kv_heads, int64_t head_dim, int64_t block_size) {
+  return kv_layout<float>(kv_heads, head_dim, block_size).block_values();
+}
+
+Call write_kv(Tensor cache, int64_t kv_heads, int64_t head_dim, int64_t block_size, Tensor k,
+              Tensor v, Tensor slots) {
+  return with_type_of(cache, [&]<class W>(W) -> Call {
+    auto layout = kv_layout<W>(kv_heads, head_dim, block_size);
+    auto keys = matrix("k", k, kAny, kv_heads * head_dim);
+    return WriteKv<W>{layout, matrix<W>("cache", cache, kAny, layout.block_values()), keys,
+                      matrix("v", v, keys.rows, keys.columns),
+                      array<int32_t>("slots", slots, keys.rows)};
+  });
+}
+
+Call copy_blocks(Tensor cache, Tensor sources, Tensor targets) {
+  return with_type_of(cache, [&]<class W>(W) -> Call {
+    int64_t count = sources.size();
+    return CopyBlocks<W>{matrix<W>("cache", cache), array<int32_t>("sources", sources, count),
+                         array<int32_t>("targets", targets, count), count};
+  });
+}
+
+Call attention(Tensor cache, int64_t kv_heads, int64_t head_dim, int64_t block_size,
+               const AttentionVariant& variant, Tensor q, Tensor query_starts, Tensor lengths,
+               Tensor block_tables, Tensor out) {
+  return with_type_of(cache, [&]<class W>(W) -> Call {
+    auto layout = kv_layout<W>(kv_heads, head_dim, block_size);
+    auto queries = matrix("q", q);
+    auto tables = matrix<int32_t>("block_tables", block_tables);
+    require(queries.columns % (kv_heads * head_dim) == 0, "q", "must hold whole groups of heads");
+    require(variant.slopes.empty() || std::ssize(variant.slopes) == queries.columns / head_dim,
+            "slopes", "must have one value a head");
+    return Attention<W>{.layout = layout,
+                        .variant = variant,
+                        .q = queries,
+                        .cache = matrix<W>("cache", cache, kAny, layout.block_values()),
+                        .query_starts = array<int32_t>("query_starts", query_starts, tables.rows + 1),
+                        .lengths = array<int32_t>("lengths", lengths, tables.rows),
+                        .block_tables = tables,
+                        .out = matrix("out", out, queries.rows, queries.columns)};
+  });
+}
+
+Call edit_logits(Tensor logits, Tensor places, Tensor edits, Tensor out) {
+  auto input = matrix("logits", logits);
+  auto where = matrix<int32_t>("places", places, kAny, 2);
+  return EditLogits{input, where, matrix("edits", edits, where.rows, 3),
+                    matrix("out", out, input.rows, input.columns)};
+}
+
+Call sample(Tensor logits, Tensor settings, Tensor tokens) {
+  auto input = matrix("logits", logits);
+  return Sample{input, matrix("settings", settings, input.rows, 5),
+                array<int32_t>("tokens", tokens, input.rows)};
+}
+
+Call log_probs(Tensor logits, Tensor tokens, Tensor chosen, Tensor top_ids, Tensor top_values) {
+  auto input = matrix("logits", logits);
+  auto ids = matrix<int32_t>("top_ids", top_ids, input.rows);
+  require(ids.columns <= input.columns, "k", "is larger than the vocabulary");
+  return LogProbs{input, array<int32_t>("tokens", tokens, input.rows),
+                  array("chosen", chosen, input.rows), ids,
+                  matrix("top_values", top_values, input.rows, ids.columns)};
+}
+
+// Every kernel ends with a barrier, so calls can simply follow one another.
+Call chain(std::vector<Call> calls) {
+  return [calls = std::move(calls)](Worker& worker) {
+    for (const Call& call : calls) call(worker);
+  };
+}
+
+// Best first. Only the portable build may be asked, since importing another can already fault.
+std::vector<std::string> runnable_builds() {
+  std::vector<std::string> builds;
+#if defined(__x86_64__)
+  bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+  bool avx512 = avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+                __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+  if (avx512 && __builtin_cpu_supports("avx512bf16")) builds.push_back("avx512_bf16");
+  if (avx512) builds.push_back("avx512");
+  if (avx2) builds.push_back("avx2");
+#endif
+  builds.push_back("portable");
+  return builds;
+}
+
+void define(nb::module_& module) {
+  nb::class_<Call>(module, "Call");
+  nb::class_<Team>(module, "Team")
+      .def(nb::init<int>())
+      .def("run", &Team::run, nb::call_guard<nb::gil_scoped_release>());
+  nb::class_<AttentionVariant>(module, "AttentionVariant")
+      .def(nb::init<float, bool, int64_t, float, std::vector<float>>());
+
+  module.def("runnable_builds", runnable_builds).def("chain", chain);
+  module.def("embed", embed).def("norm", norm).def("activation", activation);
+  module.def("packed_size", packed_size).def("pack_linear", pack_linear);
+  module.def("lookup_linear", lookup_linear).def("linear", linear);
+  module.def("rope_angles", rope_angles).def("rope", rope);
+  module.def("block_values", block_values).def("write_kv", write_kv);
+  module.def("copy_blocks", copy_blocks).def("attention", attention);
+  module.def("edit_logits", edit_logits).def("sample", sample).def("log_probs", log_probs);
+}
+
+}  // namespace
+}  // namespace polyrail
+
+// NB_MODULE pastes its argument, so the name is expanded one level up.
+#define DEFINE_MODULE(name) NB_MODULE(name, module) { polyrail::define(module); }
+DEFINE_MODULE(POLYRAIL_MODULE)

@@ -1,0 +1,123 @@
+// Kernels in which one thread handles a whole row.
+#pragma once
+
+#include "functions.h"
+#include "matrix.h"
+#include "team.h"
+
+namespace polyrail {
+
+template <class W>
+struct Embed {
+  const int32_t* ids;
+  Matrix<W> table;
+  Matrix<float> out;
+
+  void operator()(Worker& worker) const {
+    worker.for_each_row(out.rows, [&](int64_t row) {
+      if (!worker.in_range(ids[row], table.rows, "an id is outside the table")) return;
+      for (int64_t i = 0; i < out.columns; i += kLanes)
+        store(out[row] + i, load(table[ids[row]] + i, out.columns - i), out.columns - i);
+    });
+  }
+};
+
+struct Norm {
+  Matrix<float> x, residual;
+  const float *weight, *bias;
+  bool centred;
+  float eps;
+  Matrix<float> out, total;
+
+  void operator()(Worker& worker) const {
+    worker.for_each_row(x.rows, [&](int64_t row) { normalise(row); });
+  }
+
+ private:
+  void normalise(int64_t row) const {
+    int64_t width = x.columns;
+    float* values = total[row];
+    Vec sum = {}, squares = {};
+    for (int64_t i = 0; i < width; i += kLanes) {
+      Vec value = load(x[row] + i, width - i);
+      if (residual) value += load(residual[row] + i, width - i);
+      store(values + i, value, width - i);
+      sum += value;
+    }
+    float mean = centred ? sum_of(sum) / width : 0;
+    for (int64_t i = 0; i < width; i += kLanes) {
+      Vec deviation = load(values + i, width - i, mean) - mean;
+      squares = fma(deviation, deviation, squares);
+    }
+    float scale = 1 / std::sqrt(sum_of(squares) / width + eps);
+    for (int64_t i = 0; i < width; i += kLanes) {
+      Vec y = (load(values + i, width - i) - mean) * scale * load(weight + i, width - i);
+      store(out[row] + i, bias ? y + load(bias + i, width - i) : y, width - i);
+    }
+  }
+};
+
+struct Activate {
+  Matrix<float> x;
+  Activation kind;
+  bool gated;
+  Matrix<float> out;
+
+  void operator()(Worker& worker) const {
+    int64_t width = out.columns;
+    worker.for_each_row(x.rows, [&](int64_t row) {
+      for (int64_t i = 0; i < width; i += kLanes) {
+        Vec y = activate(kind, load(x[row] + i, width - i));
+        store(out[row] + i, gated ? y * load(x[row] + width + i, width - i) : y, width - i);
+      }
+    });
+  }
+};
+
+struct RopeAngles {
+  const int32_t* positions;
+  const float* frequencies;
+  Matrix<float> out;
+
+  void operator()(Worker& worker) const {
+    int64_t pairs = out.columns / 2;
+    worker.for_each_row(out.rows, [&](int64_t row) {
+      for (int64_t pair = 0; pair < pairs; ++pair) {
+        float angle = float(positions[row]) * frequencies[pair];
+        out[row][pair] = std::cos(angle);
+        out[row][pairs + pair] = std::sin(angle);
+      }
+    });
+  }
+};
+
+struct Rope {
+  Matrix<float> q, k, angles;
+  int64_t head_dim;
+  bool interleaved;
+  Matrix<float> q_out, k_out;
+
+  void operator()(Worker& worker) const {
+    worker.for_each_row(q.rows, [&](int64_t row) {
+      for (int64_t i = 0; i < q.columns; i += head_dim) turn(q[row] + i, row, q_out[row] + i);
+      for (int64_t i = 0; i < k.columns; i += head_dim) turn(k[row] + i, row, k_out[row] + i);
+    });
+  }
+
+ private:
+  void turn(const float* __restrict head, int64_t row, float* __restrict out) const {
+    int64_t pairs = angles.columns / 2;
+    const float *cos = angles[row], *sin = cos + pairs;
+    auto turn_pair = [&](int64_t pair, int64_t a, int64_t b) {
+      out[a] = head[a] * cos[pair] - head[b] * sin[pair];
+      out[b] = head[b] * cos[pair] + head[a] * sin[pair];
+    };
+    if (interleaved)
+      for (int64_t pair = 0; pair < pairs; ++pair) turn_pair(pair, 2 * pair, 2 * pair + 1);
+    else
+      for (int64_t pair = 0; pair < pairs; ++pair) turn_pair(pair, pair, pairs + pair);
+    std::copy(head + 2 * pairs, head + head_dim, out + 2 * pairs);
+  }
+};
+
+}  // namespace polyrail

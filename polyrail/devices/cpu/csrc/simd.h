@@ -1,0 +1,183 @@
+// The vector type that every kernel is written over. Only this file names an instruction set.
+#pragma once
+
+#include <algorithm>
+#include <bit>
+#include <cmath>
+#include <cstdint>
+#include <cstring>
+#include <limits>
+
+#if defined(__x86_64__)
+#include <immintrin.h>
+#endif
+
+namespace polyrail {
+
+#if defined(__AVX512F__)
+constexpr int kLanes = 16, kRegisters = 32;
+#elif defined(__AVX2__)
+constexpr int kLanes = 8, kRegisters = 16;
+#else
+constexpr int kLanes = 4, kRegisters = 16;
+#endif
+
+constexpr int kCacheLine = 64;
+constexpr float kInfinity = std::numeric_limits<float>::infinity();
+
+using Vec = float __attribute__((vector_size(4 * kLanes)));
+using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
+using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
+using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));
+
+enum class BFloat16 : uint16_t {};
+enum class Float16 : uint16_t {};
+
+constexpr int64_t ceil_div(int64_t n, int64_t unit) { return (n + unit - 1) / unit; }
+constexpr int64_t round_up(int64_t n, int64_t unit) { return ceil_div(n, unit) * unit; }
+
+inline Vec splat(float x) { return x - Vec{}; }
+inline Vec max(Vec a, Vec b) { return a > b ? a : b; }  // b if either is NaN
+inline Vec min(Vec a, Vec b) { return a < b ? a : b; }
+inline Vec abs(Vec x) { return Vec(Ints(x) & 0x7fffffff); }
+
+inline Ints lane_numbers() {
+  Ints numbers;
+  for (int lane = 0; lane < kLanes; ++lane) numbers[lane] = lane;
+  return numbers;
+}
+
+// The build forbids implicit contraction, so an expression rounds alike wherever it is inlined.
+inline Vec fma(Vec a, Vec b, Vec c) {
+#if defined(__AVX512F__)
+  return _mm512_fmadd_ps(a, b, c);
+#elif defined(__AVX2__)
+  return _mm256_fmadd_ps(a, b, c);
+#else
+  return a * b + c;
+#endif
+}
+
+template <class Combine>
+float reduce(Vec x, Combine combine) {
+#pragma GCC unroll 4
+  for (int half = kLanes / 2; half > 0; half /= 2)
+    for (int lane = 0; lane < half; ++lane) x[lane] = combine(x[lane], x[lane + half]);
+  return x[0];
+}
+inline float sum_of(Vec x) { return reduce(x, [](float a, float b) { return a + b; }); }
+inline float max_of(Vec x) { return reduce(x, [](float a, float b) { return a > b ? a : b; }); }
+
+template <class V>
+V load_bits(const void* source) {
+  V bits;
+  std::memcpy(&bits, source, sizeof bits);
+  return bits;
+}
+
+inline Words widen(Halves x) {
+#if defined(__AVX512F__)
+  return Words(_mm512_cvtepu16_epi32(__m256i(x)));
+#elif defined(__AVX2__)
+  return Words(_mm256_cvtepu16_epi32(__m128i(x)));
+#else
+  return __builtin_convertvector(x, Words);
+#endif
+}
+
+inline Vec load(const float* source) { return load_bits<Vec>(source); }
+inline Vec load(const BFloat16* source) { return Vec(widen(load_bits<Halves>(source)) << 16); }
+
+inline Vec load(const Float16* source) {
+#if defined(__AVX512F__)
+  return _mm512_cvtph_ps(load_bits<__m256i>(source));
+#elif defined(__AVX2__)
+  return _mm256_cvtph_ps(load_bits<__m128i>(source));
+#else
+  Words bits = widen(load_bits<Halves>(source));
+  Vec size = Vec((bits & 0x7fff) << 13) * 0x1p112f;  // the product moves the exponent's bias
+  Words special = Words(size >= 65536.f) & 0x7f800000;
+  return Vec(Words(size) | special | (bits & 0x8000) << 16);
+#endif
+}
+
+// Narrowing stores round to the nearest even value.
+inline void store(float* target, Vec x) { std::memcpy(target, &x, sizeof x); }
+
+inline void store(BFloat16* target, Vec x) {
+#if defined(__AVX512BF16__)
+  auto narrow = _mm512_cvtneps_pbh(x);
+#else
+  Words rounded = (Words(x) + 0x7fff + (Words(x) >> 16 & 1)) >> 16;
+  auto narrow = __builtin_convertvector(x == x ? rounded : Words{} + 0x7fc0, Halves);
+#endif
+  std::memcpy(target, &narrow, sizeof narrow);
+}
+
+inline void store(Float16* target, Vec x) {
+#if defined(__AVX512F__)
+  auto narrow = _mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT);
+#elif defined(__AVX2__)
+  auto narrow = _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT);
+#else
+  Vec size = min(abs(x), splat(65536.f));
+  Words normal = (Words(size) - (112 << 23) + 0xfff + (Words(size) >> 13 & 1)) >> 13;
+  Words subnormal = Words(size + 0.5f) & 0x7ff;  // floats near 0.5 are 2^-24 apart
+  Words bits = (size < 0x1p-14f ? subnormal : normal) | (Words(x) >> 16 & 0x8000);
+  auto narrow = __builtin_convertvector(x == x ? bits : Words{} + 0x7e00, Halves);
+#endif
+  std::memcpy(target, &narrow, sizeof narrow);
+}
+
+// Loads and stores at the end of a row, where only `left` values remain.
+template <class T>
+Vec load(const T* source, int64_t left, float padding = 0) {
+  if (left >= kLanes) [[likely]]
+    return load(source);
+  T values[kLanes] = {};
+  std::copy_n(source, left, values);
+  return lane_numbers() < int32_t(left) ? load(values) : splat(padding);
+}
+
+template <class T>
+void store(T* target, Vec x, int64_t left) {
+  if (left >= kLanes) [[likely]]
+    return store(target, x);
+  T values[kLanes];
+  store(values, x);
+  std::copy_n(values, left, target);
+}
+
+// How weights of type W meet activations. A lane takes `kDepth` consecutive products at a time.
+template <class W>
+struct Product {
+  using Input = float;
+  static constexpr int kDepth = 1;
+  static Vec weights(const W* source) { return load(source); }
+  static Vec input(const Input* source) { return splat(*source); }
+  static Vec add(Vec sums, Vec input, Vec weights) { return fma(input, weights, sums); }
+};
+
+#if defined(__AVX512BF16__)
+template <>
+struct Product<BFloat16> {
+  using Input = BFloat16;
+  static constexpr int kDepth = 2;
+  static Vec weights(const BFloat16* source) { return load_bits<Vec>(source); }
+  static Vec input(const Input* source) { return _mm512_set1_ps(load_bits<float>(source)); }
+  static Vec add(Vec sums, Vec input, Vec weights) {
+    return _mm512_dpbf16_ps(sums, __m512bh(input), __m512bh(weights));
+  }
+};
+#endif
+
+// Tells the core that this thread is only waiting.
+inline void relax() {
+#if defined(__x86_64__)
+  _mm_pause();
+#elif defined(__aarch64__)
+  asm volatile("yield");
+#endif
+}
+
+}  // namespace polyrail

@@ -1,0 +1,30 @@
+"""Each op's contract and torch reference, and the registry that binds it to a device's kernel."""
+
+from polyrail.ops.activation import Activation, ActivationKind
+from polyrail.ops.attention import Attention, Rows
+from polyrail.ops.base import Op, dtype_name
+from polyrail.ops.embed import Embed
+from polyrail.ops.linear import Linear
+from polyrail.ops.norm import Norm
+from polyrail.ops.registry import OpRegistry
+from polyrail.ops.rope import Rope, RopeAngles
+from polyrail.ops.sampling import NO_TOKEN, EditLogits, LogProbs, Sample
+
+__all__ = [
+    "NO_TOKEN",
+    "Activation",
+    "ActivationKind",
+    "Attention",
+    "EditLogits",
+    "Embed",
+    "Linear",
+    "LogProbs",
+    "Norm",
+    "Op",
+    "OpRegistry",
+    "Rope",
+    "RopeAngles",
+    "Rows",
+    "Sample",
+    "dtype_name",
+]

@@ -1,0 +1,133 @@
+from collections import defaultdict
+from dataclasses import dataclass
+from itertools import pairwise
+
+import torch
+from torch import Tensor
+
+from polyrail.ops.base import Op
+
+
+@dataclass
+class Rows:
+    """How the flat rows of a step divide into sequences.
+
+    A sequence's queries are the last of its `length` positions. A captured step keeps this object:
+    before each replay the tensors are refilled in place and the host lists are replaced.
+    """
+
+    query_starts: Tensor
+    """[sequences + 1]: each sequence's first row, then the number of rows."""
+    lengths: Tensor
+    """[sequences]: how many keys each sequence has, this step's included."""
+    host_query_starts: list[int]
+    host_lengths: list[int]
+    block_tables: Tensor | None = None
+    """[sequences, blocks]. Entries past a sequence's length are stale but valid block ids."""
+    slots: Tensor | None = None
+    """[tokens]: where each row's key and value go, as `block * block_size + offset`."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Attention(Op):
+    """Attention over ragged rows, and the paged KV cache whose layout only it knows."""
+
+    name = "attention"
+
+    heads: int
+    kv_heads: int
+    head_dim: int
+    scale: float
+    causal: bool = True
+    window: int | None = None
+    """A query sees no key that is this many positions behind it, or more."""
+    soft_cap: float | None = None
+    alibi_slopes: tuple[float, ...] | None = None
+    """Per head: `slope * (key position - query position)` is added to the scores."""
+    block_size: int | None = None
+    """Tokens in a cache block. None where there is no cache: in encoders and in training."""
+
+    def cache_shape(self, blocks: int) -> tuple[int, ...]:
+        """The shape of one layer's cache, which starts uninitialised and holds `dtype`."""
+        assert self.block_size is not None
+        return (2, blocks, self.block_size, self.kv_heads, self.head_dim)
+
+    def write(self, cache: Tensor, k: Tensor, v: Tensor, slots: Tensor) -> None:
+        """Stores keys and values, each [tokens, kv_heads * head_dim]."""
+        by_slot = cache.view(2, -1, self.kv_heads * self.head_dim)
+        by_slot[:, slots.long()] = torch.stack([k, v]).to(cache.dtype)
+
+    def copy_blocks(self, cache: Tensor, sources: Tensor, targets: Tensor) -> None:
+        """Copies whole blocks. No block is both a source and a target."""
+        cache[:, targets.long()] = cache[:, sources.long()]
+
+    def __call__(self, q: Tensor, cache: Tensor, rows: Rows) -> Tensor:
+        """[tokens, heads * head_dim] -> the same shape. The step's keys are already written."""
+        assert self.block_size is not None and rows.block_tables is not None
+        position = torch.arange(max(rows.host_lengths), device=q.device)
+        blocks = rows.block_tables[:, position // self.block_size]
+        keys, values = cache.flatten(1, 2)
+        slots = blocks * self.block_size + position % self.block_size
+        return self._attend(q, keys, values, slots, rows)
+
+    def uncached(self, q: Tensor, k: Tensor, v: Tensor, rows: Rows) -> Tensor:
+        """Attention over keys and values that lie end to end, `lengths` of them a sequence."""
+        position = torch.arange(max(rows.host_lengths), device=q.device)
+        key_starts = rows.lengths.cumsum(0) - rows.lengths
+        key_rows = (key_starts[:, None] + position).clamp(max=len(k) - 1)
+        heads = (self.kv_heads, self.head_dim)
+        return self._attend(q, k.unflatten(-1, heads), v.unflatten(-1, heads), key_rows, rows)
+
+    def _attend(self, q: Tensor, k: Tensor, v: Tensor, key_rows: Tensor, rows: Rows) -> Tensor:
+        """`key_rows[sequence, position]` indexes `k` and `v`."""
+        spare_row = len(q)  # receives what the padding computes
+        out = q.new_zeros(len(q) + 1, q.shape[1])
+        for members, most_queries in _similar_sequences(rows):
+            chosen = torch.tensor(members, device=q.device)
+            start, end = rows.query_starts[chosen, None], rows.query_starts[chosen + 1, None]
+            padded_rows = start + torch.arange(most_queries, device=q.device)
+            query_rows = torch.minimum(padded_rows, end - 1)
+            lengths = rows.lengths[chosen, None]
+            index = key_rows[chosen, : max(rows.host_lengths[member] for member in members)]
+            padded = self._padded(
+                q[query_rows], k[index], v[index], lengths - end + query_rows, lengths
+            )
+            out = out.index_put((torch.where(padded_rows < end, padded_rows, spare_row),), padded)
+        return out[:spare_row]
+
+    def _padded(
+        self, q: Tensor, k: Tensor, v: Tensor, query_positions: Tensor, lengths: Tensor
+    ) -> Tensor:
+        """Indices: b sequence, q query, k key, h KV head, g head within its group, d depth."""
+        key_positions = torch.arange(k.shape[1], device=q.device)
+        present = key_positions < lengths
+        ahead = (key_positions - query_positions[..., None])[:, None, None]
+        visible = present[:, None, None, None]
+        if self.causal:
+            visible = visible & (ahead <= 0)
+        if self.window is not None:
+            visible = visible & (ahead > -self.window)
+        # Unwritten slots may hold NaN, which a weight of zero would not hide.
+        k, v = (x.float().masked_fill(~present[..., None, None], 0) for x in (k, v))
+
+        grouped = q.float().unflatten(-1, (self.kv_heads, -1, self.head_dim))
+        scores = torch.einsum("bqhgd,bkhd->bhgqk", grouped, k) * self.scale
+        if self.soft_cap is not None:
+            scores = torch.tanh(scores / self.soft_cap) * self.soft_cap
+        if self.alibi_slopes is not None:
+            slopes = torch.tensor(self.alibi_slopes, device=q.device)
+            scores = scores + slopes.view(self.kv_heads, -1, 1, 1) * ahead
+        weights = scores.masked_fill(~visible, -torch.inf).softmax(-1)
+        return torch.einsum("bhgqk,bkhd->bqhgd", weights, v).flatten(2).to(q.dtype)
+
+
+def _similar_sequences(rows: Rows) -> list[tuple[list[int], int]]:
+    """Sequences whose query counts are within a factor of two, and the largest of those counts.
+
+    Padding a step's decoding sequences to the length of its one prompt would take gigabytes.
+    """
+    counts = [end - start for start, end in pairwise(rows.host_query_starts)]
+    classes = defaultdict(list)
+    for sequence, count in enumerate(counts):
+        classes[(count - 1).bit_length()].append(sequence)
+    return [(members, max(counts[member] for member in members)) for members in classes.values()]

@@ -1,0 +1,115 @@
+"""Runs an op's case on a device and measures its distance from the float32 reference."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from polyrail.ops.base import Op
+from polyrail.ops.registry import OpRegistry
+
+TOLERANCES = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
+"""The largest error allowed, relative to the largest value of the expected output."""
+
+GUARD = 8
+"""Rows and columns of NaN around each activation: a kernel that strays into them shows it."""
+
+Call = Callable[[], Tensor | tuple[Tensor, ...]]
+
+
+class Inputs:
+    """Seeded inputs for one op. The device under test and the oracle get the same values."""
+
+    def __init__(self, op: Op, rounding: OpRegistry, device: torch.device) -> None:
+        self.op = op
+        self.device = device
+        self._rounding = rounding
+        self._random = torch.Generator().manual_seed(0)
+        self._watched: list[tuple[Tensor, Tensor]] = []
+
+    def normal(self, *shape: int) -> Tensor:
+        """Float32 values on the host, to be given to one of the methods below."""
+        return torch.randn(shape, generator=self._random)
+
+    def permutation(self, size: int) -> list[int]:
+        return torch.randperm(size, generator=self._random).tolist()
+
+    def activation(self, values: Tensor) -> Tensor:
+        guarded = torch.nn.functional.pad(values, (GUARD,) * 4, value=math.nan)
+        guarded = guarded.to(self._rounding.activation_dtype).to(self.op.activation_dtype)
+        return self._watch(guarded)[GUARD:-GUARD, GUARD:-GUARD]
+
+    def parameter(self, name: str, values: Tensor) -> Tensor:
+        rounded = values.to(self._rounding.dtype).to(self.device, self.op.dtype)
+        return self.op.pack(name, rounded)
+
+    def floats(self, values: Sequence[Any] | Tensor) -> Tensor:
+        return self._watch(torch.as_tensor(values, dtype=torch.float32))
+
+    def ints(self, values: Sequence[Any]) -> Tensor:
+        return self._watch(torch.tensor(values, dtype=torch.int32))
+
+    def _watch(self, values: Tensor) -> Tensor:
+        placed = values.to(self.device, copy=True)
+        self._watched.append((placed, values))
+        return placed
+
+    def untouched(self) -> bool:
+        return all(_error(now.cpu(), before) == 0 for now, before in self._watched)
+
+
+@dataclass(frozen=True)
+class Case:
+    """`prepare` makes the inputs and returns the call to check, which can also be timed."""
+
+    label: str
+    op: Op
+    prepare: Callable[[Any, Inputs], Call]
+
+    @property
+    def name(self) -> str:
+        return f"{self.op.name}-{self.label}"
+
+
+@dataclass(frozen=True)
+class Verdict:
+    provider: str
+    error: float
+    tolerance: float
+    inputs_untouched: bool
+
+    @property
+    def passed(self) -> bool:
+        return self.error <= self.tolerance and self.inputs_untouched
+
+
+def check(case: Case, registry: OpRegistry, device: torch.device) -> Verdict:
+    """Compares the implementation that `registry` binds with the reference on the host."""
+    expected = _outputs(case.prepare(case.op, Inputs(case.op, registry, torch.device("cpu"))))
+    op = registry.bind(case.op)
+    inputs = Inputs(op, registry, device)
+    actual = _outputs(case.prepare(op, inputs))
+    error = max(_error(*pair) for pair in zip(actual, expected, strict=True))
+    return Verdict(op.provider, error, TOLERANCES[registry.dtype], inputs.untouched())
+
+
+def _outputs(call: Call) -> list[Tensor]:
+    result = call()
+    return [output.cpu() for output in (result if isinstance(result, tuple) else (result,))]
+
+
+def _error(actual: Tensor, expected: Tensor) -> float:
+    """Shapes, integers, infinities and NaNs must agree exactly."""
+    if actual.shape != expected.shape:
+        return math.inf
+    exact = ~expected.isfinite() if expected.is_floating_point() else torch.ones_like(expected) > 0
+    actual, expected = actual.double(), expected.double()
+    same = (actual == expected) | (actual.isnan() & expected.isnan())
+    if not same[exact].all() or not actual[~exact].isfinite().all():
+        return math.inf
+    if same.all():
+        return 0.0
+    return float((actual - expected)[~exact].abs().max() / expected[~exact].abs().max())

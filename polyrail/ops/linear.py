@@ -1,0 +1,36 @@
+from dataclasses import dataclass
+
+from torch import Tensor
+from torch.nn import functional
+
+from polyrail.ops.activation import Activation
+from polyrail.ops.base import Op
+
+
+@dataclass(frozen=True, kw_only=True)
+class Linear(Op):
+    """`activation(x @ weight.T + bias)`. Before packing, `weight` is [out_features, in_features].
+
+    A kernel may fuse the activation or call it: it is bound like any other op.
+    """
+
+    name = "linear"
+
+    in_features: int
+    out_features: int
+    activation: Activation | None = None
+
+    @property
+    def output_width(self) -> int:
+        if self.activation is None:
+            return self.out_features
+        return self.activation.output_width(self.out_features)
+
+    def __call__(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        """[tokens, in_features] -> [tokens, output_width]."""
+        y = functional.linear(x.to(weight.dtype), weight, bias).to(x.dtype)
+        return y if self.activation is None else self.activation(y)
+
+    def lookup(self, ids: Tensor, weight: Tensor) -> Tensor:
+        """Rows of the weight, so that a tied embedding needs no unpacked second copy."""
+        return functional.embedding(ids, weight).to(self.activation_dtype)

@@ -1,0 +1,43 @@
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from polyrail.ops.base import Op
+
+
+@dataclass(frozen=True, kw_only=True)
+class RopeAngles(Op):
+    """Cosines and sines of `position * frequency`: computed once a step, used by every layer."""
+
+    name = "rope_angles"
+
+    def __call__(self, positions: Tensor, frequencies: Tensor) -> Tensor:
+        """[tokens], float32 [pairs] -> float32 [tokens, 2 * pairs], cosines first."""
+        angles = positions[:, None].float() * frequencies
+        return torch.cat([angles.cos(), angles.sin()], dim=-1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rope(Op):
+    """Turns the first `rotary_dim` values of each query and key head, in pairs."""
+
+    name = "rope"
+
+    head_dim: int
+    rotary_dim: int
+    interleaved: bool = False
+    """Pairs are neighbours, as in GPT-J, rather than `rotary_dim / 2` apart, as in Llama."""
+
+    def __call__(self, q: Tensor, k: Tensor, angles: Tensor) -> tuple[Tensor, Tensor]:
+        """`q` is [tokens, heads * head_dim] and `k` is [tokens, kv_heads * head_dim]."""
+        return self._turn(q, angles), self._turn(k, angles)
+
+    def _turn(self, x: Tensor, angles: Tensor) -> Tensor:
+        cos, sin = angles[:, None].chunk(2, dim=-1)
+        heads = x.unflatten(-1, (-1, self.head_dim)).float()
+        pairs, rest = heads[..., : self.rotary_dim], heads[..., self.rotary_dim :]
+        a, b = (pairs[..., 0::2], pairs[..., 1::2]) if self.interleaved else pairs.chunk(2, dim=-1)
+        pair_axis = -1 if self.interleaved else -2
+        turned = torch.stack([a * cos - b * sin, b * cos + a * sin], dim=pair_axis).flatten(-2)
+        return torch.cat([turned, rest], dim=-1).flatten(-2).to(x.dtype)

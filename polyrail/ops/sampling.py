@@ -1,0 +1,75 @@
+"""From logits to tokens. Logits are [rows, vocabulary], and every row has settings of its own."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from polyrail.ops.base import Op
+
+NO_TOKEN = -1
+
+
+@dataclass(frozen=True, kw_only=True)
+class EditLogits(Op):
+    """Biases, penalties and bans, as a sparse list of edits to distinct (row, token) places."""
+
+    name = "edit_logits"
+
+    def __call__(self, logits: Tensor, places: Tensor, edits: Tensor) -> Tensor:
+        """`places` is [edits, 2]. `edits` is float32 [edits, 3]: (bias, repetition, penalty).
+
+        The bias is added; the result is divided by the repetition factor, or multiplied if it is
+        negative; the penalty is subtracted. An infinite penalty is a ban.
+        """
+        rows, tokens = places.long().unbind(-1)
+        bias, repetition, penalty = edits.unbind(-1)
+        biased = logits[rows, tokens].float() + bias
+        edited = torch.where(biased < 0, biased * repetition, biased / repetition) - penalty
+        return logits.index_put((rows, tokens), edited.to(logits.dtype))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sample(Op):
+    """Draws a token from each row. The caller supplies the randomness, so the op has no state."""
+
+    name = "sample"
+
+    def __call__(self, logits: Tensor, settings: Tensor) -> Tensor:
+        """`settings` is float32 [rows, 5]: (temperature, top_k, top_p, min_p, uniform).
+
+        Temperature 0 takes the first best token. Otherwise top-k (0 is off), top-p and min-p apply
+        in that order, each keeping all tokens that tie with its last one. The token is the first,
+        in order of id, whose cumulative probability exceeds `uniform`. A row whose maximum is not
+        finite, or that holds a NaN, gives `NO_TOKEN`.
+        """
+        logits = logits.float()
+        temperature, top_k, top_p, min_p, uniform = settings[:, :, None].unbind(1)
+        best, greedy = logits.max(-1, keepdim=True)
+        divisor = torch.where(temperature > 0, temperature, 1)
+        last = logits.shape[1] - 1
+
+        ranked = logits.sort(-1, descending=True).values
+        kth = ranked.gather(1, torch.where(top_k > 0, top_k - 1, last).clamp(max=last).long())
+        mass = (((ranked - best) / divisor).exp() * (ranked >= kth)).cumsum(-1)
+        nucleus = (mass < top_p * mass[:, -1:]).sum(-1, keepdim=True)
+        floor = torch.where(top_p < 1, ranked.gather(1, nucleus), kth)
+
+        weights = ((logits - best) / divisor).exp()
+        cumulative = (weights * ((logits >= floor) & (weights >= min_p))).cumsum(-1)
+        drawn = (cumulative <= uniform * cumulative[:, -1:]).sum(-1, keepdim=True)
+        tokens = torch.where(temperature > 0, drawn, greedy)
+        return torch.where(best.isfinite(), tokens, NO_TOKEN).squeeze(1).int()
+
+
+@dataclass(frozen=True, kw_only=True)
+class LogProbs(Op):
+    """Log-softmax, reported only for one given token and the `k` best tokens of each row."""
+
+    name = "log_probs"
+
+    def __call__(self, logits: Tensor, tokens: Tensor, k: int) -> tuple[Tensor, Tensor, Tensor]:
+        """Float32 [rows] for `tokens`; then ids and float32 values, [rows, k], best first."""
+        log_probs = logits.float().log_softmax(-1)
+        top = log_probs.topk(k)
+        return log_probs.gather(1, tokens[:, None].long()).squeeze(1), top.indices.int(), top.values
