@@ -20,7 +20,6 @@ INDEX = "model.safetensors.index.json"
 FLOATS = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 OTHER_FORMATS = (".bin", ".gguf", ".pt", ".pth", ".onnx", ".h5", ".msgpack", ".pdparams")
 LFS_POINTER = b"version https://git-lfs"
-DOWNLOAD_AGAIN = "Delete it and download the model again."
 
 
 class Checkpoint:
@@ -41,7 +40,7 @@ class Checkpoint:
             if lacking := listed - header.keys():
                 raise ModelError(
                     f"{path} lacks the tensor {min(lacking)!r}, which {INDEX} places in it. "
-                    f"{DOWNLOAD_AGAIN}"
+                    f"{_get_again(path)}"
                 )
             for name, (shape, dtype) in header.items():
                 # The index decides between two shards that hold the same name.
@@ -82,11 +81,17 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
+def list_folder(folder: Path) -> list[str]:
+    """The names in a folder, broken links included."""
+    with _reading(folder):
+        return sorted(path.name for path in folder.iterdir())
+
+
 def read_index(path: Path) -> dict[str, set[str]]:
     """Each shard's file name, with the tensors that the index places in it."""
     places = read_json(path).get("weight_map")
     if not (places and isinstance(places, dict)):
-        raise ModelError(f"{path} has no weight_map of tensors to files. {DOWNLOAD_AGAIN}")
+        raise ModelError(f"{path} has no weight_map of tensors to files. {_get_again(path)}")
     shards: dict[str, set[str]] = {}
     for tensor, shard in places.items():
         if not _stays_inside(shard):
@@ -108,8 +113,7 @@ def _stays_inside(name: object) -> bool:
 
 def _weight_files(folder: Path) -> dict[Path, set[str]]:
     """The files to read, each with the tensors that it must hold."""
-    with _reading(folder):
-        names = sorted(path.name for path in folder.iterdir())
+    names = list_folder(folder)
     if WEIGHTS in names:
         return {folder / WEIGHTS: set()}
     if INDEX in names:
@@ -155,7 +159,7 @@ def _open_weights(path: Path) -> Iterator[Any]:
     except SafetensorError as error:
         # A safetensors file opens with eight bytes of length, then a JSON object.
         fault = "is truncated or damaged" if start[8:9] in b"{" else "is not a safetensors file"
-        raise ModelError(f"{path} {fault} ({first_line(error)}). {DOWNLOAD_AGAIN}") from error
+        raise ModelError(f"{path} {fault} ({first_line(error)}). {_get_again(path)}") from error
 
 
 def _read_bytes(path: Path, limit: int = -1) -> bytes:
@@ -163,13 +167,19 @@ def _read_bytes(path: Path, limit: int = -1) -> bytes:
     with _reading(path), path.open("rb") as file:
         content = file.read(limit)
     if not content:
-        raise ModelError(f"{path} is empty. {DOWNLOAD_AGAIN}")
+        raise ModelError(f"{path} is empty. {_get_again(path)}")
     if content.startswith(LFS_POINTER):
         raise ModelError(
             f"{path} is a Git LFS pointer, not the file itself. "
             "Run `git lfs pull` in its folder, or download the model by its hub name."
         )
     return content
+
+
+def _get_again(path: Path) -> str:
+    # A hub's cache would only link to the same bad bytes again.
+    culprit = path.resolve() if path.is_symlink() else "it"
+    return f"Delete {culprit} and download the model again."
 
 
 @contextmanager

@@ -1,0 +1,48 @@
+"""Turns what a user calls a model, a folder or a name on a hub, into a local folder."""
+
+import re
+from pathlib import Path
+
+from polyrail.errors import ModelError, OptionError, first_line, suggest
+from polyrail.models.checkpoint import list_folder
+from polyrail.models.hub.download import download
+from polyrail.models.hub.files import CONFIG, no_config
+from polyrail.models.hub.huggingface import HuggingFace
+from polyrail.models.hub.modelscope import ModelScope
+from polyrail.models.hub.repository import Repository
+
+HUBS: dict[str, type[Repository]] = {"huggingface": HuggingFace, "modelscope": ModelScope}
+HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+HOW_TO_NAME = "Give the folder that holds config.json, or a hub name of the form owner/model."
+
+
+def fetch(model: str, hub: str, *, weights: bool) -> Path:
+    """The model's folder. From a hub come its config and tokenizer, and its weights if asked."""
+    if hub not in HUBS:
+        raise OptionError(f"There is no hub {hub!r}. {suggest(hub, HUBS)}")
+    if not model.strip():
+        raise ModelError(f"The model's name is empty. {HOW_TO_NAME}")
+    if folder := _local_folder(model):
+        return folder
+    if not HUB_NAME.fullmatch(model):
+        raise ModelError(f"{model!r} is neither an existing folder nor a hub name. {HOW_TO_NAME}")
+    return download(HUBS[hub](model), weights=weights)
+
+
+def _local_folder(model: str) -> Path | None:
+    try:
+        folder = Path(model).expanduser()
+        if not folder.exists():
+            return None
+    except (OSError, RuntimeError) as error:
+        raise ModelError(
+            f"Cannot look at {model!r} ({first_line(error)}). {HOW_TO_NAME}"
+        ) from error
+    if not folder.is_dir():
+        raise ModelError(f"{folder} is a file, not a folder. {HOW_TO_NAME}")
+    names = list_folder(folder)
+    if CONFIG in names:
+        return folder
+    if below := sorted([*folder.glob(f"*/{CONFIG}"), *folder.glob(f"snapshots/*/{CONFIG}")]):
+        raise ModelError(f"{folder} has no {CONFIG}. Did you mean {below[0].parent}?")
+    raise no_config(str(folder), names)

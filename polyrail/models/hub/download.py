@@ -1,0 +1,136 @@
+"""Decides between the hub and the cache, and never waits long for the hub to answer."""
+
+import logging
+import queue
+import sys
+import threading
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar, copy_context
+from pathlib import Path
+
+from polyrail.errors import ModelError
+from polyrail.models.checkpoint import INDEX, WEIGHTS, no_weights, read_index
+from polyrail.models.hub import failures
+from polyrail.models.hub.files import (
+    CONFIG,
+    SMALL_FILES,
+    has_config,
+    has_tokenizer,
+    has_weights,
+    no_config,
+)
+from polyrail.models.hub.repository import Repository
+
+PATIENCE = 6.0
+"""Seconds to wait for the hub's first answer."""
+PATIENCE_IF_CACHED = 2.0
+
+Answer = list[str] | ModelError
+"""A model's files, or why the hub did not give them."""
+
+# The call for the weights follows the call for the config. It takes over that call's answer, so
+# that a start waits once and both calls see one version of the model.
+_awaiting_weights: dict[tuple[str, Path, str], tuple[Repository, Answer]] = {}
+_hushing = ContextVar("hushing", default=False)
+
+
+def download(repository: Repository, *, weights: bool) -> Path:
+    """The model's folder in the cache: up to date if the hub answers, else as it was left."""
+    key = (repository.endpoint, repository.cache, repository.name)
+    with _hushed(repository.library):
+        earlier = _awaiting_weights.pop(key, None)
+        repository, answer = earlier if earlier and weights else (repository, _ask(repository))
+        if isinstance(answer, list):
+            try:
+                folder = _update(repository, answer, weights)
+            except ModelError as error:
+                if weights:
+                    raise  # Older weights may not fit the config that the caller has read.
+                answer = error
+        if isinstance(answer, ModelError):
+            cached = repository.cached()
+            if not (cached and has_config(cached) and (not weights or has_weights(cached))):
+                raise answer
+            folder = cached
+    if not weights:
+        _awaiting_weights[key] = repository, answer
+    return folder
+
+
+def _ask(repository: Repository) -> Answer:
+    if repository.offline:
+        return failures.not_cached(repository)
+    answers: queue.SimpleQueue[Answer] = queue.SimpleQueue()
+
+    def ask() -> None:
+        try:
+            answers.put(repository.list_files())
+        except Exception as error:
+            answers.put(failures.listing_failed(repository, error))
+
+    patience = PATIENCE_IF_CACHED if _is_whole(repository.cached()) else PATIENCE
+    # The clients' own timeouts cover neither a name lookup nor their retries.
+    threading.Thread(target=copy_context().run, args=(ask,), daemon=True).start()
+    try:
+        return answers.get(timeout=patience)
+    except queue.Empty:
+        return failures.listing_failed(repository, TimeoutError(f"no answer in {patience:g} s"))
+
+
+def _update(repository: Repository, listed: list[str], weights: bool) -> Path:
+    if CONFIG not in listed:
+        raise no_config(repr(repository.name), listed)
+    _bring(repository, (file for file in SMALL_FILES if file in listed))
+    if weights:
+        _bring(repository, _weight_files(repository, listed))
+    # A version that cannot run yet must not displace one that can.
+    if weights or not _is_whole(repository.cached()):
+        repository.adopt()
+    return repository.folder()
+
+
+def _weight_files(repository: Repository, listed: list[str]) -> list[str]:
+    if WEIGHTS in listed:
+        return [WEIGHTS]
+    if INDEX not in listed:
+        raise no_weights(repr(repository.name), listed)
+    _bring(repository, [INDEX])
+    shards = list(read_index(repository.folder() / INDEX))
+    if lacking := [shard for shard in shards if shard not in listed]:
+        raise ModelError(
+            f"{repository.name!r} on {failures.address(repository)} lacks {lacking[0]}, which its "
+            f"{INDEX} lists. Use another copy of the model."
+        )
+    return shards
+
+
+def _bring(repository: Repository, files: Iterable[str]) -> None:
+    for file in files:
+        try:
+            if not repository.is_current(file):
+                # The clients' progress bars may show on a terminal only.
+                print(f"Fetching {repository.name}: {file}", file=sys.stderr)
+                repository.download(file)
+        except Exception as error:
+            raise failures.download_failed(repository, file, error) from error
+
+
+def _is_whole(folder: Path | None) -> bool:
+    return bool(folder and has_config(folder) and has_tokenizer(folder) and has_weights(folder))
+
+
+@contextmanager
+def _hushed(library: str) -> Iterator[None]:
+    """Drops the client's notices about our own calls, even one that we have stopped waiting for."""
+    for handler in logging.getLogger(library).handlers:
+        handler.addFilter(_is_audible)
+    token = _hushing.set(True)
+    try:
+        yield
+    finally:
+        _hushing.reset(token)
+
+
+def _is_audible(record: logging.LogRecord) -> bool:
+    return record.levelno <= logging.DEBUG or not _hushing.get()
