@@ -14,7 +14,7 @@ function(add_cpu_build build)
   nanobind_add_module(${module} NOMINSIZE NB_SUPPRESS_WARNINGS NB_DOMAIN polyrail_${build}
                       polyrail/devices/cpu/csrc/module.cpp)
   target_compile_definitions(${module} PRIVATE POLYRAIL_MODULE=${module})
-  target_compile_options(${module} PRIVATE -O3 -Wall -ffp-contract=off -fno-math-errno ${ARGN})
+  target_compile_options(${module} PRIVATE -O3 -ffp-contract=off -fno-math-errno ${ARGN})
   target_link_libraries(${module} PRIVATE Threads::Threads)
   install(TARGETS ${module} LIBRARY DESTINATION polyrail/devices/cpu)
 endfunction()

@@ -63,7 +63,8 @@ class Attention(Op):
 
     def __call__(self, q: Tensor, cache: Tensor, rows: Rows) -> Tensor:
         """[tokens, heads * head_dim] -> the same shape. The step's keys are already written."""
-        assert self.block_size is not None and rows.block_tables is not None
+        assert self.block_size is not None
+        assert rows.block_tables is not None
         position = torch.arange(max(rows.host_lengths), device=q.device)
         blocks = rows.block_tables[:, position // self.block_size]
         keys, values = cache.flatten(1, 2)

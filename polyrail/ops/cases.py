@@ -174,7 +174,7 @@ def _attention() -> Iterator[Case]:
 
 def _sampling() -> Iterator[Case]:
     def edit(op: EditLogits, make: Inputs) -> Call:
-        places = [(row, token) for row in (0, 2) for token in range(0, 1003, 59)]
+        places = [(row, token) for row in (0, 2) for token in range(0, 1003, 57)]
         edits = [(0.5, 1.3, 0), (0, 1, math.inf), (-2, 0.7, 1.5)] * (len(places) // 3)
         logits = make.activation(make.normal(3, 1003))
         return partial(op, logits, make.ints(places), make.floats(edits))

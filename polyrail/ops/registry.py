@@ -40,7 +40,7 @@ class OpRegistry:
         self.bindings: list[Binding] = []
 
     def bind(self, op: OpT) -> OpT:
-        """The best implementation of `op`, an instance of a contract. Ops inside it are bound too."""
+        """The best implementation of `op`, a contract's instance. Ops inside it are bound too."""
         facts = {field.name: getattr(op, field.name) for field in fields(op)}
         facts |= {name: self.bind(fact) for name, fact in facts.items() if isinstance(fact, Op)}
         facts.update(dtype=self.dtype, activation_dtype=self.activation_dtype, device=self.device)
@@ -63,5 +63,7 @@ class OpRegistry:
         if binding not in self.bindings:
             self.bindings.append(binding)
             if refusals:
-                logger.warning("%s falls back to %s (%s)", op.name, op.provider, "; ".join(refusals))
+                logger.warning(
+                    "%s falls back to %s (%s)", op.name, op.provider, "; ".join(refusals)
+                )
         return op

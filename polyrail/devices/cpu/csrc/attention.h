@@ -48,7 +48,8 @@ struct Attention {
       return worker.for_each(tasks, [&](int64_t task) {
         const Band& band = bands[task];
         load_queries(band, space);
-        combine(band, space, [&](int64_t segment) { return attend(band, segment, space, space.part); });
+        combine(band, space,
+                [&](int64_t segment) { return attend(band, segment, space, space.part); });
       });
     }
     // Too few bands to occupy the team, as in one long decode: share out their segments.
@@ -223,8 +224,8 @@ struct Attention {
     for (int64_t page = first; page < end; ++page) {
       int64_t block = page / layout.block_pages(), within = page % layout.block_pages();
       int64_t first_key = block * layout.block_size + within * kLanes;
-      int64_t end_key = std::min({first_key + kLanes, (block + 1) * layout.block_size,
-                                  int64_t(lengths[band.sequence])});
+      int64_t end_key = std::min(
+          {first_key + kLanes, (block + 1) * layout.block_size, int64_t(lengths[band.sequence])});
       const W* data =
           cache[block_tables[band.sequence][block]] + layout.page_offset(band.kv_head, within);
       pages[page - first] = {data, int32_t(first_key), int32_t(end_key)};
@@ -303,7 +304,8 @@ struct Attention {
       W step[Panels][kStepSize] = {};
       for (int panel = 0; panel < Panels; ++panel)
         for (int i = 0; i < kStepSize; ++i)
-          step[panel][i] = i % kDepth < tokens - token ? values[panel * kPanelSize + token * kLanes + i] : W{};
+          step[panel][i] =
+              i % kDepth < tokens - token ? values[panel * kPanelSize + token * kLanes + i] : W{};
       tile.step(weights + token, kSegmentKeys, [&](int panel) { return step[panel]; });
     }
     tile.write(partials + first_panel * kLanes, partial_size());

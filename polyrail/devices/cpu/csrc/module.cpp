@@ -106,7 +106,11 @@ Call rope(Tensor q, Tensor k, Tensor angles, int64_t head_dim, bool interleaved,
   require(head_dim > 0 && queries.columns % head_dim == 0 && keys.columns % head_dim == 0,
           "q and k", "must hold whole heads");
   require(turns.columns <= head_dim, "angles", "is wider than a head");
-  return Rope{queries, keys, turns, head_dim, interleaved,
+  return Rope{queries,
+              keys,
+              turns,
+              head_dim,
+              interleaved,
               matrix("q_out", q_out, rows, queries.columns),
               matrix("k_out", k_out, rows, keys.columns)};
 }
@@ -150,14 +154,15 @@ Call attention(Tensor cache, int64_t kv_heads, int64_t head_dim, int64_t block_s
     require(queries.columns % (kv_heads * head_dim) == 0, "q", "must hold whole groups of heads");
     require(variant.slopes.empty() || std::ssize(variant.slopes) == queries.columns / head_dim,
             "slopes", "must have one value a head");
-    return Attention<W>{.layout = layout,
-                        .variant = variant,
-                        .q = queries,
-                        .cache = matrix<W>("cache", cache, kAny, layout.block_values()),
-                        .query_starts = array<int32_t>("query_starts", query_starts, tables.rows + 1),
-                        .lengths = array<int32_t>("lengths", lengths, tables.rows),
-                        .block_tables = tables,
-                        .out = matrix("out", out, queries.rows, queries.columns)};
+    return Attention<W>{
+        .layout = layout,
+        .variant = variant,
+        .q = queries,
+        .cache = matrix<W>("cache", cache, kAny, layout.block_values()),
+        .query_starts = array<int32_t>("query_starts", query_starts, tables.rows + 1),
+        .lengths = array<int32_t>("lengths", lengths, tables.rows),
+        .block_tables = tables,
+        .out = matrix("out", out, queries.rows, queries.columns)};
   });
 }
 
@@ -227,5 +232,6 @@ void define(nb::module_& module) {
 }  // namespace polyrail
 
 // NB_MODULE pastes its argument, so the name is expanded one level up.
-#define DEFINE_MODULE(name) NB_MODULE(name, module) { polyrail::define(module); }
+#define DEFINE_MODULE(name) \
+  NB_MODULE(name, module) { polyrail::define(module); }
 DEFINE_MODULE(POLYRAIL_MODULE)

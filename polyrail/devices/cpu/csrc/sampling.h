@@ -26,7 +26,8 @@ struct EditLogits {
   Matrix<float> edits, out;
 
   void operator()(Worker& worker) const {
-    worker.for_each(out.rows, [&](int64_t row) { std::copy_n(logits[row], out.columns, out[row]); });
+    worker.for_each(out.rows,
+                    [&](int64_t row) { std::copy_n(logits[row], out.columns, out[row]); });
     worker.for_each_row(places.rows, [&](int64_t i) {
       int32_t row = places[i][0], token = places[i][1];
       if (!worker.in_range(row, out.rows, "an edit is outside the logits") ||
@@ -82,13 +83,15 @@ struct Sample {
     return sum_of(sums);
   }
 
-  // The highest floor that still keeps `wanted`: a bisection over floats, taken as ordered integers.
+  // The highest floor that still keeps `wanted`: a bisection over floats, taken as ordered
+  // integers.
   template <class AmountAt>
   float highest_floor(const float* row, float lowest, float highest, float wanted,
                       AmountAt amount_at) const {
     auto flip = [](int32_t bits) { return bits < 0 ? bits ^ 0x7fffffff : bits; };
     auto to_float = [&](int64_t rank) { return std::bit_cast<float>(flip(rank)); };
-    int64_t low = flip(std::bit_cast<int32_t>(lowest)), high = flip(std::bit_cast<int32_t>(highest));
+    int64_t low = flip(std::bit_cast<int32_t>(lowest)),
+            high = flip(std::bit_cast<int32_t>(highest));
     while (low < high) {
       int64_t middle = std::midpoint(high, low);
       if (sum_from(row, to_float(middle), amount_at) >= wanted)

@@ -65,8 +65,12 @@ float reduce(Vec x, Combine combine) {
     for (int lane = 0; lane < half; ++lane) x[lane] = combine(x[lane], x[lane + half]);
   return x[0];
 }
-inline float sum_of(Vec x) { return reduce(x, [](float a, float b) { return a + b; }); }
-inline float max_of(Vec x) { return reduce(x, [](float a, float b) { return a > b ? a : b; }); }
+inline float sum_of(Vec x) {
+  return reduce(x, [](float a, float b) { return a + b; });
+}
+inline float max_of(Vec x) {
+  return reduce(x, [](float a, float b) { return a > b ? a : b; });
+}
 
 template <class V>
 V load_bits(const void* source) {

@@ -49,15 +49,13 @@ struct Tile {
   }
 
   [[gnu::always_inline]] void read(const float* source, int64_t stride) {
-    for_each_sum([&](Vec& sum, int row, int panel) {
-      sum = load(source + row * stride + panel * kLanes);
-    });
+    for_each_sum(
+        [&](Vec& sum, int row, int panel) { sum = load(source + row * stride + panel * kLanes); });
   }
 
   [[gnu::always_inline]] void write(float* target, int64_t stride) {
-    for_each_sum([&](Vec& sum, int row, int panel) {
-      store(target + row * stride + panel * kLanes, sum);
-    });
+    for_each_sum(
+        [&](Vec& sum, int row, int panel) { store(target + row * stride + panel * kLanes, sum); });
   }
 
   // Adds one step. `panel_at(p)` points at that step of panel p.

@@ -1,0 +1,89 @@
+"""All that the engine asks of a device: a few facts, kernels and, if it likes, a recorder."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import ClassVar, Protocol
+
+import pluggy
+import torch
+
+from polyrail.ops import Op, OpRegistry
+
+CONTRACT_VERSION = 1
+
+hookspec = pluggy.HookspecMarker("polyrail")
+hookimpl = pluggy.HookimplMarker("polyrail")
+
+
+@dataclass(frozen=True)
+class Probe:
+    available: bool
+    detail: str
+    """What was found, or why nothing was."""
+
+
+class Recorder(Protocol):
+    """Records calls of capturable ops, one segment at a time. Recording runs nothing.
+
+    Recordings may share their buffers: a replay's output is used up before the next replay.
+    """
+
+    def begin(self) -> None: ...
+
+    def end(self) -> Callable[[], None]:
+        """What replays the calls since `begin`, over the same buffers."""
+
+
+class Device(ABC):
+    name: ClassVar[str]
+    """What users give as `--device`."""
+    contract_version: ClassVar[int]
+    """The `CONTRACT_VERSION` that the plugin was written for, as a literal number."""
+    priority: ClassVar[int] = 1
+    """`auto` takes the available device with the highest."""
+
+    dtypes: tuple[torch.dtype, ...] = (torch.bfloat16, torch.float16, torch.float32)
+    """A checkpoint of any other type runs in the first of these."""
+    block_size: int = 16
+    cache_share: float = 0.8
+    """The part of the free memory that the KV cache takes by default."""
+    collective_backend: str
+    torch_device: torch.device
+    description: str
+    recorder: Recorder | None = None
+
+    @classmethod
+    @abstractmethod
+    def probe(cls) -> Probe:
+        """Looks for the hardware, quickly and without claiming it."""
+
+    def __init__(self, threads: int | None = None) -> None:  # noqa: B027
+        """Claims the hardware. `threads` is the user's limit on host threads."""
+
+    @abstractmethod
+    def free_memory(self) -> int:
+        """Bytes that can still be allocated."""
+
+    def activation_dtype(self, dtype: torch.dtype) -> torch.dtype:
+        """The type of the values between ops, when weights are `dtype`."""
+        return dtype
+
+    def kernels(self) -> Sequence[type[Op]]:
+        """Subclasses of op contracts, best first. Any other op runs on its reference."""
+        return ()
+
+    def close(self) -> None:  # noqa: B027
+        """Gives back what `__init__` claimed."""
+
+    def registry(self, dtype: torch.dtype, reference: bool = False) -> OpRegistry:
+        kernels = () if reference else self.kernels()
+        return OpRegistry(kernels, dtype, self.activation_dtype(dtype), self)
+
+
+class Hooks:
+    """A module named in the entry-point group `polyrail.devices` implements this."""
+
+    @hookspec
+    def polyrail_device(self) -> type[Device]:  # type: ignore[empty-body]
+        """The plugin's device class."""

@@ -1,0 +1,62 @@
+import logging
+import platform
+from collections.abc import Sequence
+
+import torch
+
+from polyrail.devices import Device, Probe
+from polyrail.devices.cpu import host
+from polyrail.devices.cpu.kernels import KERNELS
+from polyrail.devices.cpu.native import Native, chosen_build
+from polyrail.ops import Op
+
+logger = logging.getLogger(__name__)
+
+NO_KERNELS = (
+    "no native kernels, so ops run on the slow torch references "
+    "(install a C++20 compiler, then reinstall Polyrail)"
+)
+
+
+class Cpu(Device):
+    name = "cpu"
+    contract_version = 1
+    priority = 0
+
+    cache_share = 0.25  # other programs live in the same memory
+    collective_backend = "gloo"
+    torch_device = torch.device("cpu")
+
+    @classmethod
+    def probe(cls) -> Probe:
+        return Probe(True, _describe(host.usable_cpus(), chosen_build()))
+
+    def __init__(self, threads: int | None = None) -> None:
+        threads = threads or host.usable_cpus()
+        build = chosen_build()
+        self.description = _describe(threads, build)
+        self.native = self.recorder = Native(build, threads) if build else None
+        self._torch_threads = torch.get_num_threads()
+        torch.set_num_threads(threads)
+
+    def free_memory(self) -> int:
+        return host.free_memory()
+
+    def activation_dtype(self, dtype: torch.dtype) -> torch.dtype:
+        # Activations are small beside weights, so their precision is nearly free.
+        return torch.float32
+
+    def kernels(self) -> Sequence[type[Op]]:
+        if self.native is None:
+            logger.warning("The CPU has %s.", NO_KERNELS)
+            return ()
+        return KERNELS
+
+    def close(self) -> None:
+        self.native = self.recorder = None
+        torch.set_num_threads(self._torch_threads)
+
+
+def _describe(threads: int, build: str | None) -> str:
+    kernels = f"{build} kernels" if build else NO_KERNELS
+    return f"{platform.machine()}, {threads} thread{'s' * (threads > 1)}, {kernels}"

@@ -1,0 +1,56 @@
+"""How much of the machine this process may use: a container sees more than it is granted."""
+
+import math
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+
+ROOT = Path("/")
+
+
+def usable_cpus(root: Path = ROOT) -> int:
+    """The smaller of the affinity and the cgroup quota, rounded down: spinning past it stalls."""
+    has_affinity = hasattr(os, "sched_getaffinity")
+    cpus: float = len(os.sched_getaffinity(0)) if has_affinity else os.cpu_count() or 1
+    for group in _cgroups(root, "cpu"):
+        v1 = _words(group / "cpu.cfs_quota_us") + _words(group / "cpu.cfs_period_us")
+        match _words(group / "cpu.max") or v1:
+            case [quota, period] if quota.isdecimal():
+                cpus = min(cpus, int(quota) / int(period))
+    return max(1, math.floor(cpus))
+
+
+def free_memory(root: Path = ROOT) -> int:
+    free = psutil.virtual_memory().available
+    for group in _cgroups(root, "memory"):
+        match _words(group / "memory.max") or _words(group / "memory.limit_in_bytes"):
+            case [limit] if limit.isdecimal():
+                # Cached files count toward a group's usage, but give way when memory is needed.
+                words = _words(group / "memory.stat")
+                usage = dict(zip(words[::2], words[1::2], strict=True))
+                free = min(free, int(limit) - int(usage.get("anon", usage.get("total_rss", 0))))
+    return max(0, free)
+
+
+def _cgroups(root: Path, controller: str) -> Iterator[Path]:
+    """The folders of this process's groups and of their ancestors, in cgroup v1 and v2."""
+    mount = root / "sys/fs/cgroup"
+    for line in _text(root / "proc/self/cgroup").splitlines():
+        _, controllers, name = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            group = Path(name.lstrip("/"))
+            top = mount / controller if controllers else mount
+            yield from (top / ancestor for ancestor in (group, *group.parents))
+
+
+def _words(path: Path) -> list[str]:
+    return _text(path).split()
+
+
+def _text(path: Path) -> str:
+    try:
+        return path.read_text()
+    except OSError:
+        return ""

@@ -1,0 +1,52 @@
+"""Where the native kernels' weights and outputs live."""
+
+import contextlib
+import math
+import mmap
+import weakref
+from collections import defaultdict
+
+import numpy
+import torch
+from torch import Tensor
+
+CACHE_LINE = 64
+
+
+class Arena:
+    """Zeroed memory on huge pages, so that streaming the weights does not thrash the TLB."""
+
+    REGION = 64 << 20
+
+    def __init__(self) -> None:
+        self._region: mmap.mmap | None = None
+        self._used = 0
+
+    def zeros(self, count: int, dtype: torch.dtype) -> Tensor:
+        size = math.ceil(count * dtype.itemsize / CACHE_LINE) * CACHE_LINE
+        if self._region is None or self._used + size > len(self._region):
+            self._region = mmap.mmap(-1, max(size, self.REGION), flags=mmap.MAP_PRIVATE)
+            self._used = 0
+            with contextlib.suppress(AttributeError, OSError):  # only some systems have them
+                self._region.madvise(mmap.MADV_HUGEPAGE)
+        start, self._used = self._used, self._used + size
+        return torch.frombuffer(self._region, dtype=dtype, count=count, offset=start)
+
+
+class Pool:
+    """Lends a buffer until its tensor and all views of it are gone, then lends it again.
+
+    Reuse keeps a step within the CPU's caches and free of page faults. Buffers last as long as the
+    pool, so a recorded call may go on pointing at one.
+    """
+
+    def __init__(self) -> None:
+        self._idle: defaultdict[int, list[mmap.mmap]] = defaultdict(list)
+
+    def empty(self, *shape: int) -> Tensor:
+        size_class = (4 * math.prod(shape)).bit_length()
+        idle = self._idle[size_class]
+        buffer = idle.pop() if idle else mmap.mmap(-1, 1 << size_class, flags=mmap.MAP_PRIVATE)
+        loan = numpy.ndarray(shape, numpy.float32, buffer)
+        weakref.finalize(loan, idle.append, buffer).atexit = False
+        return torch.from_numpy(loan)

@@ -1,0 +1,63 @@
+"""One build of the C++ kernels, with the threads that run its calls."""
+
+import os
+from collections.abc import Callable
+from functools import partial
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Any
+
+from torch import Tensor
+
+from polyrail.devices.cpu.memory import Arena, Pool
+from polyrail.errors import DeviceError
+
+BUILD_VARIABLE = "POLYRAIL_CPU_BUILD"
+
+
+def runnable_builds() -> list[str]:
+    """The installed builds that this CPU can run, best first."""
+    if find_spec(f"{__package__}._portable") is None:
+        return []
+    builds = import_module(f"{__package__}._portable").runnable_builds()
+    return [build for build in builds if find_spec(f"{__package__}._{build}")]
+
+
+def chosen_build() -> str | None:
+    builds = runnable_builds()
+    wanted = os.environ.get(BUILD_VARIABLE)
+    if wanted and wanted not in builds:
+        raise DeviceError(f"{BUILD_VARIABLE} is {wanted!r}, but this host runs only {builds}")
+    return wanted or next(iter(builds), None)
+
+
+class Native:
+    """Runs each call at once or, as the device's `Recorder`, collects calls into one."""
+
+    def __init__(self, build: str, threads: int) -> None:
+        self.build = build
+        self.calls: Any = import_module(f"{__package__}._{build}")
+        self.weights = Arena()
+        try:
+            self._team = self.calls.Team(threads)
+        except RuntimeError as error:
+            raise DeviceError(f"Cannot start {threads} threads ({error}). Ask for fewer.") from None
+        self._recorded: list[Any] | None = None
+        self._eager_outputs, self._recorded_outputs = Pool(), Pool()
+
+    def output(self, *shape: int) -> Tensor:
+        pool = self._eager_outputs if self._recorded is None else self._recorded_outputs
+        return pool.empty(*shape)
+
+    def run(self, call: Any) -> None:
+        if self._recorded is None:
+            self._team.run(call)
+        else:
+            self._recorded.append(call)
+
+    def begin(self) -> None:
+        self._recorded = []
+
+    def end(self) -> Callable[[], None]:
+        recorded, self._recorded = self._recorded, None
+        return partial(self._team.run, self.calls.chain(recorded))

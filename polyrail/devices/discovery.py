@@ -1,0 +1,64 @@
+"""Finds the installed plugins. A broken one is reported, and never stops the others."""
+
+from dataclasses import dataclass
+from importlib.metadata import EntryPoint, entry_points
+
+import pluggy
+
+from polyrail.devices.contract import CONTRACT_VERSION, Device, Hooks
+from polyrail.errors import DeviceError, first_line, suggest
+
+GROUP = "polyrail.devices"
+
+
+@dataclass(frozen=True)
+class Finding:
+    name: str
+    available: bool
+    detail: str
+    device: type[Device] | None = None
+
+
+def survey() -> list[Finding]:
+    """Every plugin, in the order that `auto` prefers them."""
+    findings = [_examine(entry) for entry in entry_points(group=GROUP)]
+    return sorted(findings, key=_preference)
+
+
+def open_device(name: str, threads: int | None = None) -> Device:
+    findings = survey()
+    if not findings:
+        raise DeviceError("No device plugin is installed. Install Polyrail with `pip install .`.")
+    by_name = {finding.name: finding for finding in findings} | {"auto": findings[0]}
+    if not isinstance(name, str) or name not in by_name:
+        raise DeviceError(f"Unknown device {name!r}. {suggest(str(name), by_name)}")
+    finding = by_name[name]
+    if finding.device is None or not finding.available:
+        raise DeviceError(
+            f"The device {finding.name!r} is not available: {finding.detail}. "
+            "`polyrail devices` lists the others."
+        )
+    return finding.device(threads)
+
+
+def _examine(entry: EntryPoint) -> Finding:
+    # One manager for each plugin, so that a failure has a name.
+    manager = pluggy.PluginManager("polyrail")
+    manager.add_hookspecs(Hooks)
+    try:
+        manager.register(entry.load(), entry.name)
+        devices: list[type[Device]] = manager.hook.polyrail_device()
+        if not devices:
+            return Finding(entry.name, False, f"{entry.value} has no polyrail_device hook")
+        device = devices[0]
+        if device.contract_version != CONTRACT_VERSION:
+            versions = f"{device.contract_version}, and this Polyrail has {CONTRACT_VERSION}"
+            return Finding(device.name, False, f"the plugin needs device contract {versions}")
+        probe = device.probe()
+    except Exception as error:
+        return Finding(entry.name, False, f"the plugin failed ({first_line(error)})")
+    return Finding(device.name, probe.available, probe.detail, device)
+
+
+def _preference(finding: Finding) -> tuple[bool, int, str]:
+    return not finding.available, -finding.device.priority if finding.device else 0, finding.name

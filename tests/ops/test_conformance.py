@@ -1,0 +1,64 @@
+"""Every op case, on every CPU build that this host can run, in every dtype."""
+
+from dataclasses import dataclass
+
+import pytest
+import torch
+
+from polyrail import ops
+from polyrail.devices import open_device
+from polyrail.devices.cpu.native import BUILD_VARIABLE, runnable_builds
+from polyrail.ops.cases import all_cases
+from polyrail.ops.conformance import check
+
+CASES = {case.name: case for case in all_cases()}
+DTYPES = [torch.float32, torch.bfloat16, torch.float16]
+
+
+@pytest.fixture(scope="module", params=runnable_builds())
+def device(request):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv(BUILD_VARIABLE, request.param)
+        device = open_device("cpu", threads=3)
+    assert device.native.build == request.param
+    yield device
+    device.close()
+
+
+def test_the_kernels_were_built():
+    assert "portable" in runnable_builds()
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=ops.dtype_name)
+@pytest.mark.parametrize("name", CASES)
+def test_kernel_matches_reference(device, name, dtype):
+    verdict = check(CASES[name], device.registry(dtype), device.torch_device)
+    assert verdict.passed, verdict
+    assert verdict.provider == ("reference" if "uncached" in name else device.native.build)
+
+
+@pytest.mark.parametrize("dtype", DTYPES[1:], ids=ops.dtype_name)
+@pytest.mark.parametrize("name", CASES)
+def test_reference_holds_with_narrow_activations(name, dtype):
+    verdict = check(CASES[name], ops.OpRegistry((), dtype, dtype), torch.device("cpu"))
+    assert verdict.passed, verdict
+
+
+@dataclass(frozen=True, kw_only=True)
+class SlightlyWrong(ops.Activation):
+    def __call__(self, x):
+        return super().__call__(x) * 1.0001
+
+
+@dataclass(frozen=True, kw_only=True)
+class Scribbles(ops.Activation):
+    def __call__(self, x):
+        y = super().__call__(x)
+        x.as_strided((1,), (1,), x.storage_offset() - 1).zero_()
+        return y
+
+
+@pytest.mark.parametrize("kernel", [SlightlyWrong, Scribbles])
+def test_a_faulty_kernel_fails(kernel):
+    registry = ops.OpRegistry([kernel], torch.float32, torch.float32)
+    assert not check(CASES["activation-silu"], registry, torch.device("cpu")).passed
