@@ -1,0 +1,1 @@
+"""Shared layers, one short file for each family, and the reading of checkpoints."""

@@ -1,0 +1,17 @@
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from torch import Tensor, nn
+
+from polyrail.ops import Rows
+
+
+@dataclass
+class Batch:
+    """A model's whole input: the tokens of many sequences, end to end, with no padding."""
+
+    ids: Tensor
+    positions: Tensor
+    rows: Rows
+    caches: Mapping[nn.Module, Tensor] | None = None
+    """Each attention layer's KV cache. Without them, a batch must hold whole sequences."""
