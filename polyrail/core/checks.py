@@ -18,7 +18,9 @@ class Checks:
         self.error = error
 
     def integer(self, name: str, value: object, low: float = -math.inf) -> None:
-        if value is None or (isinstance(value, Integral) and is_integer(value) and int(value) >= low):
+        if value is None or (
+            isinstance(value, Integral) and is_integer(value) and int(value) >= low
+        ):
             return
         wanted = "an integer" if low == -math.inf else f"an integer of at least {low}"
         raise self.error(f"{name} must be {wanted}, not {value!r}.")

@@ -27,7 +27,7 @@ class EngineOptions:
     max_model_len: int | None = None
     """The most tokens in a prompt and its output. By default, the model's context."""
     kv_cache_memory: int | str | None = None
-    """The KV cache's budget, in bytes or as in 512MiB or 4GB. By default, a share of free memory."""
+    """The KV cache's budget: bytes, 512MiB, 4GB. By default, a share of the free memory."""
     num_blocks: int | None = None
     """The KV cache's size in blocks, in place of a budget in bytes."""
     block_size: int | None = None

@@ -10,6 +10,7 @@ from polyrail.errors import RequestError
 
 LARGEST = 1e6
 """Bounds temperatures, penalties and biases, so that float32 logits stay finite."""
+MOST_OUTPUTS = 65536
 
 check = Checks(RequestError)
 
@@ -37,7 +38,7 @@ class SamplingParams:
     """Makes sampling repeatable."""
     n: int = 1
     """How many outputs to draw."""
-    stop: Sequence[str] = ()
+    stop: Sequence[str] | None = None
     """Strings that end the output. They are matched on text, and left out of it."""
     stop_token_ids: Sequence[int] = ()
     """Tokens that end the output, as the end-of-sequence tokens do."""
@@ -65,6 +66,7 @@ class SamplingParams:
             check.integer(name, getattr(self, name), low=0)
         check.integer("max_tokens", self.max_tokens, low=1)
         check.integer("n", 0 if self.n is None else self.n, low=1)
+        check.number("n", self.n, 1, MOST_OUTPUTS)
         check.integer("top_k", self.top_k, low=-1)
         check.integer("seed", self.seed)
         check.number("temperature", self.temperature, 0, LARGEST)
@@ -86,8 +88,10 @@ class SamplingParams:
         object.__setattr__(self, "logit_bias", _biases(self.logit_bias))
 
 
-def _stop_strings(stop: object) -> tuple[str, ...]:
-    strings = [stop] if isinstance(stop, str) else stop or ()
+def _stop_strings(stop: object) -> tuple[str, ...] | None:
+    if stop is None:
+        return None
+    strings = [stop] if isinstance(stop, str) else stop
     if isinstance(strings, Sequence) and all(isinstance(one, str) and one for one in strings):
         return tuple(strings)
     raise RequestError(f"stop must be one or more strings, none of them empty, not {stop!r}.")
@@ -111,5 +115,7 @@ def _biases(biases: object) -> dict[int, float] | None:
         if not (is_integer(token) or (isinstance(token, str) and token.isdecimal())):
             raise RequestError(f"logit_bias must have token ids as keys, not {token!r}.")
         if bias != -math.inf:
-            check.number(f"logit_bias[{token}]", math.nan if bias is None else bias, -LARGEST, LARGEST)
+            check.number(
+                f"logit_bias[{token}]", math.nan if bias is None else bias, -LARGEST, LARGEST
+            )
     return {int(token): float(bias) for token, bias in biases.items()}

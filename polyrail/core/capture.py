@@ -1,0 +1,82 @@
+"""Records a forward pass once, then replays it without the model's Python.
+
+The device records stretches of capturable ops. Any other op ends the stretch, and is called again
+between the two segments on every replay.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from torch import Tensor, nn
+
+from polyrail.devices import Recorder
+from polyrail.models.batch import Batch
+from polyrail.models.layers import Layer
+from polyrail.ops import Op
+
+
+class Recording:
+    """The forward pass for all batches of one shape, whose tensors lie in the same buffers."""
+
+    def __init__(self, model: nn.Module, batch: Batch, recorder: Recorder) -> None:
+        """Leaves the batch's result in `output`."""
+        self._rows = batch.rows
+        self._recorder = recorder
+        self._segments: list[Callable[[], None]] = []
+        layers = [layer for layer in model.modules() if isinstance(layer, Layer)]
+        outsiders = {layer: layer.op for layer in layers if not layer.op.capturable}
+        recorder.begin()
+        try:
+            for layer, op in outsiders.items():
+                layer.op = _Outsider(op, self._call_between_segments)
+            self.output: Tensor = model(batch)
+        finally:
+            for layer, op in outsiders.items():
+                layer.op = op
+            last = recorder.end()
+        self._append(last)
+
+    def replay(self, batch: Batch) -> Tensor:
+        self._rows.host_query_starts = batch.rows.host_query_starts
+        self._rows.host_lengths = batch.rows.host_lengths
+        for segment in self._segments:
+            segment()
+        return self.output
+
+    def _append(self, segment: Callable[[], None]) -> None:
+        self._segments.append(segment)
+        segment()
+
+    def _call_between_segments(self, method: Callable[..., Any], *arguments: Any) -> Any:
+        try:
+            self._append(self._recorder.end())
+            result = method(*arguments)
+        finally:
+            self._recorder.begin()
+        self._segments.append(partial(_call_into, result, method, arguments))
+        return result
+
+
+class _Outsider:
+    """Stands in for an op that cannot be recorded, and routes its calls."""
+
+    def __init__(self, op: Op, route: Callable[..., Any]) -> None:
+        self._op, self._route = op, route
+
+    def __call__(self, *arguments: Any) -> Any:
+        return self._route(self._op, *arguments)
+
+    def __getattr__(self, name: str) -> Any:
+        member = getattr(self._op, name)
+        return partial(self._route, member) if callable(member) else member
+
+
+def _call_into(recorded: Any, method: Callable[..., Any], arguments: tuple[Any, ...]) -> None:
+    """Later segments read the tensors that the first call returned, so results go there."""
+    for target, result in zip(_tensors(recorded), _tensors(method(*arguments)), strict=True):
+        target.copy_(result)
+
+
+def _tensors(result: Tensor | tuple[Tensor, ...] | None) -> tuple[Tensor, ...]:
+    return (result,) if isinstance(result, Tensor) else result or ()

@@ -1,0 +1,157 @@
+"""The public face of the engine."""
+
+import os
+import threading
+from collections import deque
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any, Self
+
+from polyrail.core.checks import is_integer
+from polyrail.core.intake import Prompt, is_conversation
+from polyrail.core.loop import Loop
+from polyrail.core.options import EngineOptions
+from polyrail.core.outputs import Delta, RequestOutput, Stats
+from polyrail.core.params import SamplingParams
+from polyrail.core.request import Request
+from polyrail.core.text import Conversation
+from polyrail.errors import OptionError, PolyrailError, RequestError
+
+Params = SamplingParams | Sequence[SamplingParams] | None
+
+
+class Engine:
+    """A loaded model. Calls from several threads share its steps.
+
+    `model` is a hub name or a folder. The options are the fields of `EngineOptions`.
+    """
+
+    def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
+        if not isinstance(model, str | os.PathLike):
+            raise OptionError(f"model must be a hub name or a folder, not {model!r:.60}.")
+        self._loop = Loop(os.fspath(model), EngineOptions.named(options))
+        self._lock, self._next_in_line = threading.Lock(), threading.Lock()
+        self._abandoned: deque[Request] = deque()
+        self._closed = False
+
+    def generate(
+        self, prompts: str | Sequence[int] | Iterable[str | Sequence[int]], params: Params = None
+    ) -> list[RequestOutput]:
+        """Continues one prompt or many. A prompt is a string or a list of token ids."""
+        items = _listed(prompts)
+        if any(isinstance(item, Mapping) or is_conversation(item) for item in items):
+            raise RequestError(
+                "A prompt is a string or a list of token ids. For messages, use chat."
+            )
+        return self._run([items] if items and is_integer(items[0]) else items, params)
+
+    def chat(
+        self, conversations: Conversation | Iterable[Conversation], params: Params = None
+    ) -> list[RequestOutput]:
+        """Answers one conversation or many, through the model's chat template."""
+        items = _listed(conversations)
+        if is_conversation(items):
+            items = [items]
+        if not all(map(is_conversation, items)):
+            raise RequestError(
+                'A conversation is a list of messages such as {"role": "user", "content": "Hi"}, '
+                "and cannot be empty."
+            )
+        return self._run(items, params)
+
+    def stream(
+        self, prompt: Prompt, params: SamplingParams | None = None
+    ) -> Generator[Delta, None, None]:
+        """Yields the answer to a prompt or a conversation as it comes. Closing this aborts it."""
+        return self._stream(self._loop.prepare(prompt, params or SamplingParams()))
+
+    def stats(self) -> Stats:
+        with self._turn() as loop:
+            return loop.stats()
+
+    def close(self) -> None:
+        """Frees the model, the cache and the threads. Requests that are still running fail."""
+        with self._next_in_line, self._lock:
+            self._closed = True
+            self._loop.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _run(self, prompts: list[Any], params: Params) -> list[RequestOutput]:
+        requests = self._prepare_all(prompts, params)
+        with self._submitted(requests):
+            results = []
+            for request in requests:
+                while True:
+                    with self._turn() as loop:
+                        if request.finished:
+                            break
+                        loop.step()
+                results.append(request.result())
+            return results
+
+    def _prepare_all(self, prompts: list[Any], params: Params) -> list[Request]:
+        each = (
+            params if isinstance(params, Sequence) else [params or SamplingParams()] * len(prompts)
+        )
+        if len(each) != len(prompts):
+            raise RequestError(
+                f"There are {len(prompts)} prompts and {len(each)} SamplingParams. "
+                "Give one for all, or one for each."
+            )
+        requests = []
+        for index, (prompt, its_params) in enumerate(zip(prompts, each, strict=True)):
+            try:
+                requests.append(self._loop.prepare(prompt, its_params))
+            except RequestError as error:
+                if len(prompts) == 1:
+                    raise
+                raise RequestError(f"Prompt {index}: {error}") from None
+        return requests
+
+    def _stream(self, request: Request) -> Generator[Delta, None, None]:
+        with self._submitted([request]):
+            finished = False
+            while not finished:
+                with self._turn() as loop:
+                    if not (deltas := request.take_deltas()) and not request.finished:
+                        loop.step()
+                        deltas = request.take_deltas()
+                    finished = request.finished
+                yield from deltas
+            if request.error is not None:
+                raise request.error
+
+    @contextmanager
+    def _submitted(self, requests: list[Request]) -> Iterator[None]:
+        try:
+            with self._turn() as loop:
+                for request in requests:
+                    loop.submit(request)
+            yield
+        finally:
+            # No lock here: the garbage collector may close a stream in the middle of a step.
+            self._abandoned.extend(request for request in requests if not request.finished)
+
+    @contextmanager
+    def _turn(self) -> Iterator[Loop]:
+        """The loop, for one thread. The outer lock stops a busy thread from starving the others."""
+        with ExitStack() as held:
+            with self._next_in_line:
+                held.enter_context(self._lock)
+            if self._closed:
+                raise PolyrailError("The engine is closed. Make a new one.")
+            while self._abandoned:
+                self._loop.abort(self._abandoned.popleft())
+            yield self._loop
+
+
+def _listed(given: Any) -> list[Any]:
+    if hasattr(given, "tolist"):
+        given = given.tolist()
+    is_many = isinstance(given, Iterable) and not isinstance(given, str | bytes | Mapping)
+    return list(given) if is_many else [given]

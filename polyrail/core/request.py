@@ -1,0 +1,111 @@
+"""A request while it runs: its outputs so far, and when each of them ends."""
+
+from polyrail.core.outputs import Delta, FinishReason, Output, RequestOutput
+from polyrail.core.params import SamplingParams
+from polyrail.core.sequence import Group, Sequence
+from polyrail.core.text import TextStream, Tokenizer
+from polyrail.errors import PolyrailError
+
+
+class Request:
+    def __init__(
+        self,
+        prompt: list[int],
+        params: SamplingParams,
+        stop_ids: frozenset[int],
+        tokenizer: Tokenizer | None,
+        truncated: bool,
+    ) -> None:
+        """`params` already holds the checkpoint's defaults, and a `max_tokens` that fits."""
+        self.prompt = prompt
+        self.params = params
+        self.stop_ids = stop_ids
+        self.truncated = truncated
+        self.prompt_logprobs: list[float | None] | None = [None] if params.prompt_logprobs else None
+        self.choices = [
+            Choice(index, prompt, params, stop_ids, tokenizer) for index in range(params.n)
+        ]
+        self.groups: list[Group] = []
+        self.error: PolyrailError | None = None
+
+    @property
+    def finished(self) -> bool:
+        return self.error is not None or all(choice.finish_reason for choice in self.choices)
+
+    def take_deltas(self) -> list[Delta]:
+        return [delta for choice in self.choices if (delta := choice.take_delta())]
+
+    def result(self) -> RequestOutput:
+        if self.error is not None:
+            raise self.error
+        return RequestOutput(
+            prompt_token_ids=self.prompt,
+            outputs=[choice.output() for choice in self.choices],
+            prompt_logprobs=self.prompt_logprobs,
+            truncated=self.truncated,
+        )
+
+
+class Choice:
+    """One of a request's `n` outputs."""
+
+    def __init__(
+        self,
+        index: int,
+        prompt: list[int],
+        params: SamplingParams,
+        stop_ids: frozenset[int],
+        tokenizer: Tokenizer | None,
+    ) -> None:
+        self.index = index
+        self.params = params
+        self.stop_ids = stop_ids
+        self.sequence = Sequence(prompt.copy())
+        self.generated: list[int] = []
+        self.token_logprobs: list[float] = []
+        self.top_logprobs: list[dict[int, float]] = []
+        self.finish_reason: FinishReason | None = None
+        self._text = tokenizer and TextStream(tokenizer, prompt, params.stop or ())
+        self._pieces: list[str] = []  # the text that each generated token released
+        self._taken = 0
+
+    @property
+    def may_stop(self) -> bool:
+        return len(self.generated) >= (self.params.min_tokens or 0)
+
+    def append(self, token: int) -> None:
+        self.sequence.tokens.append(token)
+        self.generated.append(token)
+        piece = ""
+        if token in self.stop_ids:
+            self.finish_reason = "stop"
+        elif self._text:
+            piece = self._text.push(token, self.may_stop)
+            self.finish_reason = "stop" if self._text.stopped else None
+        if self.finish_reason is None and len(self.generated) == self.params.max_tokens:
+            self.finish_reason = "length"
+        if self.finish_reason and self._text:
+            piece += self._text.finish()
+        self._pieces.append(piece)
+
+    def take_delta(self) -> Delta | None:
+        start, self._taken = self._taken, len(self.generated)
+        if start == self._taken:
+            return None
+        return Delta(
+            index=self.index,
+            text="".join(self._pieces[start:]),
+            token_ids=self.generated[start:],
+            finish_reason=self.finish_reason,
+        )
+
+    def output(self) -> Output:
+        assert self.finish_reason is not None
+        reported = self.params.logprobs is not None
+        return Output(
+            text="".join(self._pieces),
+            token_ids=self.generated,
+            finish_reason=self.finish_reason,
+            token_logprobs=self.token_logprobs if reported else None,
+            top_logprobs=self.top_logprobs if reported else None,
+        )

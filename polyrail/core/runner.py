@@ -1,0 +1,103 @@
+"""A model and its KV cache on a device: runs scheduled steps."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from polyrail import ops
+from polyrail.core.capture import Recording
+from polyrail.core.kv_cache import KvCache
+from polyrail.core.options import EngineOptions
+from polyrail.core.sequence import Step
+from polyrail.core.staging import Staging
+from polyrail.devices import Device
+from polyrail.errors import DeviceError, OptionError
+from polyrail.models.layers import Embedding
+from polyrail.models.loader import ModelSource, load
+
+KEPT_RECORDINGS = 32
+
+
+class Runner:
+    def __init__(self, source: ModelSource, device: Device, options: EngineOptions) -> None:
+        self.device = device
+        self.context_length = _context_length(source.model.context_length, options)
+        self.block_size = min(options.block_size or device.block_size, self.context_length)
+        weights, stored = (
+            source.random_weights() if options.random_weights else source.stored_weights()
+        )
+        self.model = source.model
+        self.vocab_size = self.model.vocab_size
+        self.dtype = _dtype(options.dtype, stored, device)
+        self.weight_bytes = self._weigh()
+
+        on, reference = device.torch_device, options.ops == "reference"
+        self.registry = device.registry(self.dtype, reference)
+        load(self.model, weights, self.registry, on, self.block_size)
+        sequence_blocks = math.ceil(self.context_length / self.block_size)
+        self.cache = KvCache(self.model, device, options, sequence_blocks)
+        self.kv_bytes_per_token = self.cache.block_bytes // self.block_size
+
+        # No step can hold more than the cache does, whatever the options allow.
+        tokens = min(options.max_batch_tokens, self.cache.blocks * self.block_size)
+        sequences = min(options.max_batch_size, tokens, self.cache.blocks)
+        sequence_blocks = min(sequence_blocks, self.cache.blocks)
+        self._staging = Staging(tokens, sequences, sequence_blocks, self.block_size, on)
+        self._pick = self.registry.bind(ops.Embed())
+        self._recorder = None if reference else device.recorder
+        self._recordings: dict[int, Recording] = {}
+
+    def forward(self, step: Step) -> Tensor:
+        """The hidden state of each of the step's tokens. It is valid until the next step."""
+        if step.copies:
+            self.cache.copy(step.copies)
+        batch = self._staging.batch(step, self.cache.tensors)
+        if self._recorder is None or step.tokens > len(step.chunks):
+            hidden: Tensor = self.model(batch)
+            return hidden
+        # One token for each sequence: a shape that comes again and again.
+        if recording := self._recordings.pop(step.tokens, None):
+            recording.replay(batch)
+        else:
+            recording = Recording(self.model, batch, self._recorder)
+        self._recordings[step.tokens] = recording
+        if len(self._recordings) > KEPT_RECORDINGS:
+            del self._recordings[next(iter(self._recordings))]
+        return recording.output
+
+    def logits(self, hidden: Tensor, rows: list[int]) -> Tensor:
+        """`rows` ascend."""
+        if len(rows) < len(hidden):
+            hidden = self._pick(torch.tensor(rows, dtype=torch.int32, device=hidden.device), hidden)
+        return self.model.head.forward(hidden)
+
+    def _weigh(self) -> int:
+        """The bytes of weights that a step reads, once it is sure that all of them fit."""
+        size = self.dtype.itemsize
+        total = sum(parameter.numel() for parameter in self.model.parameters()) * size
+        if total > (free := self.device.free_memory()):
+            raise DeviceError(
+                f"The weights take {total / 1e9:.3g} GB in {ops.dtype_name(self.dtype)}, and "
+                f"{self.device.name} has {free / 1e9:.3g} GB free. Use a smaller model or dtype."
+            )
+        tables = [layer for layer in self.model.modules() if isinstance(layer, Embedding)]
+        return total - sum(table.weight.numel() for table in tables) * size
+
+
+def _context_length(models_own: int, options: EngineOptions) -> int:
+    if options.max_model_len is not None and options.max_model_len > models_own:
+        raise OptionError(
+            f"max_model_len is {options.max_model_len}, but the model's context is "
+            f"{models_own} tokens. Lower it, or leave it unset."
+        )
+    return options.max_model_len or models_own
+
+
+def _dtype(wanted: str, stored: torch.dtype, device: Device) -> torch.dtype:
+    if wanted == "auto":
+        return stored if stored in device.dtypes else device.dtypes[0]
+    by_name = {ops.dtype_name(dtype): dtype for dtype in device.dtypes}
+    if wanted not in by_name:
+        raise OptionError(f"{device.name} cannot run {wanted}. Choose from: {', '.join(by_name)}.")
+    return by_name[wanted]

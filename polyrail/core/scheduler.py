@@ -1,0 +1,157 @@
+"""Decides which tokens the next step computes.
+
+There are no phases. A sequence has tokens known and tokens computed, and one budget closes the gap,
+oldest group first. Prefill, its chunks, decoding and resumption are all that one case.
+"""
+
+from collections import deque
+from math import ceil
+
+from polyrail.core.block_pool import BlockPool
+from polyrail.core.sequence import Chunk, Group, Sequence, Step
+
+
+class Scheduler:
+    """Every group ends, provided that it would fit the pool and a step if it were alone."""
+
+    def __init__(
+        self, blocks: int, block_size: int, max_sequences: int, max_tokens: int, caching: bool
+    ) -> None:
+        self.pool = BlockPool(blocks)
+        self.block_size = block_size
+        self.max_sequences = max_sequences
+        self.max_tokens = max_tokens
+        self.caching = caching
+        self.waiting: deque[Group] = deque()
+        self.running: list[Group] = []
+        self.preemptions = 0
+        self.prefix_hit_tokens = 0
+
+    def add(self, group: Group) -> None:
+        self.waiting.append(group)
+
+    def schedule(self) -> Step:
+        step, preemptions = Step(), self.preemptions
+        for group in self.running:  # preemption shortens the list from its end
+            self._advance(group, step)
+        seats = self.max_sequences - sum(len(group.sequences) for group in self.running)
+        while self.waiting and self.preemptions == preemptions and step.tokens < self.max_tokens:
+            seats -= len(self.waiting[0].sequences)
+            if seats < 0 or not self._admit(self.waiting[0], self.max_tokens - step.tokens):
+                break
+            self.running.append(self.waiting.popleft())
+            self._advance(self.running[-1], step)
+        return step
+
+    def commit(self, step: Step) -> None:
+        """Notes that the step has run."""
+        size = self.block_size
+        for group, sequence, start, end in step.chunks:
+            sequence.computed = end
+            if self.caching:
+                for full in range(start // size, end // size):
+                    self.pool.publish(sequence.blocks[full], sequence.key(full, size, group.salt))
+
+    def fork(self, parent: Sequence, child: Sequence) -> None:
+        """The child takes over what the parent has computed. A block is copied when written."""
+        child.blocks, child.computed = parent.blocks.copy(), parent.computed
+        self.pool.share(child.blocks)
+
+    def finish(self, group: Group, sequence: Sequence) -> None:
+        self.pool.release(sequence.blocks)
+        group.sequences.remove(sequence)
+        if not group.sequences:
+            self.remove(group)
+
+    def remove(self, group: Group) -> None:
+        (self.running if group in self.running else self.waiting).remove(group)
+        self._release(group)
+
+    def blocks_for(self, trunk: int, lengths: list[int]) -> int:
+        """What sequences of these lengths occupy, when they share their first `trunk` tokens."""
+        shared = trunk // self.block_size
+        return shared + sum(ceil(length / self.block_size) - shared for length in lengths)
+
+    def _admit(self, group: Group, budget: int) -> bool:
+        lead = group.sequences[0]
+        common = group.common_prefix() if len(group.sequences) > 1 else 0
+        group.trunk = common if common >= group.indivisible else 0
+        lead.blocks = self._cached_prefix(group)
+        lead.computed = len(lead.blocks) * self.block_size
+        self.pool.share(lead.blocks)
+
+        cross = ceil(group.cross_tokens / self.block_size)
+        own = self.blocks_for(group.trunk, [len(sequence.tokens) for sequence in group.sequences])
+        if cross + own - len(lead.blocks) > self.pool.free or not self._plan(group, budget):
+            self._release(group)
+            return False
+        group.cross_blocks = [self.pool.allocate() for _ in range(cross)]
+        self.prefix_hit_tokens += lead.computed
+        return True
+
+    def _cached_prefix(self, group: Group) -> list[int]:
+        lead = group.sequences[0]
+        limit = group.trunk if len(group.sequences) > 1 else len(lead.tokens) - 1
+        if group.logits_from is not None:
+            limit = min(limit, group.logits_from)
+        blocks = []
+        for index in range(limit // self.block_size if self.caching else 0):
+            block = self.pool.find(lead.key(index, self.block_size, group.salt))
+            if block is None:
+                break
+            blocks.append(block)
+        return blocks if len(blocks) * self.block_size >= group.indivisible else []
+
+    def _advance(self, group: Group, step: Step) -> None:
+        chunks = self._plan(group, self.max_tokens - step.tokens)
+        copies: list[tuple[int, int]] = []
+        while not all(self._make_room(chunk, copies) for chunk in chunks):
+            youngest = self.running.pop()
+            self._release(youngest)
+            self.waiting.appendleft(youngest)
+            self.preemptions += 1
+            if youngest is group:
+                return
+        step.chunks += chunks
+        step.copies += copies
+        step.tokens += sum(chunk.end - chunk.start for chunk in chunks)
+
+    def _plan(self, group: Group, budget: int) -> list[Chunk]:
+        lead = group.sequences[0]
+        if lead.computed < group.trunk:
+            goals = [(lead, group.trunk)]
+        else:
+            for follower in group.sequences:
+                if follower.computed < group.trunk:
+                    self.fork(lead, follower)
+            # Last tokens wait until they all fit, so that the group is sampled together.
+            held_back = sum(sequence.backlog for sequence in group.sequences) > budget
+            goals = [(sequence, len(sequence.tokens) - held_back) for sequence in group.sequences]
+        chunks = []
+        for sequence, goal in goals:
+            end = min(goal, sequence.computed + budget)
+            if end > sequence.computed and end >= group.indivisible:
+                chunks.append(Chunk(group, sequence, sequence.computed, end))
+                budget -= end - sequence.computed
+        return chunks
+
+    def _make_room(self, chunk: Chunk, copies: list[tuple[int, int]]) -> bool:
+        """Gives the chunk blocks of its own. If the pool runs dry, a later call carries on."""
+        blocks = chunk.sequence.blocks
+        if chunk.start % self.block_size and self.pool.is_shared(blocks[-1]):
+            if not self.pool.free:
+                return False
+            shared, blocks[-1] = blocks[-1], self.pool.allocate()
+            copies.append((shared, blocks[-1]))
+            self.pool.release([shared])
+        while len(blocks) * self.block_size < chunk.end:
+            if not self.pool.free:
+                return False
+            blocks.append(self.pool.allocate())
+        return True
+
+    def _release(self, group: Group) -> None:
+        self.pool.release(group.cross_blocks)
+        for sequence in group.sequences:
+            self.pool.release(sequence.blocks)
+            sequence.computed = 0
