@@ -1,0 +1,123 @@
+"""A checkpoint's chat templates, rendered in a sandbox."""
+
+import json
+from collections.abc import Mapping
+from datetime import datetime
+from functools import lru_cache
+from pathlib import Path
+from typing import Any, NoReturn
+
+import jinja2
+from jinja2.ext import Extension, loopcontrols
+from jinja2.nodes import Node
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from polyrail.core.text.files import blaming, read_json, read_text
+from polyrail.core.text.messages import Message
+from polyrail.errors import RequestError, first_line
+
+END_MARK = "POLYRAIL_END_OF_CONTENT"
+RESERVED = ("messages", "add_generation_prompt")
+
+
+def read_templates(folder: Path) -> dict[str, str]:
+    """Template sources by name. Template files overrule `tokenizer_config.json`."""
+    files = {path.stem: path for path in folder.glob("additional_chat_templates/*.jinja")}
+    if (default := folder / "chat_template.jinja").exists():
+        files["default"] = default
+    if files:
+        return {name: read_text(path) for name, path in files.items()}
+    with blaming(folder / "tokenizer_config.json"):
+        entry = read_json(folder / "tokenizer_config.json").get("chat_template") or {}
+        if isinstance(entry, list):
+            return {named["name"]: named["template"] for named in entry}
+        return {"default": entry} if isinstance(entry, str) else dict(entry)
+
+
+class ChatTemplate:
+    """The template that suits one request, with the variables that it may read."""
+
+    def __init__(
+        self, sources: Mapping[str, str], named_tokens: Mapping[str, str], options: object
+    ) -> None:
+        if not isinstance(options, Mapping) or any(name in options for name in RESERVED):
+            raise RequestError(
+                f"Template arguments must map names to values, and not set {' or '.join(RESERVED)}."
+            )
+        name = "tool_use" if options.get("tools") and "tool_use" in sources else "default"
+        if name not in sources:
+            raise RequestError(
+                f"This model has no {'default ' if sources else ''}chat template. Give it a plain "
+                "prompt, use an instruction-tuned model, or put a chat_template.jinja beside it."
+            )
+        self._template = _compile(sources[name])
+        self._variables = {"tools": None, "documents": None, **named_tokens, **options}
+
+    def prompt(self, messages: list[Message]) -> str:
+        """The text after which the assistant speaks, or goes on speaking."""
+        *earlier, last = messages
+        if last["role"] != "assistant" or last.get("tool_calls"):
+            return self._render(messages, add_generation_prompt=True)
+        # The mark shows where the open turn ends, and its space whether the template trims content.
+        marked = {**last, "content": f"{last['content']}{END_MARK} "}
+        text = self._render([*earlier, marked], add_generation_prompt=False)
+        prompt, mark, closing = text.rpartition(END_MARK)
+        if not mark:
+            raise RequestError(
+                "The chat template leaves out the final assistant message, so it cannot be "
+                "continued. End the conversation with a user message."
+            )
+        trims = not closing.startswith(" ")
+        return prompt.rstrip() if trims and last["content"].strip() else prompt
+
+    def _render(self, messages: list[Message], add_generation_prompt: bool) -> str:
+        try:
+            return self._template.render(
+                self._variables, messages=messages, add_generation_prompt=add_generation_prompt
+            )
+        except Exception as error:  # A template is a program, and can fail in any way.
+            raise RequestError(
+                f"The chat template refused this conversation ({first_line(error)}). "
+                "Change the messages to suit it, or give a plain prompt."
+            ) from error
+
+
+class GenerationTag(Extension):
+    """`{% generation %}` marks the assistant's words for training. Its body renders as it is."""
+
+    tags = {"generation"}  # noqa: RUF012 (the base class declares it per instance)
+
+    def parse(self, parser: Parser) -> list[Node]:
+        parser.stream.expect("name:generation")
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+@lru_cache(maxsize=16)
+def _compile(source: str) -> jinja2.Template:
+    sandbox = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=[GenerationTag, loopcontrols]
+    )
+    sandbox.filters["tojson"] = _to_json
+    helpers = {"raise_exception": _refuse, "strftime_now": _format_now}
+    try:
+        return sandbox.from_string(source, globals=helpers)
+    except (jinja2.TemplateError, SyntaxError, TypeError) as error:
+        # Not an error of loading: plain prompts work without the template.
+        raise RequestError(
+            f"The model's chat template is not valid Jinja ({first_line(error)}). "
+            "Put a corrected chat_template.jinja in its folder, or give a plain prompt."
+        ) from error
+
+
+def _to_json(value: object, ensure_ascii: bool = False, **layout: Any) -> str:
+    # Jinja's own filter sorts keys and escapes for HTML, which no model was trained on.
+    return json.dumps(value, ensure_ascii=ensure_ascii, **layout)
+
+
+def _refuse(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
+
+
+def _format_now(pattern: str) -> str:
+    return datetime.now().strftime(pattern)
