@@ -1,0 +1,5 @@
+import sys
+
+from polyrail.cli.main import main
+
+sys.exit(main())

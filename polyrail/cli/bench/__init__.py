@@ -1,0 +1,1 @@
+"""`polyrail bench`: `measure` makes the figures, and the other modules present them."""

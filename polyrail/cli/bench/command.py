@@ -1,0 +1,114 @@
+"""`polyrail bench`."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, replace
+from itertools import product, starmap
+from pathlib import Path
+from typing import Annotated
+
+from cyclopts import Parameter
+
+from polyrail.cli.answers import load
+from polyrail.cli.bench.measure import Figures, Workload, check, measure
+from polyrail.cli.bench.plot import check_plot, save_plot
+from polyrail.cli.flags import (
+    DEFAULT_ENGINE,
+    INTEGER,
+    INTEGERS,
+    EngineFlags,
+    Model,
+    Switch,
+    require_positive,
+)
+from polyrail.cli.terminal import progress, show_json, show_table
+
+logger = logging.getLogger(__name__)
+
+Sizes = Annotated[Sequence[int], INTEGERS, Parameter(show_default=lambda sizes: str(sizes[0]))]
+
+COLUMNS = {
+    "batch_size": "batch",
+    "input_len": "in",
+    "output_len": "out",
+    "ttft_ms": "TTFT\nms",
+    "itl_ms": "ITL\nms",
+    "prefill_tokens_per_s": "prefill\ntok/s",
+    "decode_tokens_per_s": "decode\ntok/s",
+    "output_tokens_per_s": "output\ntok/s",
+    "decode_gb_per_s": "decode\nGB/s",
+}
+
+
+def bench(
+    *,
+    model: Model,
+    batch_size: Sizes = (1,),
+    input_len: Sizes = (128,),
+    output_len: Sizes = (32,),
+    repeats: Annotated[int, INTEGER] = 3,
+    plot: Path | None = None,
+    json: Switch = False,
+    engine: EngineFlags = DEFAULT_ENGINE,
+) -> None:
+    """Measure speed at every combination of batch size and lengths.
+
+    Prompts are random tokens, lengths are forced, and prefix caching is off.
+
+    Args:
+        batch_size: How many requests start together.
+        input_len: Tokens in each prompt.
+        output_len: Tokens in each output.
+        repeats: Timed runs after the warm-up. The median one is reported.
+        plot: Draw the figures in this PNG, SVG or PDF file.
+        json: Print one line of JSON for each combination.
+    """
+    require_positive("--batch-size", *batch_size)
+    require_positive("--input-len", *input_len)
+    require_positive("--output-len", *output_len)
+    require_positive("--repeats", repeats)
+    if plot is not None:
+        check_plot(plot)
+    workloads = list(starmap(Workload, dict.fromkeys(product(batch_size, input_len, output_len))))
+
+    with load(model, replace(engine, prefix_caching=False)) as loop:
+        for workload in workloads:
+            check(loop, workload)
+        if max(batch_size) > engine.max_batch_size:
+            logger.warning(
+                "Only %d requests run at once: see --max-batch-size.", engine.max_batch_size
+            )
+        dtype = str(loop.runner.dtype).removeprefix("torch.")
+        setting = {"model": model, "dtype": dtype, "device": loop.runner.device.description}
+        results = {}
+        try:
+            with progress("Workloads", len(workloads)) as advance:
+                for workload in workloads:
+                    results[workload] = measure(loop, workload, repeats)
+                    advance()
+        finally:  # what was measured before a Ctrl-C is still worth having
+            if results:
+                _report(setting, results, json, plot)
+
+
+def _report(
+    setting: dict[str, str], results: Mapping[Workload, Figures], json: bool, plot: Path | None
+) -> None:
+    title = "{model} in {dtype} on {device}".format_map(setting)
+    records = [setting | asdict(workload) | asdict(run) for workload, run in results.items()]
+    if json:
+        for record in records:
+            show_json(record)
+    else:
+        rows = [[_cell(record[name]) for name in COLUMNS] for record in records]
+        show_table(title, list(COLUMNS.values()), rows, numeric=True)
+    if any(figures.preemptions for figures in results.values()):
+        logger.warning("Requests were preempted, which costs speed. Raise --kv-cache-memory.")
+    if plot is not None:
+        save_plot(plot, title, results)
+
+
+def _cell(value: object) -> str:
+    if isinstance(value, float):
+        return f"{value:,.0f}" if value >= 100 else f"{value:#.3g}"
+    return "-" if value is None else str(value)

@@ -1,0 +1,114 @@
+"""Times batches of made-up requests."""
+
+import random
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from statistics import fmean
+from typing import TYPE_CHECKING
+
+from polyrail.core.params import SamplingParams
+from polyrail.errors import OptionError
+
+if TYPE_CHECKING:
+    from polyrail.core.loop import Loop
+    from polyrail.core.request import Request
+
+
+@dataclass(frozen=True)
+class Workload:
+    batch_size: int
+    input_len: int
+    output_len: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Figures:
+    """Prefill lasts until every request has its first token, and decoding is the rest.
+
+    With one output token nothing is decoded, and those figures are None.
+    """
+
+    seconds: float
+    ttft_ms: float
+    """The mean time from submitting a request to its first token."""
+    itl_ms: float | None
+    """The mean time between two tokens of a request."""
+    prefill_tokens_per_s: float
+    decode_tokens_per_s: float | None
+    output_tokens_per_s: float
+    """Over the whole run, prefill included."""
+    decode_gb_per_s: float | None
+    """The weights once for each step, and each sequence's keys and values."""
+    preemptions: int
+
+
+def check(loop: "Loop", workload: Workload) -> None:
+    """Refuses a workload whose lengths the engine would not hold to."""
+    if workload.input_len + workload.output_len > loop.max_length:
+        raise OptionError(
+            f"{workload.input_len} tokens in and {workload.output_len} out exceed the limit of "
+            f"{loop.max_length}. Lower --input-len or --output-len."
+        )
+
+
+def measure(loop: "Loop", workload: Workload, repeats: int) -> Figures:
+    """The run of median length, after one more that warms up caches and captures."""
+    run_once(loop, workload)
+    runs = sorted((run_once(loop, workload) for _ in range(repeats)), key=lambda run: run.seconds)
+    return runs[repeats // 2]
+
+
+def run_once(
+    loop: "Loop", workload: Workload, clock: Callable[[], float] = time.perf_counter
+) -> Figures:
+    params = SamplingParams(max_tokens=workload.output_len, ignore_eos=True, temperature=0)
+    vocabulary = range(loop.runner.vocab_size)
+    requests = [
+        loop.prepare(random.choices(vocabulary, k=workload.input_len), params)
+        for _ in range(workload.batch_size)
+    ]
+    preemptions = loop.stats().preemptions
+    token_times: dict[Request, list[float]] = {request: [] for request in requests}
+    start = clock()
+    for request in requests:
+        loop.submit(request)
+    while loop.busy:
+        advanced = loop.step()
+        now = clock() - start
+        for request in advanced:
+            token_times[request].append(now)
+    for request in requests:
+        request.result()  # a request that failed must not pass for a fast one
+    return _figures(
+        loop, workload, list(token_times.values()), loop.stats().preemptions - preemptions
+    )
+
+
+def _figures(
+    loop: "Loop", workload: Workload, token_times: list[list[float]], preemptions: int
+) -> Figures:
+    prefill = max(times[0] for times in token_times)
+    seconds = max(times[-1] for times in token_times)
+    decode = seconds - prefill
+    # For each decoded token: when it came, and how many tokens it attended to.
+    decoded = [
+        (when, workload.input_len + place)
+        for times in token_times
+        for place, when in enumerate(times)
+        if when > prefill
+    ]
+    steps = len({when for when, _ in decoded})
+    attended = sum(context for _, context in decoded)
+    read = steps * loop.runner.weight_bytes + attended * loop.runner.kv_bytes_per_token
+    spans = fmean(times[-1] - times[0] for times in token_times)
+    return Figures(
+        seconds=seconds,
+        ttft_ms=1e3 * fmean(times[0] for times in token_times),
+        itl_ms=1e3 * spans / (workload.output_len - 1) if decoded else None,
+        prefill_tokens_per_s=workload.batch_size * workload.input_len / prefill,
+        decode_tokens_per_s=len(decoded) / decode if decoded else None,
+        output_tokens_per_s=workload.batch_size * workload.output_len / seconds,
+        decode_gb_per_s=read / decode / 1e9 if decoded else None,
+        preemptions=preemptions,
+    )

@@ -1,0 +1,88 @@
+"""`polyrail chat`."""
+
+import signal
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+
+from polyrail.cli.answers import has_chat_template, load, stream
+from polyrail.cli.flags import DEFAULT_ENGINE, DEFAULT_SAMPLING, EngineFlags, Model, SamplingFlags
+from polyrail.cli.terminal import note
+from polyrail.errors import ModelError, OptionError, PolyrailError
+
+KEYS = "Ctrl-C stops a reply, /clear starts again, and /exit or Ctrl-D leaves."
+
+
+def chat(
+    *,
+    model: Model,
+    system: str | None = None,
+    sampling: SamplingFlags = DEFAULT_SAMPLING,
+    engine: EngineFlags = DEFAULT_ENGINE,
+) -> None:
+    """Talk with a model. Each line of stdin is a turn.
+
+    Args:
+        system: The system message that opens the conversation.
+    """
+    if sampling.n != 1 or sampling.logprobs is not None or sampling.prompt_logprobs:
+        raise OptionError(
+            "chat shows one reply, as text. Use `polyrail generate` for --n and log-probabilities."
+        )
+    opening = [] if system is None else [{"role": "system", "content": system}]
+    with load(model, engine) as loop:
+        if not has_chat_template(loop):
+            raise ModelError(
+                f"{model} has no chat template. Use `polyrail generate`, or a model tuned for chat."
+            )
+        history = opening
+        for turn in _typed_turns() if sys.stdin.isatty() else _piped_turns():
+            if turn.strip() == "/exit":
+                break
+            if turn.strip() == "/clear":
+                history = opening
+            elif turn.strip():
+                asked = [*history, {"role": "user", "content": turn}]
+                try:
+                    with _deferred_interrupt() as interrupted:
+                        reply = stream(loop, loop.prepare(asked, sampling), interrupted)
+                except PolyrailError as error:
+                    note(f"error: {error} The turn was dropped; /clear drops the earlier ones too.")
+                else:
+                    history = [*asked, {"role": "assistant", "content": reply}]
+
+
+def _piped_turns() -> Iterator[str]:
+    return (line.removeprefix("\ufeff").rstrip("\r\n") for line in sys.stdin)
+
+
+def _typed_turns() -> Iterator[str]:
+    with suppress(ImportError):
+        import readline  # noqa: F401  (gives `input` its editing keys and history)
+    note(KEYS)
+    while True:
+        try:
+            if sys.stdout.isatty():
+                yield input("> ")
+            else:
+                print("> ", end="", file=sys.stderr, flush=True)
+                yield input()
+        except KeyboardInterrupt:
+            # One meant for a reply that has just ended must not cost the conversation.
+            note("")
+            note(KEYS)
+        except EOFError:
+            note("")
+            return
+
+
+@contextmanager
+def _deferred_interrupt() -> Iterator[Callable[[], bool]]:
+    """Ctrl-C only raises a flag: an exception inside a step would leave the engine half done."""
+    pressed = threading.Event()
+    previous = signal.signal(signal.SIGINT, lambda *_: pressed.set())
+    try:
+        yield pressed.is_set
+    finally:
+        signal.signal(signal.SIGINT, previous)

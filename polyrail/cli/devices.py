@@ -1,0 +1,68 @@
+"""`polyrail devices`."""
+
+from contextlib import closing
+from dataclasses import asdict
+from typing import TYPE_CHECKING
+
+from polyrail.cli.answers import load
+from polyrail.cli.flags import DEFAULT_ENGINE, EngineFlags, Switch
+from polyrail.cli.terminal import show_json, show_table
+from polyrail.core.options import EngineOptions
+from polyrail.errors import DeviceError
+
+if TYPE_CHECKING:
+    from polyrail.ops.registry import OpRegistry
+
+
+def devices(
+    *, model: str | None = None, json: Switch = False, engine: EngineFlags = DEFAULT_ENGINE
+) -> None:
+    """List the devices, and the implementation that serves each op.
+
+    Args:
+        model: Load this model and list its ops, in place of every op's conformance cases.
+        json: Print one JSON object.
+    """
+    from polyrail.devices import survey
+    from polyrail.ops.base import dtype_name
+
+    registry = _bind_cases(engine) if model is None else _bind_model(model, engine)
+    device, dtype = registry.device.name, dtype_name(registry.dtype)
+    bindings = sorted(registry.bindings, key=lambda binding: binding.op)
+    findings = survey()
+    if json:
+        found = [{"name": f.name, "available": f.available, "detail": f.detail} for f in findings]
+        ops = [asdict(binding) for binding in bindings]
+        show_json({"devices": found, "device": device, "dtype": dtype, "ops": ops})
+        return
+    show_table(
+        "Devices, in the order that --device auto prefers",
+        ("device", "available", "detail"),
+        [(f.name, "yes" if f.available else "no", f.detail) for f in findings],
+    )
+    show_table(
+        f"\nOps on {device}, in {dtype}",
+        ("op", "served by", "fell back because"),
+        [(binding.op, binding.provider, "; ".join(binding.refusals)) for binding in bindings],
+    )
+
+
+def _bind_model(model: str, options: EngineOptions) -> "OpRegistry":
+    with load(model, options) as loop:
+        return loop.runner.registry
+
+
+def _bind_cases(options: EngineOptions) -> "OpRegistry":
+    import torch
+
+    from polyrail.devices import open_device
+    from polyrail.ops.cases import all_cases
+
+    with closing(open_device(options.device, options.threads)) as device:
+        dtype = device.dtypes[0] if options.dtype == "auto" else getattr(torch, options.dtype)
+        if dtype not in device.dtypes:
+            raise DeviceError(f"The device {device.name!r} has no {options.dtype}. Omit --dtype.")
+        registry = device.registry(dtype, reference=options.ops == "reference")
+        for case in all_cases():
+            registry.bind(case.op)
+    return registry

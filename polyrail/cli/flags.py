@@ -1,0 +1,90 @@
+"""The flags that commands share. Each field of `EngineOptions` and `SamplingParams` is one."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import field, fields, make_dataclass
+from typing import TYPE_CHECKING, Annotated, Any, get_type_hints
+
+from cyclopts import Group, Parameter, Token
+
+from polyrail.core.options import EngineOptions
+from polyrail.core.params import SamplingParams
+from polyrail.errors import OptionError
+
+
+def _integer(text: str) -> int:
+    # cyclopts would round 0.9 to 1.
+    try:
+        return int(text)
+    except ValueError:
+        raise OptionError(f"{text!r} is not a whole number.") from None
+
+
+def _one_integer(_: object, tokens: Sequence[Token]) -> int:
+    return _integer(tokens[0].value)
+
+
+def _integers(_: object, tokens: Sequence[Token]) -> list[int]:
+    """Reads `1,2` and `[1, 2]`, and a flag that is repeated."""
+    return [_integer(part) for token in tokens for part in token.value.strip("[]").split(",")]
+
+
+def _json(_: object, tokens: Sequence[Token]) -> Any:
+    try:
+        return json.loads(tokens[0].value)
+    except ValueError:
+        raise OptionError(f'{tokens[0].value!r} is not JSON such as {{"13": -2.5}}.') from None
+
+
+INTEGER = Parameter(converter=_one_integer)
+INTEGERS = Parameter(converter=_integers, metavar="INT,...", json_list=False)
+
+READERS: dict[object, Parameter] = {
+    int: INTEGER,
+    int | None: INTEGER,
+    Sequence[int]: INTEGERS,
+    Mapping[int, float] | None: Parameter(converter=_json, metavar="JSON", n_tokens=1),
+}
+"""How to read the types that cyclopts reads loosely or not at all."""
+
+
+def _as_flags(record: Any, group: Group) -> Any:
+    """An annotation that spreads the dataclass `record` into flags, and gives an instance of it."""
+    hints = get_type_hints(record)
+    flags = []
+    for one in fields(record):
+        hint = hints[one.name]
+        switch_off = f"--no-{one.name.replace('_', '-')}" if one.default is True else ()
+        looks = Parameter(negative=switch_off, show_default=bool(one.default))
+        annotated = Annotated[hint, looks, READERS.get(hint, Parameter())]  # type: ignore[valid-type]
+        flags.append((one.name, annotated, field(default=one.default)))
+    # cyclopts reads the fields from this twin and their help from its base, then calls it.
+    twin = make_dataclass(
+        record.__name__,
+        flags,
+        bases=(record,),
+        namespace={"__module__": record.__module__, "__new__": lambda _, **given: record(**given)},
+        frozen=True,
+        kw_only=True,
+    )
+    return Annotated[twin, Parameter(name="*", group=group)]
+
+
+Model = Annotated[str, Parameter(help="A name on the hub, or a folder.", metavar="NAME")]
+Switch = Annotated[bool, Parameter(show_default=False)]
+
+if TYPE_CHECKING:
+    SamplingFlags = SamplingParams
+    EngineFlags = EngineOptions
+else:
+    SamplingFlags = _as_flags(SamplingParams, Group("Sampling", sort_key=1))
+    EngineFlags = _as_flags(EngineOptions, Group("Engine", sort_key=2))
+
+DEFAULT_SAMPLING = SamplingParams()
+DEFAULT_ENGINE = EngineOptions()
+
+
+def require_positive(flag: str, *values: int | None) -> None:
+    for value in values:
+        if value is not None and value < 1:
+            raise OptionError(f"{flag} must be at least 1, not {value}.")

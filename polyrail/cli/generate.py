@@ -1,0 +1,112 @@
+"""`polyrail generate`."""
+
+import logging
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from cyclopts import Group, Parameter
+
+from polyrail.cli.answers import as_record, load, prepare, stream
+from polyrail.cli.flags import (
+    DEFAULT_ENGINE,
+    DEFAULT_SAMPLING,
+    INTEGER,
+    EngineFlags,
+    Model,
+    SamplingFlags,
+    Switch,
+    require_positive,
+)
+from polyrail.cli.jobs.job import run_job
+from polyrail.cli.terminal import show, show_json
+from polyrail.core.outputs import RequestOutput
+from polyrail.errors import OptionError
+
+if TYPE_CHECKING:
+    from polyrail.core.loop import Loop
+    from polyrail.core.request import Request
+
+logger = logging.getLogger(__name__)
+
+JOB = Parameter(group=Group("Batch job", sort_key=0))
+
+
+def generate(
+    *,
+    model: Model,
+    prompt: str | None = None,
+    raw: Switch = False,
+    batch_size: Annotated[int | None, INTEGER] = None,
+    json: Switch = False,
+    input_file: Annotated[Path | None, JOB] = None,
+    output_file: Annotated[Path | None, JOB] = None,
+    resume: Annotated[Switch, JOB] = False,
+    overwrite: Annotated[Switch, JOB] = False,
+    sampling: SamplingFlags = DEFAULT_SAMPLING,
+    engine: EngineFlags = DEFAULT_ENGINE,
+) -> None:
+    """Answer a prompt, or every row of a file.
+
+    Args:
+        prompt: The text to answer. It goes through the chat template if the model has one.
+        raw: Continue the text as it is, without the chat template.
+        batch_size: How many requests run at once: copies of the prompt, or rows of the file.
+        json: Print each request's result as one line of JSON.
+        input_file: A prompt on each line, or JSON Lines with `prompt`, `src` or `messages`.
+        output_file: Where the rows' results go, as JSON Lines. By default, stdout.
+        resume: Continue after the rows that the output file already has.
+        overwrite: Replace the output file.
+    """
+    require_positive("--batch-size", batch_size)
+    if resume and overwrite:
+        raise OptionError("Give --resume or --overwrite, not both.")
+    if (resume or overwrite) and output_file is None:
+        raise OptionError("--resume and --overwrite need --output-file.")
+    if input_file is not None and prompt is None:
+        run_job(
+            model,
+            engine,
+            sampling,
+            input_file=input_file,
+            output_file=output_file,
+            if_present="resume" if resume else "overwrite" if overwrite else "refuse",
+            at_once=batch_size or engine.max_batch_size,
+            raw=raw,
+        )
+        return
+
+    if prompt is None or input_file is not None:
+        raise OptionError("Give either --prompt or --input-file.")
+    if not prompt:
+        raise OptionError("--prompt is empty. Give it some text.")
+    if output_file is not None:
+        raise OptionError("--output-file needs --input-file. To save one answer, redirect stdout.")
+    if not json and (sampling.logprobs is not None or sampling.prompt_logprobs):
+        raise OptionError("Log-probabilities are printed only with --json. Add it.")
+    with load(model, engine) as loop:
+        requests = [prepare(loop, prompt, sampling, raw) for _ in range(batch_size or 1)]
+        if json:
+            for result in _results(loop, requests):
+                show_json(as_record(result))
+            return
+        if len(requests) == sampling.n == 1:
+            stream(loop, requests[0])
+            results = [requests[0].result()]
+        else:
+            results = _results(loop, requests)
+            _show_numbered([output.text for result in results for output in result.outputs])
+    if results[0].truncated:
+        logger.warning("The prompt was cut to %d tokens.", len(results[0].prompt_token_ids))
+
+
+def _results(loop: "Loop", requests: list["Request"]) -> list[RequestOutput]:
+    for request in requests:
+        loop.submit(request)
+    while loop.busy:
+        loop.step()
+    return [request.result() for request in requests]
+
+
+def _show_numbered(answers: list[str]) -> None:
+    for number, answer in enumerate(answers, 1):
+        show(f"--- {number} of {len(answers)} ---\n{answer}")

@@ -1,0 +1,92 @@
+"""A batch job from start to finish."""
+
+from collections.abc import Iterator
+from itertools import chain
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from polyrail.cli.answers import as_record, load, prepare
+from polyrail.cli.jobs.lines import open_text, read_lines
+from polyrail.cli.jobs.results import IfPresent, Results, open_results
+from polyrail.cli.jobs.rows import Row, read_rows
+from polyrail.cli.jobs.window import in_order
+from polyrail.cli.terminal import note, progress
+from polyrail.core.options import EngineOptions
+from polyrail.core.params import SamplingParams
+from polyrail.errors import PolyrailError, RequestError
+
+if TYPE_CHECKING:
+    from polyrail.core.loop import Loop
+    from polyrail.core.request import Request
+
+
+def run_job(
+    model: str,
+    options: EngineOptions,
+    params: SamplingParams,
+    *,
+    input_file: Path,
+    output_file: Path | None,
+    if_present: IfPresent,
+    at_once: int,
+    raw: bool,
+) -> None:
+    with (
+        open_text(input_file) as source,
+        open_results(output_file, input_file, if_present) as results,
+    ):
+        total = _count_rows(input_file)
+        rows = read_rows(source, input_file)
+        if if_present == "resume":
+            rows = results.skip_done(rows)
+        earlier = results.rows
+        # A job that is already complete needs no model.
+        if first := next(rows, None):
+            with load(model, options) as loop:
+                _answer(loop, chain([first], rows), results, params, raw, at_once, total)
+    if results.failed == results.rows:
+        raise RequestError(f"No row was answered. The first error is on {results.first_failure}")
+    note(_summary(results, earlier))
+
+
+def _count_rows(path: Path) -> int | None:
+    if not path.is_file():
+        return None  # a pipe can be read only once
+    with open_text(path) as file:
+        return sum(1 for _ in read_lines(file))
+
+
+def _answer(
+    loop: "Loop",
+    rows: Iterator[Row],
+    results: Results,
+    params: SamplingParams,
+    raw: bool,
+    at_once: int,
+    total: int | None,
+) -> None:
+    def request(row: Row) -> "Request":
+        if isinstance(row.prompt, RequestError):
+            raise row.prompt
+        return prepare(loop, row.prompt, params, raw)
+
+    # Flags that no prompt could satisfy are refused once, not once for each row.
+    loop.prepare([0], params)
+    # Results that scroll by on the terminal would tear the bar.
+    with progress("Rows", total, results.rows, hidden=results.file.isatty()) as advance:
+        for row, outcome in in_order(loop, rows, request, at_once):
+            if isinstance(outcome, PolyrailError):
+                results.write(row, {"error": str(outcome)})
+            else:
+                results.write(row, as_record(outcome))
+            advance()
+
+
+def _summary(results: Results, earlier: int) -> str:
+    summary = f"Answered {results.rows - results.failed:,} of {results.rows:,} rows"
+    summary += f" ({earlier:,} were already done)." if earlier else "."
+    if results.truncated:
+        summary += f" Truncated {results.truncated:,}."
+    if results.failed:
+        summary += f" {results.failed:,} failed, the first on {results.first_failure}"
+    return summary

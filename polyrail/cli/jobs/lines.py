@@ -1,0 +1,54 @@
+"""Reads a text file a line at a time, however an editor or a shell saved it."""
+
+import codecs
+import io
+import json
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+from typing import TextIO
+
+from polyrail.errors import OptionError
+
+LONGEST = 10_000_000
+"""The most characters kept of a line, so that a file with no line breaks cannot fill memory."""
+
+UNDECODABLE = "\udcff"
+"""Stands in for invalid bytes. No valid file decodes to it, as one may to U+FFFD."""
+
+NOT_TEXT = {
+    b"\x1f\x8b": "gzip",
+    b"\x28\xb5\x2f\xfd": "zstd",
+    b"PK\x03\x04": "zip or Excel",
+    b"PAR1\x15": "Parquet",
+}
+
+
+def open_text(path: Path) -> TextIO:
+    """Opens UTF-8, UTF-16 or UTF-32, with or without a byte-order mark. A pipe will do."""
+    file = path.open("rb")
+    start = file.peek()
+    for magic, kind in NOT_TEXT.items():
+        if start.startswith(magic):
+            file.close()
+            raise OptionError(f"{path} is a {kind} file. Give plain text or JSON Lines.")
+    codecs.register_error("polyrail.mark", _mark)
+    return io.TextIOWrapper(file, json.detect_encoding(start[:4]), errors="polyrail.mark")
+
+
+def read_lines(file: TextIO) -> Iterator[tuple[int, str]]:
+    """Each line that is not blank, with its number. One over `LONGEST` is cut just past that."""
+    for number, line in enumerate(iter(partial(file.readline, LONGEST + 1), ""), 1):
+        if len(line) > LONGEST and not line.endswith("\n"):
+            while (rest := file.readline(LONGEST)) and not rest.endswith("\n"):
+                pass
+            yield number, line
+            continue
+        text = line.removeprefix("\ufeff").removesuffix("\n")  # joined files have marks inside
+        if text.strip():
+            yield number, text
+
+
+def _mark(error: UnicodeError) -> tuple[str, int]:
+    assert isinstance(error, UnicodeDecodeError)
+    return UNDECODABLE, error.end

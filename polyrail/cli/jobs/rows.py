@@ -1,0 +1,103 @@
+"""What the lines of an input file ask for."""
+
+import json
+import zlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import chain
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TextIO
+
+from polyrail.cli.jobs.lines import LONGEST, UNDECODABLE, read_lines
+from polyrail.errors import OptionError, RequestError
+
+if TYPE_CHECKING:
+    from polyrail.core.intake import Prompt
+
+JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
+PROMPT_KEYS = ("prompt", "src", "messages")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Row:
+    id: object
+    """The row's own, or else its place among the rows, from 1."""
+    line: int
+    checksum: str
+    """Of the line's text. It lets a resumed job notice that its input has changed."""
+    prompt: "Prompt | RequestError"
+
+
+def read_rows(file: TextIO, path: Path) -> Iterator[Row]:
+    """Looks at the first line at once, and at the others as they are needed."""
+    lines = read_lines(file)
+    first = next(lines, None)
+    if first is None:
+        raise OptionError(f"{path} has no rows. Give it a prompt on each line.")
+    is_json = _is_json_lines(path, first[1].strip())
+    return (
+        _row(place, line, text, is_json)
+        for place, (line, text) in enumerate(chain([first], lines), 1)
+    )
+
+
+def _is_json_lines(path: Path, first: str) -> bool:
+    suffix = path.suffix.lower()
+    if suffix == ".json" and (first == "{" or first.startswith("[")):
+        raise OptionError(
+            f"{path} is one JSON document. Put one row on each line, as `jq -c '.[]'` does."
+        )
+    return suffix in JSON_SUFFIXES or (suffix != ".txt" and first.startswith("{"))
+
+
+def _row(place: int, line: int, text: str, is_json: bool) -> Row:
+    record: dict[str, Any] = {}
+    prompt: Prompt | RequestError
+    try:
+        if len(text) > LONGEST:
+            raise RequestError(f"The line has more than {LONGEST:,} characters. Split or cut it.")
+        record = _parsed(text) if is_json else {"prompt": text}
+        if UNDECODABLE in text:
+            raise RequestError("The line has invalid bytes. Save the file as UTF-8.")
+        prompt = _prompt(record)
+    except RequestError as error:
+        prompt = error
+    own_id = record.get("id")
+    checksum = f"{zlib.crc32(text.encode(errors='surrogatepass')):08x}"
+    return Row(id=place if own_id is None else own_id, line=line, checksum=checksum, prompt=prompt)
+
+
+def _parsed(text: str) -> dict[str, Any]:
+    try:
+        # Spreadsheet exports write NaN for an empty cell, and leave tabs unescaped.
+        record = json.loads(text, strict=False, parse_constant=lambda _: None)
+    except json.JSONDecodeError as error:
+        raise RequestError(f"The line is not JSON ({error.msg}: column {error.colno}).") from None
+    except (ValueError, RecursionError):
+        raise RequestError("The line's JSON is nested too deeply or has a huge number.") from None
+    if not isinstance(record, dict):
+        raise RequestError('The line must be a JSON object, such as {"prompt": "Hello"}.')
+    return record
+
+
+def _prompt(record: dict[str, Any]) -> "Prompt":
+    given = [(key, record[key]) for key in PROMPT_KEYS if record.get(key) is not None]
+    match given:
+        case [(key, "" | [])]:
+            raise RequestError(f"The row's {key} is empty.")
+        case [("messages", list(turns))] if all(isinstance(turn, dict) for turn in turns):
+            return turns
+        case [("messages", _)]:
+            raise RequestError(
+                "The row's messages must be a list of objects with role and content."
+            )
+        case [(_, str(text))]:
+            return text
+        case [(_, list(ids))] if all(type(token) is int for token in ids):
+            return ids
+        case [(key, _)]:
+            raise RequestError(f"The row's {key} must be a string or a list of token ids.")
+    found = " and ".join(key for key, _ in given) or "none"
+    raise RequestError(
+        f"A row needs exactly one of prompt, src and messages, and this has {found}."
+    )

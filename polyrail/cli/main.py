@@ -1,0 +1,71 @@
+"""The list of commands, and the one place where a failure becomes a line and an exit status."""
+
+import os
+import sys
+from collections.abc import Sequence
+
+from cyclopts import App, CycloptsError, Parameter, UnknownOptionError, UnusedCliTokensError
+
+from polyrail.cli.bench.command import bench
+from polyrail.cli.chat import chat
+from polyrail.cli.devices import devices
+from polyrail.cli.generate import generate
+from polyrail.cli.spellings import respell
+from polyrail.cli.terminal import note, standard_streams
+from polyrail.errors import PolyrailError
+
+FAILED, MISUSED = 1, 2
+INTERRUPTED, PIPE_CLOSED = 130, 141  # as a shell reports death by SIGINT and SIGPIPE
+
+app = App(
+    name="polyrail",
+    help="One engine for running language models on any hardware.",
+    default_parameter=Parameter(negative=()),
+    print_error=False,
+    exit_on_error=False,
+    suppress_keyboard_interrupt=False,
+    result_action="return_value",
+)
+app.command(generate, sort_key=0)
+app.command(chat, sort_key=1)
+app.command(bench, sort_key=2)
+app.command(devices, sort_key=3)
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    try:
+        with standard_streams():
+            app(respell(sys.argv[1:] if arguments is None else arguments))
+    except CycloptsError as error:
+        note(f"error: {_misuse(error)}")
+        return MISUSED
+    except BrokenPipeError:
+        _discard_output()
+        return PIPE_CLOSED
+    except PolyrailError as error:
+        note(f"error: {error}")
+        return FAILED
+    except OSError as error:
+        place = f"{error.filename}: " if error.filename else ""
+        note(f"error: {place}{error.strerror or error}.")
+        return FAILED
+    except KeyboardInterrupt:
+        return INTERRUPTED
+    return 0
+
+
+def _misuse(error: CycloptsError) -> str:
+    if isinstance(error, UnusedCliTokensError) and error.unused_tokens:
+        return (
+            f"{error.unused_tokens[0]!r} follows no flag that takes it. "
+            "Quote a value that has spaces, and join a list with commas."
+        )
+    if isinstance(error, UnknownOptionError):
+        # With its value attached, a flag would resemble no other.
+        error.token = error.token.evolve(value=error.token.value.partition("=")[0])
+    return str(error)
+
+
+def _discard_output() -> None:
+    """Python flushes stdout as it exits, and would complain of the closed pipe again."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -1,0 +1,86 @@
+"""Turns what users of other engines type into Polyrail's own flags, ahead of the parser."""
+
+import logging
+import re
+from collections.abc import Sequence
+from itertools import takewhile
+
+from polyrail.errors import OptionError, suggest
+
+logger = logging.getLogger(__name__)
+
+SYNONYMS = {
+    "--model-name-or-path": "--model",
+    "--max-new-tokens": "--max-tokens",
+    "--min-new-tokens": "--min-tokens",
+    "--num-return-sequences": "--n",
+    "--data-file": "--input-file",
+    "--max-num-seqs": "--max-batch-size",
+    "--max-num-batched-tokens": "--max-batch-tokens",
+    "--enable-prefix-caching": "--prefix-caching",
+    "--disable-prefix-caching": "--no-prefix-caching",
+}
+ALWAYS_ON = ("--enable-paged-attn", "--inference-model", "--block-attn", "--warmup")
+AMBIGUOUS = {
+    "--max-length": "--max-tokens for the output alone, or --max-model-len for both",
+    "--min-length": "--min-tokens, which counts the output alone",
+}
+BARE_VALUES = {"--truncate": "left"}
+
+FLAG = re.compile(r"(--[a-zA-Z][\w-]*|-h)(?:=(.*))?", re.DOTALL)
+
+
+def respell(words: Sequence[str]) -> list[str]:
+    """Joins each flag to its value as well, so that a prompt may start with a dash."""
+    command = list(takewhile(lambda word: not FLAG.fullmatch(word), words))
+    pairs, strays = _paired(words[len(command) :])
+    flags = []
+    for flag, value in pairs:
+        if flag in ALWAYS_ON:
+            if value is not None and value.lower() in ("0", "false", "no", "off"):
+                logger.warning("%s is always on in Polyrail.", flag)
+        elif flag in AMBIGUOUS:
+            raise OptionError(
+                f"{flag} counts the prompt in some engines and not in others. "
+                f"Use {AMBIGUOUS[flag]}."
+            )
+        else:
+            flags.append(
+                (SYNONYMS.get(flag, flag), BARE_VALUES.get(flag) if value is None else value)
+            )
+    joined = [flag if value is None else f"{flag}={value}" for flag, value in _strategy(flags)]
+    return [*command, *joined, *strays]
+
+
+Pairs = list[tuple[str, str | None]]
+
+
+def _paired(words: Sequence[str]) -> tuple[Pairs, list[str]]:
+    """Each flag with its value, if it has one; and the words that belong to no flag."""
+    pairs: Pairs = []
+    strays = []
+    for word in words:
+        if flag := FLAG.fullmatch(word):
+            pairs.append((flag[1].replace("_", "-"), flag[2]))
+        elif pairs[-1][1] is None and pairs[-1][0] not in ("--help", "-h"):
+            pairs[-1] = (pairs[-1][0], word)
+        else:
+            strays.append(word)
+    return pairs, strays
+
+
+def _strategy(flags: Pairs) -> Pairs:
+    """Says `--decode-strategy` with a temperature. As where it comes from, greedy overrules one."""
+    given = dict(flags)
+    if "--decode-strategy" not in given:
+        return flags
+    temperatures = {"greedy_search": "0", "sampling": given.get("--temperature", "1")}
+    strategy = (given["--decode-strategy"] or "").replace("-", "_")
+    if strategy == "beam_search":
+        raise OptionError("Polyrail has no beam search. Use greedy_search or sampling.")
+    if strategy not in temperatures:
+        raise OptionError(
+            f"Unknown decode strategy {strategy!r}. {suggest(strategy, temperatures)}"
+        )
+    others = [pair for pair in flags if pair[0] not in ("--decode-strategy", "--temperature")]
+    return [*others, ("--temperature", temperatures[strategy])]

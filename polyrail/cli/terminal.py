@@ -1,0 +1,98 @@
+"""Results go to stdout and everything else to stderr. Neither is ever read as markup."""
+
+import io
+import json
+import logging
+import sys
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+
+from rich import box
+from rich.console import Console
+from rich.progress import MofNCompleteColumn, Progress
+from rich.table import Table
+
+SECONDS_BETWEEN_LOGGED_PROGRESS = 30
+
+
+def show(text: str, end: str = "\n") -> None:
+    print(text, end=end, flush=True)
+
+
+def note(message: str) -> None:
+    """One line on stderr, however many the message has."""
+    print(" ".join(message.splitlines()), file=sys.stderr, flush=True)
+
+
+def json_line(record: object) -> bytes:
+    # UTF-8 has no lone surrogates, and Python's escape for one is also JSON's.
+    return json.dumps(record, ensure_ascii=False).encode(errors="backslashreplace") + b"\n"
+
+
+def show_json(record: object) -> None:
+    sys.stdout.buffer.write(json_line(record))
+    sys.stdout.buffer.flush()
+
+
+def show_table(
+    title: str, headers: Sequence[str], rows: Iterable[Sequence[str]], numeric: bool = False
+) -> None:
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    for header in headers:
+        table.add_column(header, justify="right" if numeric else "left", overflow="fold")
+    for row in rows:
+        table.add_row(*row)
+    # A file or a pipe has no edge to wrap at.
+    console = Console(markup=False, emoji=False, width=None if sys.stdout.isatty() else 1000)
+    show(title)
+    console.print(table)
+
+
+@contextmanager
+def progress(
+    what: str, total: int | None, done: int = 0, hidden: bool = False
+) -> Iterator[Callable[[], None]]:
+    """Gives a function to call after each item. A log file gets an occasional line, not a bar."""
+    console = Console(stderr=True)
+    with Progress(
+        *Progress.get_default_columns(),
+        MofNCompleteColumn(),
+        console=console,
+        disable=hidden or not console.is_terminal,
+        refresh_per_second=2,
+        redirect_stdout=False,
+        transient=True,
+    ) as bar:
+        task = bar.add_task(what, total=total, completed=done)
+        logged = time.monotonic()
+
+        def advance() -> None:
+            nonlocal done, logged
+            done += 1
+            bar.update(task, completed=done)
+            if bar.disable and time.monotonic() - logged >= SECONDS_BETWEEN_LOGGED_PROGRESS:
+                note(f"{what}: {done}/{total or '?'}")
+                logged = time.monotonic()
+
+        yield advance
+
+
+class _Warnings(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        note(f"{record.levelname.lower()}: {record.getMessage()}")
+
+
+@contextmanager
+def standard_streams() -> Iterator[None]:
+    """Shows the engine's warnings, and lets any text through whatever the locale."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    if isinstance(sys.stdin, io.TextIOWrapper):
+        sys.stdin.reconfigure(errors="surrogateescape")  # the engine refuses only that turn
+    logger, handler = logging.getLogger("polyrail"), _Warnings(logging.WARNING)
+    logger.addHandler(handler)
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)

@@ -1,0 +1,45 @@
+from polyrail import devices
+from polyrail.devices import Finding, open_device
+from polyrail.ops.cases import all_cases
+from polyrail.ops.linear import Linear
+
+
+def test_every_op_is_listed_with_what_serves_it(polyrail):
+    [report] = polyrail("devices", "--json", "--device", "cpu", "--dtype", "fp16").records
+    assert (report["device"], report["dtype"]) == ("cpu", "float16")
+    assert {"name": "cpu", "available": True}.items() <= report["devices"][-1].items()
+    assert {op["op"] for op in report["ops"]} == {case.op.name for case in all_cases()}
+
+
+def test_the_references_serve_every_op_when_asked(polyrail):
+    [report] = polyrail("devices", "--json", "--ops", "reference").records
+    assert {op["provider"] for op in report["ops"]} == {"reference"}
+
+
+def test_an_absent_device_and_a_fallback_show_their_reasons(polyrail, monkeypatch):
+    class Picky(Linear):
+        provider = "picky"
+
+        def unsupported(self):
+            return "it wants [bold] numbers"
+
+    def open_picky(name, threads):
+        device = open_device(name, threads)
+        device.kernels = lambda: [Picky]
+        return device
+
+    monkeypatch.setattr(devices, "open_device", open_picky)
+    monkeypatch.setattr(devices, "survey", lambda: [Finding("npu", False, "no [/driver] found")])
+    lines = [" ".join(line.split()) for line in polyrail("devices").out.splitlines()]
+    assert "npu no no [/driver] found" in lines
+    assert "linear reference picky: it wants [bold] numbers" in lines
+
+
+def test_a_model_lists_its_own_ops(polyrail, tiny):
+    [report] = polyrail("devices", "--json", "--model", tiny).records
+    assert report["dtype"] == "float32"
+    assert {"attention", "linear", "rope"} <= {op["op"] for op in report["ops"]}
+
+
+def test_an_unknown_device_is_refused(polyrail):
+    assert "Did you mean 'cpu'?" in polyrail("devices", "--device", "cpuu").refusal
