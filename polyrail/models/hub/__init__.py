@@ -5,7 +5,7 @@ from pathlib import Path
 
 from polyrail.errors import ModelError, OptionError, first_line, suggest
 from polyrail.models.checkpoint import list_folder
-from polyrail.models.hub.download import download
+from polyrail.models.hub.download import obtain
 from polyrail.models.hub.files import CONFIG, no_config
 from polyrail.models.hub.huggingface import HuggingFace
 from polyrail.models.hub.modelscope import ModelScope
@@ -26,7 +26,7 @@ def fetch(model: str, hub: str, *, weights: bool) -> Path:
         return folder
     if not HUB_NAME.fullmatch(model):
         raise ModelError(f"{model!r} is neither an existing folder nor a hub name. {HOW_TO_NAME}")
-    return download(HUBS[hub](model), weights=weights)
+    return obtain(HUBS[hub](model), weights=weights)
 
 
 def _local_folder(model: str) -> Path | None:

@@ -35,7 +35,7 @@ _awaiting_weights: dict[tuple[str, Path, str], tuple[Repository, Answer]] = {}
 _hushing = ContextVar("hushing", default=False)
 
 
-def download(repository: Repository, *, weights: bool) -> Path:
+def obtain(repository: Repository, *, weights: bool) -> Path:
     """The model's folder in the cache: up to date if the hub answers, else as it was left."""
     key = (repository.endpoint, repository.cache, repository.name)
     with _hushed(repository.library):
