@@ -35,6 +35,8 @@ class Intake:
         self._check_params(params)
         encoded = self._fitted(prompt, params)
         ids = encoded.ids
+        if not ids or (isinstance(prompt, str) and not prompt):
+            raise RequestError("The prompt is empty. Give at least one token.")
         self._check_ids("The prompt", ids)
         params = self.defaults.complete(params, len(ids), room=self.max_length - len(ids))
         eos = () if params.ignore_eos else self.defaults.eos_token_ids
@@ -65,8 +67,6 @@ class Intake:
         encode = partial(self._encode, prompt, params)
         whole = encode(None)
         length = len(whole.ids)
-        if length == 0 or (isinstance(prompt, str) and not prompt):
-            raise RequestError("The prompt is empty. Give at least one token.")
         if params.truncate:
             wanted = self.defaults.max_tokens(params)
             if wanted is not None and wanted < self.max_length < length + wanted:

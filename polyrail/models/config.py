@@ -33,7 +33,7 @@ class Config:
 
     def number(self, key: str, default: float | None = None) -> float:
         value = self.values.get(key, default)
-        if type(value) not in (int, float) or not 0 <= value < math.inf:
+        if not isinstance(value, int | float) or not 0 <= value < math.inf:
             raise self.complaint(key, "a number that is not negative")
         return float(value)
 

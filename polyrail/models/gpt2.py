@@ -62,5 +62,4 @@ class Gpt2(Decoder):
         x, residual = self.embed(batch.ids), self.positions(batch.positions)
         for block in self.blocks:
             x, residual = block(x, residual, batch)
-        x, _ = self.norm(x, residual)
-        return x
+        return self.norm.forward(x, residual)[0]

@@ -73,5 +73,4 @@ class Llama(Decoder):
         angles = self.angles(batch.positions)
         for block in self.blocks:
             x, residual = block(x, residual, batch, angles)
-        x, _ = self.norm(x, residual)
-        return x
+        return self.norm.forward(x, residual)[0]

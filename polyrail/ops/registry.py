@@ -46,7 +46,7 @@ class OpRegistry:
         facts.update(dtype=self.dtype, activation_dtype=self.activation_dtype, device=self.device)
 
         contract = type(op)
-        refusals = []
+        refusals: list[str] = []
         for kernel in self.kernels:
             if issubclass(kernel, contract):
                 candidate = kernel(**facts)

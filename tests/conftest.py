@@ -1,0 +1,28 @@
+import pytest
+
+from polyrail import Engine
+from tests.tiny import GPT2, SMOL, write_tiny
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """A tiny Llama's folder. Tests that edit a checkpoint write their own."""
+    return write_tiny(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture
+def engine(tiny):
+    with Engine(tiny) as engine:
+        yield engine
+
+
+@pytest.fixture(scope="session")
+def smol():
+    with Engine(SMOL, dtype="float32") as engine:
+        yield engine
+
+
+@pytest.fixture(scope="session")
+def gpt2():
+    with Engine(GPT2) as engine:
+        yield engine

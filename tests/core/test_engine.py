@@ -1,0 +1,121 @@
+"""The shapes of calls, and what becomes of requests and memory when things end."""
+
+import gc
+import weakref
+from dataclasses import replace
+from unittest import mock
+
+import numpy
+import psutil
+import pytest
+import torch
+
+from polyrail import Engine, PolyrailError, RequestError, SamplingParams
+from tests.support import random_ids, run_python
+from tests.tiny import TURN
+
+SHORT = SamplingParams(max_tokens=4, ignore_eos=True)
+LONG = replace(SHORT, max_tokens=400)
+
+
+def is_idle(engine):
+    stats = engine.stats()
+    return stats.free_blocks == stats.total_blocks and not engine._loop.busy
+
+
+def test_one_or_many_in_any_container(engine):
+    (one,) = engine.generate("Hi", SHORT)
+    ids = one.prompt_token_ids
+    for same in (ids, tuple(ids), [ids], numpy.array(ids), torch.tensor([ids]), iter(["Hi"])):
+        assert engine.generate(same, SHORT) == [one]
+    assert engine.generate(["Hi", [5], ids], SHORT)[::2] == [one, one]
+    assert engine.generate([]) == []
+    messages = [{"role": "user", "content": "Hi"}]
+    assert engine.chat([messages, messages], SHORT) == engine.chat(messages, SHORT) * 2
+
+
+def test_the_output_gets_what_the_context_has_left(tiny):
+    with Engine(tiny, max_model_len=40) as engine:
+        output = engine.generate(random_ids(30), SamplingParams(ignore_eos=True))[0].outputs[0]
+    assert (len(output.token_ids), output.finish_reason) == (10, "length")
+
+
+def test_truncation_leaves_room_for_the_output(tiny):
+    ids, left = random_ids(100), replace(SHORT, truncate="left")
+    with Engine(tiny, max_model_len=40) as engine:
+        params = [left, replace(left, truncate="right"), replace(left, max_tokens=None), left]
+        results = engine.generate([ids, ids, ids, ids[:36]], params)
+        (chat,) = engine.chat([{"role": "user", "content": "x" * 100}], left)
+    assert [r.prompt_token_ids for r in results] == [ids[-36:], ids[:36], ids[-30:], ids[:36]]
+    assert [result.truncated for result in results] == [True, True, True, False]
+    assert (chat.truncated, len(chat.prompt_token_ids)) == (True, 36)
+    assert chat.prompt_token_ids.count(TURN) == 2
+
+
+def test_the_cache_keeps_to_its_budget_in_bytes(tiny):
+    block = 2 * 2 * (2 * 16) * 16 * 4  # layers, keys and values, width, tokens, float32
+    with Engine(tiny, kv_cache_memory="1MiB") as engine:
+        assert engine.stats().total_blocks == 2**20 // block
+        assert sum(cache.nbytes for cache in engine._loop.runner.cache.tensors.values()) == 2**20
+
+
+def test_a_large_cache_is_touched_only_as_it_is_used(tiny):
+    before = psutil.Process().memory_info().rss
+    with Engine(tiny, kv_cache_memory="1GB") as engine:
+        engine.generate([random_ids(50, seed) for seed in range(20)], SHORT)
+        assert psutil.Process().memory_info().rss - before < 100e6
+
+
+def test_closing_a_stream_frees_its_request_running_or_queued(tiny):
+    with Engine(tiny, max_batch_size=2) as engine:
+        stream = engine.stream("Hello", replace(LONG, n=3))
+        next(stream)
+        assert engine._loop.scheduler.waiting
+        assert not is_idle(engine)
+        stream.close()
+        assert is_idle(engine)
+
+
+def test_an_interrupted_step_leaves_the_engine_usable(engine):
+    expected = engine.generate("Hello", SHORT)
+    bystander = engine.stream("Other", LONG)
+    next(bystander)
+    interrupt = mock.patch.object(engine._loop.sampler, "choose", side_effect=KeyboardInterrupt)
+    with interrupt, pytest.raises(KeyboardInterrupt):
+        engine.generate("Hello", SHORT)
+    with pytest.raises(RequestError, match="interrupted"):
+        list(bystander)
+    assert is_idle(engine)
+    assert engine.generate("Hello", SHORT) == expected
+
+
+def test_close_frees_the_model_and_the_threads(tiny):
+    torch_threads = torch.get_num_threads()
+    engine = Engine(tiny, threads=4)
+    stream = engine.stream("Hello", LONG)
+    next(stream), next(stream)
+    model, threads = weakref.ref(engine._loop.runner.model), psutil.Process().num_threads()
+    gc.disable()
+    try:
+        engine.close()
+        engine.close()
+        assert model() is None
+    finally:
+        gc.enable()
+    assert psutil.Process().num_threads() <= threads - 3
+    assert torch.get_num_threads() == torch_threads
+    for call in (lambda: next(stream), lambda: engine.generate("Hello"), engine.stats):
+        with pytest.raises(PolyrailError, match="closed"):
+            call()
+
+
+def test_the_engine_needs_neither_transformers_nor_the_command_lines_packages(tiny):
+    code = """
+import sys
+sys.modules.update(transformers=None, cyclopts=None, rich=None)
+from polyrail import Engine, SamplingParams
+params = SamplingParams(max_tokens=3, ignore_eos=True)
+(result,) = Engine(sys.argv[1]).chat([{"role": "user", "content": "Hi"}], params)
+print(len(result.outputs[0].token_ids))
+"""
+    assert run_python(code, tiny) == "3\n"

@@ -1,0 +1,51 @@
+"""What many tests need: prompts, the oracle, and ways to steer an engine."""
+
+import json
+import random
+import subprocess
+import sys
+from contextlib import contextmanager
+from unittest import mock
+
+import torch
+
+from polyrail.models.hub import fetch
+
+
+def random_ids(length, seed=0, vocabulary=256):
+    return random.Random(seed).choices(range(vocabulary), k=length)
+
+
+def oracle(model, dtype=torch.float32):
+    from transformers import AutoModelForCausalLM
+
+    folder = fetch(str(model), "huggingface", weights=True)
+    return AutoModelForCausalLM.from_pretrained(folder, dtype=dtype).eval().requires_grad_(False)
+
+
+def log_probs(model, ids):
+    """The oracle's distribution after each of the ids."""
+    return model(torch.tensor([ids])).logits[0].float().log_softmax(-1)
+
+
+def edit_json(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+@contextmanager
+def scripted(engine, ids):
+    """Makes every output consist of these ids."""
+
+    def choose(logits, choices):
+        return [ids[len(choice.generated)] for choice in choices]
+
+    with mock.patch.object(engine._loop.sampler, "choose", choose):
+        yield
+
+
+def run_python(code, *arguments):
+    """The output of a fresh interpreter."""
+    command = [sys.executable, "-c", code, *map(str, arguments)]
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
