@@ -116,7 +116,7 @@ def test_identical_rows_with_staggered_arrival(smol, copies):
 
 
 def test_a_prefix_evicted_while_its_user_waits(tiny):
-    first, second, large = STEM + [1], STEM + [2], random_ids(100, 4)
+    first, second, large = [*STEM, 1], [*STEM, 2], random_ids(100, 4)
     with Engine(tiny, prefix_caching=False) as engine:
         expected = engine.generate(second, GREEDY)[0]
     with Loop(str(tiny), EngineOptions(num_blocks=8)) as loop:

@@ -125,7 +125,7 @@ def test_no_block_leaks_and_every_request_ends():
             if world.goals:
                 world.step()
                 world.audit()
-        assert not (world.goals or scheduler.running or scheduler.waiting)
+        assert not any([world.goals, scheduler.running, scheduler.waiting])
         assert scheduler.pool.free == blocks
         assert sorted(scheduler.pool.allocate() for _ in range(blocks)) == list(range(blocks))
         seen["preemptions"] += scheduler.preemptions

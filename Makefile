@@ -1,0 +1,44 @@
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+PROMPT ?= Why is the sky blue?
+PYTHON ?= python3
+export MODEL PROMPT
+
+BIN := .venv/bin
+PIP := PATH="$(abspath $(BIN)):$$PATH" $(BIN)/pip install --quiet --disable-pip-version-check -c constraints.txt
+PROJECT := --no-build-isolation --config-settings=build-dir=build/editable --editable
+KERNELS := $(wildcard polyrail/devices/cpu/csrc/*)
+
+.PHONY: run test lint format dev
+
+run: .venv/installed
+	$(BIN)/polyrail generate --model "$$MODEL" --prompt "$$PROMPT" --max-tokens 200
+
+test: lint
+	$(BIN)/pytest -q
+
+lint: dev
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/clang-format --dry-run --Werror $(KERNELS)
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+format: dev
+	$(BIN)/ruff format
+	$(BIN)/clang-format -i $(KERNELS)
+
+dev: .venv/installed-dev
+
+.venv/tools: constraints.txt
+	$(PYTHON) -m venv .venv
+	$(PIP) scikit-build-core nanobind cmake ninja
+	touch $@
+
+.venv/installed: .venv/tools pyproject.toml CMakeLists.txt $(KERNELS)
+	$(PIP) $(PROJECT) .
+	touch $@
+
+# Here a kernel that does not compile is an error, not a reason to fall back.
+.venv/installed-dev: .venv/tools pyproject.toml CMakeLists.txt $(KERNELS)
+	POLYRAIL_REQUIRE_KERNELS=1 $(PIP) $(PROJECT) ".[dev]"
+	touch $@ .venv/installed

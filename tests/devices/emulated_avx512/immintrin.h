@@ -1,0 +1,59 @@
+// The AVX-512 intrinsics that the kernels use, lane by lane, for hosts that have only AVX2.
+// It exercises the 16-lane tiles and the paired bfloat16 layouts, not the instructions themselves.
+#pragma once
+
+#include <bit>
+#include <cmath>
+#include <cstdint>
+
+#define __AVX512F__ 1
+
+using __m512 = float __attribute__((vector_size(64)));
+using __m512i = uint32_t __attribute__((vector_size(64)));
+using __m512bh = uint16_t __attribute__((vector_size(64)));
+using __m256i = uint16_t __attribute__((vector_size(32)));
+
+constexpr int _MM_FROUND_TO_NEAREST_INT = 0;
+
+template <class Vector, class Lane>
+Vector lanes(Lane lane) {
+  Vector result;
+  for (int i = 0; i < 16; ++i) result[i] = lane(i);
+  return result;
+}
+
+inline void _mm_pause() { __builtin_ia32_pause(); }
+
+inline __m512 _mm512_set1_ps(float x) {
+  return lanes<__m512>([&](int) { return x; });
+}
+
+inline __m512 _mm512_fmadd_ps(__m512 a, __m512 b, __m512 c) {
+  return lanes<__m512>([&](int i) { return std::fma(a[i], b[i], c[i]); });
+}
+
+inline __m512i _mm512_cvtepu16_epi32(__m256i x) { return __builtin_convertvector(x, __m512i); }
+
+inline __m512 _mm512_cvtph_ps(__m256i x) {
+  return lanes<__m512>([&](int i) { return float(std::bit_cast<_Float16>(uint16_t(x[i]))); });
+}
+
+inline __m256i _mm512_cvtps_ph(__m512 x, int) {
+  return lanes<__m256i>([&](int i) { return std::bit_cast<uint16_t>(_Float16(x[i])); });
+}
+
+// The bfloat16 instructions read subnormals as zero.
+inline __m512i flushed(__m512i bits) { return (bits & 0x7f800000) == 0 ? bits & 0x80000000 : bits; }
+
+inline __m256i _mm512_cvtneps_pbh(__m512 x) {
+  __m512i bits = flushed(__m512i(x));
+  __m512i rounded = x == x ? bits + 0x7fff + (bits >> 16 & 1) : bits | 0x400000;
+  return __builtin_convertvector(rounded >> 16, __m256i);
+}
+
+// Each lane adds the product of its upper halves, then that of its lower halves.
+inline __m512 _mm512_dpbf16_ps(__m512 sums, __m512bh a, __m512bh b) {
+  auto upper = [](__m512bh x) { return __m512(flushed(__m512i(x) & 0xffff0000)); };
+  auto lower = [](__m512bh x) { return __m512(flushed(__m512i(x) << 16)); };
+  return _mm512_fmadd_ps(lower(a), lower(b), _mm512_fmadd_ps(upper(a), upper(b), sums));
+}
