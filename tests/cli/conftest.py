@@ -1,6 +1,7 @@
 import io
 import json
 import os
+import signal
 import subprocess
 import sys
 from dataclasses import dataclass
@@ -49,6 +50,8 @@ def polyrail(capsys, monkeypatch):
 def spawn():
     """Starts the command as a process, which does not outlive the test."""
     processes = []
+    # A test run in the background ignores SIGINT, and its children would inherit that.
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
 
     def start(*arguments, **streams):
         pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE) | streams
@@ -59,6 +62,7 @@ def spawn():
         return processes[-1]
 
     yield start
+    signal.signal(signal.SIGINT, handler)
     for process in processes:
         with process:
             process.kill()

@@ -1,10 +1,13 @@
+import io
 import json
 import shutil
 import signal
+import sys
 
 import pytest
 
 from polyrail import Engine, SamplingParams
+from polyrail.cli.terminal import show, show_json, standard_streams
 from polyrail.core.loop import Loop
 
 QUESTION = [{"role": "user", "content": "Why?"}]
@@ -104,3 +107,12 @@ def test_a_closed_pipe_leaves_quietly(spawn, tiny):
     process.stdout.close()
     assert process.stderr.read() == b""
     assert process.wait(timeout=60) == 141
+
+
+@pytest.mark.parametrize("as_json", [False, True])
+def test_any_text_gets_through_an_ascii_locale(monkeypatch, as_json):
+    stdout = io.TextIOWrapper(io.BytesIO(), encoding="ascii")
+    monkeypatch.setattr(sys, "stdout", stdout)
+    with standard_streams():
+        (show_json if as_json else show)("[bold]鲸")
+    assert stdout.buffer.getvalue().decode() == ('"[bold]鲸"\n' if as_json else "[bold]\\u9cb8\n")

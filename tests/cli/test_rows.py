@@ -115,7 +115,8 @@ def test_an_endless_line_is_refused_without_being_held(read, monkeypatch, length
         ("in.txt", b"", "no rows"),
         ("in.txt", b"\xef\xbb\xbf\r\n", "no rows"),
         ("in.jsonl.gz", gzip.compress(b"{}", mtime=0), "gzip"),
-        ("in.json", b'[\n{"prompt": "x"}\n]', "one JSON document"),
+        ("in.jsonl", b'[\n{"prompt": "x"}\n]', "one JSON document"),
+        ("in.json", b'[{"prompt": "x"}]', "one JSON document"),
     ],
 )
 def test_a_file_that_has_no_rows_to_give_is_refused_whole(read, name, content, complaint):

@@ -43,11 +43,13 @@ def read_rows(file: TextIO, path: Path) -> Iterator[Row]:
 
 def _is_json_lines(path: Path, first: str) -> bool:
     suffix = path.suffix.lower()
-    if suffix == ".json" and (first == "{" or first.startswith("[")):
+    if suffix == ".txt":
+        return False
+    if first == "[" or (suffix == ".json" and (first == "{" or first.startswith("["))):
         raise OptionError(
             f"{path} is one JSON document. Put one row on each line, as `jq -c '.[]'` does."
         )
-    return suffix in JSON_SUFFIXES or (suffix != ".txt" and first.startswith("{"))
+    return suffix in JSON_SUFFIXES or first.startswith("{")
 
 
 def _row(place: int, line: int, text: str, is_json: bool) -> Row:
