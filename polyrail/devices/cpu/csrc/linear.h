@@ -8,12 +8,13 @@
 
 namespace polyrail {
 
-// A packed weight is [strip][step][kStripColumns][kDepth], so a product reads it front to back.
+// A packed weight is [panel][strip][step][kLanes][kDepth]. Going from strip to strip, a product
+// reads kStripPanels long streams, and a core draws more from memory on several than on one.
 // In a gated layer, a strip's first half is gates and its second half the values that they gate.
 template <class W>
 struct LinearLayout {
   static constexpr int kDepth = Product<W>::kDepth;
-  static constexpr int kStepSize = kStripColumns * kDepth;
+  static constexpr int kStepSize = kLanes * kDepth;
 
   int64_t in_features, out_features;
   bool gated;
@@ -22,13 +23,15 @@ struct LinearLayout {
   int64_t strip_outputs() const { return gated ? kStripColumns / 2 : kStripColumns; }
   int64_t strips() const { return ceil_div(output_width(), strip_outputs()); }
   int64_t steps() const { return ceil_div(in_features, kDepth); }
-  int64_t size() const { return strips() * steps() * kStepSize; }
+  int64_t stream_size() const { return strips() * steps() * kStepSize; }
+  int64_t size() const { return kStripPanels * stream_size(); }
 
   // Where row `feature` of the unpacked weight starts; `depth_offset` leads on to its values.
   int64_t feature_offset(int64_t feature) const {
     int64_t half = feature / output_width(), output = feature % output_width();
+    int64_t strip = output / strip_outputs();
     int64_t column = half * strip_outputs() + output % strip_outputs();
-    return output / strip_outputs() * steps() * kStepSize + column * kDepth;
+    return column / kLanes * stream_size() + strip * steps() * kStepSize + column % kLanes * kDepth;
   }
   static int64_t depth_offset(int64_t k) { return k / kDepth * kStepSize + k % kDepth; }
 };
@@ -80,7 +83,8 @@ struct Linear {
   // A block of rows meets a chunk of a strip. The chunk, and the next one, stay in the L2 cache.
   static constexpr int64_t kBlockRows = 44 * kTileRows;
   static constexpr int64_t kStepBytes = Layout::kStepSize * sizeof(W);
-  static constexpr int64_t kChunkSteps = (128 << 10) / kStepBytes;
+  static constexpr int64_t kChunkSteps = (128 << 10) / (kStripPanels * kStepBytes);
+  static constexpr int64_t kLoneTileLead = 1024;  // bytes: enough to cover the memory's latency
 
   Layout layout;
   Matrix<float> x;
@@ -97,14 +101,14 @@ struct Linear {
     Input* inputs = reinterpret_cast<Input*>(sums + sum_count);
 
     int64_t converted_block = -1;
-    worker.for_each_in_order(blocks * strips, [&](int64_t task, bool next_is_mine) {
+    worker.for_each(blocks * strips, [&](int64_t task) {
       int64_t block = task / strips, strip = task % strips;
       int64_t first = block * block_rows, rows = std::min(block_rows, x.rows - first);
       if (block != converted_block)
         for (int64_t row = 0; row < rows; ++row)
           convert_row(x[first + row], x.columns, inputs + row * input_stride());
       converted_block = block;
-      multiply_strip(inputs, rows, strip, next_is_mine && strip + 1 < strips, sums);
+      multiply_strip(inputs, rows, strip, sums);
       for (int64_t row = 0; row < rows; ++row)
         finish(sums + row * kStripColumns, strip, out[first + row]);
     });
@@ -117,43 +121,40 @@ struct Linear {
     return (ceil_div(x.columns, kLineValues) | 1) * kLineValues;
   }
 
-  void multiply_strip(const Input* inputs, int64_t rows, int64_t strip, bool prefetch_next_strip,
-                      float* sums) const {
-    int64_t all_steps = layout.steps(), stride = input_stride(), tiles = ceil_div(rows, kTileRows);
+  void multiply_strip(const Input* inputs, int64_t rows, int64_t strip, float* sums) const {
+    int64_t all_steps = layout.steps(), tiles = ceil_div(rows, kTileRows);
     int64_t chunk_steps = ceil_div(all_steps, ceil_div(all_steps, kChunkSteps));
     for (int64_t start = 0; start < all_steps; start += chunk_steps) {
       int64_t steps = std::min(chunk_steps, all_steps - start);
       const W* chunk = packed + (strip * all_steps + start) * Layout::kStepSize;
       // Each tile fetches its share of the next chunk, so memory and arithmetic overlap.
-      bool more = start + steps < all_steps || prefetch_next_strip;
       int64_t pace = ceil_div(kStepBytes, tiles);
-      const char* ahead = reinterpret_cast<const char*>(chunk) + (more ? steps * kStepBytes : 0);
       for (int64_t tile = 0; tile < tiles; ++tile) {
         int64_t row = rows * tile / tiles, end = rows * (tile + 1) / tiles;
+        int64_t lead = tiles == 1 ? kLoneTileLead : steps * (kStepBytes + tile * pace);
         with_constant<kTileRows>(end - row, [&](auto tile_rows) {
-          multiply_tile<tile_rows>(inputs + row * stride + start * Layout::kDepth, stride, chunk,
-                                   steps, ahead + tile * steps * pace, pace, start > 0,
-                                   sums + row * kStripColumns);
+          multiply_tile<tile_rows>(inputs + row * input_stride() + start * Layout::kDepth, chunk,
+                                   steps, lead, pace, start > 0, sums + row * kStripColumns);
         });
       }
     }
   }
 
   template <int Rows>
-  [[gnu::noinline]] static void multiply_tile(const Input* inputs, int64_t stride, const W* chunk,
-                                              int64_t steps, const char* ahead, int64_t pace,
-                                              bool resume, float* sums) {
-    constexpr int kPanels = kTilePanels<Rows>, kPanelSize = kLanes * Layout::kDepth;
+  [[gnu::noinline]] void multiply_tile(const Input* inputs, const W* chunk, int64_t steps,
+                                       int64_t lead, int64_t pace, bool resume, float* sums) const {
+    constexpr int kPanels = kTilePanels<Rows>;
+    const int64_t stride = input_stride(), stream = layout.stream_size();
     for (int first = 0; first < kStripPanels; first += kPanels) {
       Tile<W, Rows, kPanels> tile;
       resume ? tile.read(sums + first * kLanes, kStripColumns) : tile.clear();
-      const W* weights = chunk + first * kPanelSize;
-      for (int64_t step = 0; step < steps; ++step, weights += Layout::kStepSize) {
-        for (int64_t offset = 0; offset < pace; offset += kCacheLine)
-          __builtin_prefetch(ahead + step * pace + offset, 0, 2);
-        tile.step(inputs + step * Layout::kDepth, stride,
-                  [&](int panel) { return weights + panel * kPanelSize; });
-      }
+      const W* weights = chunk + first * stream;
+      const char* ahead = reinterpret_cast<const char*>(weights) + lead;
+      for (int64_t step = 0; step < steps; ++step, weights += Layout::kStepSize, ahead += pace)
+        tile.step(inputs + step * Layout::kDepth, stride, [&](int panel) {
+          __builtin_prefetch(ahead + panel * stream * sizeof(W), 0, 2);
+          return weights + panel * stream;
+        });
       tile.write(sums + first * kLanes, kStripColumns);
     }
   }

@@ -86,26 +86,21 @@ class Worker {
 
   int team_size() const { return size_; }
 
-  // Calls `run(task, next_is_mine)` once for each task, on some worker, and waits for all of them.
+  // Calls `run(task)` once for each task, on some worker, and waits for all of them.
   // A worker walks its own range in order, so it can prefetch, and then helps its neighbours.
   template <class Run>
-  void for_each_in_order(int64_t tasks, Run run) {
+  void for_each(int64_t tasks, Run run) {
     for (int offset = 0; offset < std::min(size_, 1 + kNeighbours); ++offset) {
       int owner = (index_ + offset) % size_;
       int64_t begin = ceil_div(tasks * owner, size_), end = ceil_div(tasks * (owner + 1), size_);
       if (offset > 0 && end - begin < 2) continue;
       auto& taken = commons_.workers[owner]->taken_[turn_];
       for (int64_t task; (task = begin + taken.fetch_add(1, std::memory_order_relaxed)) < end;)
-        run(task, offset == 0 && task + 1 < end);
+        run(task);
     }
     turn_ ^= 1;
     taken_[turn_].store(0, std::memory_order_relaxed);
     barrier();
-  }
-
-  template <class Run>
-  void for_each(int64_t tasks, Run run) {
-    for_each_in_order(tasks, [&](int64_t task, bool) { run(task); });
   }
 
   // For rows that are too cheap to claim one by one.
