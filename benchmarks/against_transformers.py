@@ -64,7 +64,8 @@ def main(
     def theirs(prompts: list[list[int]], tokens: int) -> list[list[int]]:
         ids = torch.tensor(prompts)
         lengths = {"min_new_tokens": tokens, "max_new_tokens": tokens}
-        whole = peer.generate(ids, attention_mask=torch.ones_like(ids), do_sample=False, **lengths)
+        mask = torch.ones_like(ids)
+        whole: torch.Tensor = peer.generate(ids, attention_mask=mask, do_sample=False, **lengths)
         return whole[:, ids.shape[1] :].tolist()
 
     def both(workload: Workload) -> list[float]:

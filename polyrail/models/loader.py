@@ -1,9 +1,10 @@
 """From a hub name or a folder to a model that is ready for inference."""
 
 from dataclasses import replace
+from itertools import groupby
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from polyrail import ops
 from polyrail.models.checkpoint import Checkpoint, read_json
@@ -43,18 +44,30 @@ def load(
     """Binds the skeleton's ops, then fills and packs its parameters one at a time."""
     for layer in model.modules():
         if isinstance(layer, Layer):
-            is_paged = isinstance(layer.op, ops.Attention)
-            layer.op = registry.bind(
-                replace(layer.op, block_size=block_size) if is_paged else layer.op
-            )
+            if isinstance(layer.op, ops.Attention):
+                layer.op = replace(layer.op, block_size=block_size)
+            layer.op = registry.bind(layer.op)
             for name, buffer in layer.named_buffers():
                 setattr(layer, name, buffer.to(on))
 
     # Largest first: a parameter is held twice while it is packed, and memory is emptiest now.
-    for name, empty in sorted(model.named_parameters(), key=lambda named: -named[1].numel()):
-        path, _, kind = name.rpartition(".")
-        layer = model.get_submodule(path)
-        assert isinstance(layer, Layer)
-        values = torch.empty(empty.shape, dtype=registry.dtype, device=on)
-        weights.fill(name, values)
-        setattr(layer, kind, nn.Parameter(layer.op.pack(kind, values), requires_grad=False))
+    parameters = sorted(model.named_parameters(), key=lambda named: -named[1].numel())
+    for size, alike in groupby(parameters, key=lambda named: named[1].numel()):
+        # One buffer serves many: the host's allocator would keep the freed ones resident.
+        values = None
+        for name, empty in alike:
+            if values is None:
+                values = torch.empty(size, dtype=registry.dtype, device=on)
+            if _install(model, name, weights, values.view(empty.shape)):
+                values = None
+
+
+def _install(model: Decoder, name: str, weights: Weights, values: Tensor) -> bool:
+    """Makes a parameter by way of `values`, and says whether the parameter kept that memory."""
+    path, _, kind = name.rpartition(".")
+    layer = model.get_submodule(path)
+    assert isinstance(layer, Layer)
+    weights.fill(name, values)
+    packed = layer.op.pack(kind, values)
+    setattr(layer, kind, nn.Parameter(packed, requires_grad=False))
+    return bool(packed.untyped_storage().data_ptr() == values.untyped_storage().data_ptr())

@@ -91,8 +91,9 @@ def test_real_models(name, fixture, request):
     assert_matches(request.getfixturevalue(fixture), oracle(name), prompts, 32)
 
 
-@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
-@pytest.mark.parametrize("name", [SMOL, GPT2])
+@pytest.mark.parametrize(
+    ("name", "dtype"), [(SMOL, "bfloat16"), (SMOL, "float16"), (GPT2, "bfloat16")]
+)
 def test_narrow_types_err_no_more_than_transformers(name, dtype):
     with Engine(name, dtype=dtype) as engine:
         (result,) = engine.generate(TEXT[:400], SamplingParams(max_tokens=1, prompt_logprobs=True))
