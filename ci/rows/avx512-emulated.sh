@@ -1,5 +1,6 @@
 # The AVX-512 builds' tiles and layouts, with their intrinsics emulated on an AVX2 host.
-emulated="-I$PWD/tests/devices/emulated_avx512 -include immintrin.h -mavx2 -mfma -mf16c -Wno-psabi"
+emulated="-std=c++20 -mavx2 -mfma -mf16c -Wno-psabi"
+emulated+=" -I$PWD/tests/devices/emulated_avx512 -include immintrin.h"
 suite=(tests/ops tests/core/test_same_answer.py tests/models/test_exactness.py)
 
 special_build avx512-emulated "$emulated"

@@ -63,6 +63,7 @@ def _bind_cases(options: EngineOptions) -> "OpRegistry":
         if dtype not in device.dtypes:
             raise DeviceError(f"The device {device.name!r} has no {options.dtype}. Omit --dtype.")
         registry = device.registry(dtype, reference=options.ops == "reference")
+        registry.logs_fallbacks = False  # the table shows them
         for case in all_cases():
             registry.bind(case.op)
     return registry

@@ -6,7 +6,7 @@ from importlib.metadata import EntryPoint, entry_points
 import pluggy
 
 from polyrail.devices.contract import CONTRACT_VERSION, Device, Hooks
-from polyrail.errors import DeviceError, first_line, suggest
+from polyrail.errors import DeviceError, first_line
 
 GROUP = "polyrail.devices"
 
@@ -31,7 +31,7 @@ def open_device(name: str, threads: int | None = None) -> Device:
         raise DeviceError("No device plugin is installed. Install Polyrail with `pip install .`.")
     by_name = {finding.name: finding for finding in findings} | {"auto": findings[0]}
     if not isinstance(name, str) or name not in by_name:
-        raise DeviceError(f"Unknown device {name!r}. {suggest(str(name), by_name)}")
+        raise DeviceError(f"Unknown device {name!r}. Choose from: {', '.join(sorted(by_name))}.")
     finding = by_name[name]
     if finding.device is None or not finding.available:
         raise DeviceError(

@@ -38,6 +38,7 @@ class OpRegistry:
         self.activation_dtype = activation_dtype
         self.device = device
         self.bindings: list[Binding] = []
+        self.logs_fallbacks = True
 
     def bind(self, op: OpT) -> OpT:
         """The best implementation of `op`, a contract's instance. Ops inside it are bound too."""
@@ -62,7 +63,7 @@ class OpRegistry:
         binding = Binding(op.name, op.provider, tuple(refusals))
         if binding not in self.bindings:
             self.bindings.append(binding)
-            if refusals:
+            if refusals and self.logs_fallbacks:
                 logger.warning(
                     "%s falls back to %s (%s)", op.name, op.provider, "; ".join(refusals)
                 )

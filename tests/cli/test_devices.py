@@ -42,4 +42,4 @@ def test_a_model_lists_its_own_ops(polyrail, tiny):
 
 
 def test_an_unknown_device_is_refused(polyrail):
-    assert "Did you mean 'cpu'?" in polyrail("devices", "--device", "cpuu").refusal
+    assert "Choose from: auto, cpu" in polyrail("devices", "--device", "cpuu").refusal

@@ -94,7 +94,7 @@ class Rope(Kernel, ops.Rope):
 
 class Attention(Kernel, ops.Attention):
     def unsupported(self) -> str | None:
-        return "it reads only a paged cache" if self.block_size is None else None
+        return "no kernel for attention without a KV cache" if self.block_size is None else None
 
     @property
     def geometry(self) -> tuple[int, int, int | None]:
