@@ -34,11 +34,16 @@ def respell(words: Sequence[str]) -> list[str]:
     """Joins each flag to its value as well, so that a prompt may start with a dash."""
     command = list(takewhile(lambda word: not FLAG.fullmatch(word), words))
     pairs, strays = _paired(words[len(command) :])
-    flags = []
+    flags: Pairs = []
     for flag, value in pairs:
         if flag in ALWAYS_ON:
-            if value is not None and value.lower() in ("0", "false", "no", "off"):
+            if _is_off(value):
                 logger.warning("%s is always on in Polyrail.", flag)
+        elif flag == "--num-beams":
+            if value != "1":
+                raise OptionError("Polyrail has no beam search. Leave --num-beams out.")
+        elif flag == "--do-sample":
+            flags.append(("--decode-strategy", "greedy_search" if _is_off(value) else "sampling"))
         elif flag in AMBIGUOUS:
             raise OptionError(
                 f"{flag} counts the prompt in some engines and not in others. "
@@ -53,6 +58,10 @@ def respell(words: Sequence[str]) -> list[str]:
 
 
 Pairs = list[tuple[str, str | None]]
+
+
+def _is_off(value: str | None) -> bool:
+    return value is not None and value.lower() in ("0", "false", "no", "off")
 
 
 def _paired(words: Sequence[str]) -> tuple[Pairs, list[str]]:

@@ -1,5 +1,6 @@
 """What a checkpoint's `generation_config.json` says for the fields that a request leaves unset."""
 
+import logging
 import secrets
 from dataclasses import replace
 from pathlib import Path
@@ -9,6 +10,8 @@ from polyrail.core.checks import Checks
 from polyrail.core.params import SamplingParams
 from polyrail.errors import ModelError, RequestError
 from polyrail.models.checkpoint import read_json
+
+logger = logging.getLogger(__name__)
 
 FIELDS = {
     "max_new_tokens": "max_tokens",
@@ -20,6 +23,15 @@ FIELDS = {
     "no_repeat_ngram_size": "no_repeat_ngram_size",
     "stop_strings": "stop",
 }
+NOT_APPLIED = (
+    "bad_words_ids",
+    "begin_suppress_tokens",
+    "forced_bos_token_id",
+    "forced_eos_token_id",
+    "sequence_bias",
+    "suppress_tokens",
+)
+NOT_APPLIED_UNLESS_ONE = ("num_beams", "typical_p")
 
 
 class GenerationDefaults:
@@ -29,6 +41,11 @@ class GenerationDefaults:
         config = read_json(config_path)
         path, stored = (path, read_json(path)) if path.exists() else (config_path, config)
         stored = {key: value for key, value in stored.items() if value is not None}
+
+        ignored = [key for key in NOT_APPLIED if stored.get(key, []) != []]
+        ignored += [key for key in NOT_APPLIED_UNLESS_ONE if stored.get(key, 1) != 1]
+        if ignored:
+            logger.warning("%s sets %s, which Polyrail does not apply.", path, ", ".join(ignored))
 
         self._fields = {field: stored[key] for key, field in FIELDS.items() if key in stored}
         self._fields["temperature"] = stored.get("temperature", 1) if stored.get("do_sample") else 0

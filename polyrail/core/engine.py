@@ -9,6 +9,7 @@ from typing import Any, Self
 
 from polyrail.core.checks import is_integer
 from polyrail.core.intake import Prompt, is_conversation
+from polyrail.core.interrupts import deferred_interrupt
 from polyrail.core.loop import Loop
 from polyrail.core.options import EngineOptions
 from polyrail.core.outputs import Delta, RequestOutput, Stats
@@ -33,6 +34,7 @@ class Engine:
         self._lock, self._next_in_line = threading.Lock(), threading.Lock()
         self._abandoned: deque[Request] = deque()
         self._closed = False
+        self._process = os.getpid()
 
     def generate(
         self, prompts: str | Sequence[int] | Iterable[str | Sequence[int]], params: Params = None
@@ -63,7 +65,10 @@ class Engine:
         self, prompt: Prompt, params: SamplingParams | None = None
     ) -> Generator[Delta, None, None]:
         """Yields the answer to a prompt or a conversation as it comes. Closing this aborts it."""
-        return self._stream(self._loop.prepare(prompt, params or SamplingParams()))
+        request = self._loop.prepare(prompt, params or SamplingParams())
+        if request.params.prompt_logprobs:
+            raise RequestError("A stream does not carry prompt_logprobs. Use generate or chat.")
+        return self._stream(request)
 
     def stats(self) -> Stats:
         with self._turn() as loop:
@@ -71,7 +76,7 @@ class Engine:
 
     def close(self) -> None:
         """Frees the model, the cache and the threads. Requests that are still running fail."""
-        with self._next_in_line, self._lock:
+        with deferred_interrupt(), self._next_in_line, self._lock:
             self._closed = True
             self._loop.close()
 
@@ -83,16 +88,21 @@ class Engine:
 
     def _run(self, prompts: list[Any], params: Params) -> list[RequestOutput]:
         requests = self._prepare_all(prompts, params)
+        results = []
         with self._submitted(requests):
-            results = []
-            for request in requests:
-                while True:
-                    with self._turn() as loop:
-                        if request.finished:
-                            break
-                        loop.step()
-                results.append(request.result())
-            return results
+            for index, request in enumerate(requests):
+                while not self._step_for(request):
+                    pass
+                with _naming_prompt(index, len(requests)):
+                    results.append(request.result())
+        return results
+
+    def _step_for(self, request: Request) -> bool:
+        """Runs a step unless the request has finished, and says whether it has."""
+        with self._turn() as loop:
+            if not request.finished:
+                loop.step()
+            return request.finished
 
     def _prepare_all(self, prompts: list[Any], params: Params) -> list[Request]:
         each = (
@@ -105,12 +115,8 @@ class Engine:
             )
         requests = []
         for index, (prompt, its_params) in enumerate(zip(prompts, each, strict=True)):
-            try:
+            with _naming_prompt(index, len(prompts)):
                 requests.append(self._loop.prepare(prompt, its_params))
-            except RequestError as error:
-                if len(prompts) == 1:
-                    raise
-                raise RequestError(f"Prompt {index}: {error}") from None
         return requests
 
     def _stream(self, request: Request) -> Generator[Delta, None, None]:
@@ -140,7 +146,9 @@ class Engine:
     @contextmanager
     def _turn(self) -> Iterator[Loop]:
         """The loop, for one thread. The outer lock stops a busy thread from starving the others."""
-        with ExitStack() as held:
+        if os.getpid() != self._process:
+            raise PolyrailError("An engine does not survive a fork. Make one in this process.")
+        with deferred_interrupt(), ExitStack() as held:
             with self._next_in_line:
                 held.enter_context(self._lock)
             if self._closed:
@@ -148,6 +156,16 @@ class Engine:
             while self._abandoned:
                 self._loop.abort(self._abandoned.popleft())
             yield self._loop
+
+
+@contextmanager
+def _naming_prompt(index: int, count: int) -> Iterator[None]:
+    try:
+        yield
+    except RequestError as error:
+        if count == 1:
+            raise
+        raise RequestError(f"Prompt {index}: {error}") from None
 
 
 def _listed(given: Any) -> list[Any]:

@@ -82,7 +82,7 @@ class Loop:
         try:
             return self._step() if self.busy else []
         except BaseException as error:
-            # Ctrl-C can land between any two lines, so none of the bookkeeping is trusted.
+            # The step may have stopped at any line, so none of the bookkeeping is trusted.
             self._drop_all(f"A step was interrupted by {type(error).__name__}. Submit again.")
             raise
 
@@ -127,7 +127,7 @@ class Loop:
         tokens = self.sampler.choose(logits, [choice for _, choice in owners])
         for chunk, (request, choice), token in zip(chunks, owners, tokens, strict=True):
             if token == NO_TOKEN:
-                cause = "the model's logits are not finite (try dtype float32), or all are banned"
+                cause = "all are banned, or the model's logits are not finite (try dtype float32)"
                 self.abort(request, RequestError(f"No token can be chosen: {cause}."))
             elif request.error is None:
                 choice.append(token)

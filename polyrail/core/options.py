@@ -10,6 +10,9 @@ from polyrail.errors import OptionError
 DTYPES = ("float32", "bfloat16", "float16")
 DTYPE_SPELLINGS = {"fp32": "float32", "float": "float32", "bf16": "bfloat16"}
 DTYPE_SPELLINGS |= {"fp16": "float16", "half": "float16"}
+UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12}
+UNITS |= {"ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
+MOST_THREADS = 4096
 
 check = Checks(OptionError)
 
@@ -55,6 +58,7 @@ class EngineOptions:
         sizes = ("threads", "num_blocks", "block_size", "max_batch_size", "max_batch_tokens")
         for name in sizes:
             check.integer(name, getattr(self, name), low=1)
+        check.number("threads", self.threads, 1, MOST_THREADS)
         check.integer("max_model_len", self.max_model_len, low=2)
         check.choice("ops", self.ops, ("auto", "reference"))
         check.choice("hub", self.hub, ("huggingface", "modelscope"))
@@ -72,11 +76,10 @@ class EngineOptions:
             return None
         if is_integer(self.kv_cache_memory) and int(self.kv_cache_memory) > 0:
             return int(self.kv_cache_memory)
-        size = re.fullmatch(r"(\d+\.?\d*) ?(?:([kmgt])(i?))?b?", str(self.kv_cache_memory).lower())
+        size = re.fullmatch(r"(\d+\.?\d*) ?([kmgt]i?|)b?", str(self.kv_cache_memory).lower())
         if size is None or float(size[1]) == 0:
             raise OptionError(
                 "kv_cache_memory must be a number of bytes, or a size such as 512MiB or 4GB, "
                 f"not {self.kv_cache_memory!r}."
             )
-        power = " kmgt".index(size[2] or " ")
-        return int(float(size[1]) * (1024 if size[3] else 1000) ** power)
+        return int(float(size[1]) * UNITS[size[2]])

@@ -40,6 +40,8 @@ class Delta:
     token_ids: list[int]
     finish_reason: FinishReason | None = None
     """Set on an output's last piece."""
+    token_logprobs: list[float] | None = None
+    top_logprobs: list[dict[int, float]] | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

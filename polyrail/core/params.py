@@ -65,8 +65,8 @@ class SamplingParams:
         for name in ("min_tokens", "no_repeat_ngram_size", "logprobs"):
             check.integer(name, getattr(self, name), low=0)
         check.integer("max_tokens", self.max_tokens, low=1)
-        check.integer("n", 0 if self.n is None else self.n, low=1)
-        check.number("n", self.n, 1, MOST_OUTPUTS)
+        if not (is_integer(self.n) and 1 <= self.n <= MOST_OUTPUTS):
+            raise RequestError(f"n must be an integer from 1 to {MOST_OUTPUTS}, not {self.n!r}.")
         check.integer("top_k", self.top_k, low=-1)
         check.integer("seed", self.seed)
         check.number("temperature", self.temperature, 0, LARGEST)

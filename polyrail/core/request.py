@@ -97,15 +97,16 @@ class Choice:
             text="".join(self._pieces[start:]),
             token_ids=self.generated[start:],
             finish_reason=self.finish_reason,
+            token_logprobs=self.token_logprobs[start:] or None,
+            top_logprobs=self.top_logprobs[start:] or None,
         )
 
     def output(self) -> Output:
         assert self.finish_reason is not None
-        reported = self.params.logprobs is not None
         return Output(
             text="".join(self._pieces),
             token_ids=self.generated,
             finish_reason=self.finish_reason,
-            token_logprobs=self.token_logprobs if reported else None,
-            top_logprobs=self.top_logprobs if reported else None,
+            token_logprobs=self.token_logprobs or None,
+            top_logprobs=self.top_logprobs or None,
         )

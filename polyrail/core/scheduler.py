@@ -48,6 +48,8 @@ class Scheduler:
         size = self.block_size
         for group, sequence, start, end in step.chunks:
             sequence.computed = end
+            if end == group.trunk:
+                self._branch(group)
             if self.caching:
                 for full in range(start // size, end // size):
                     self.pool.publish(sequence.blocks[full], sequence.key(full, size, group.salt))
@@ -79,6 +81,7 @@ class Scheduler:
         lead.blocks = self._cached_prefix(group)
         lead.computed = len(lead.blocks) * self.block_size
         self.pool.share(lead.blocks)
+        self._branch(group)
 
         cross = ceil(group.cross_tokens / self.block_size)
         own = self.blocks_for(group.trunk, [len(sequence.tokens) for sequence in group.sequences])
@@ -105,28 +108,29 @@ class Scheduler:
     def _advance(self, group: Group, step: Step) -> None:
         chunks = self._plan(group, self.max_tokens - step.tokens)
         copies: list[tuple[int, int]] = []
-        while not all(self._make_room(chunk, copies) for chunk in chunks):
-            youngest = self.running.pop()
-            self._release(youngest)
-            self.waiting.appendleft(youngest)
-            self.preemptions += 1
-            if youngest is group:
-                return
+        for chunk in chunks:
+            while not self._make_room(chunk, copies):
+                if self._preempt_youngest() is group:
+                    return
         step.chunks += chunks
         step.copies += copies
         step.tokens += sum(chunk.end - chunk.start for chunk in chunks)
+
+    def _branch(self, group: Group) -> None:
+        """Once the first sequence has computed the trunk, the others start from there."""
+        lead = group.sequences[0]
+        for follower in group.sequences:
+            if follower.computed < group.trunk == lead.computed:
+                self.fork(lead, follower)
 
     def _plan(self, group: Group, budget: int) -> list[Chunk]:
         lead = group.sequences[0]
         if lead.computed < group.trunk:
             goals = [(lead, group.trunk)]
-        else:
-            for follower in group.sequences:
-                if follower.computed < group.trunk:
-                    self.fork(lead, follower)
-            # Last tokens wait until they all fit, so that the group is sampled together.
-            held_back = sum(sequence.backlog for sequence in group.sequences) > budget
-            goals = [(sequence, len(sequence.tokens) - held_back) for sequence in group.sequences]
+        elif sum(sequence.backlog for sequence in group.sequences) <= budget:
+            goals = [(sequence, len(sequence.tokens)) for sequence in group.sequences]
+        else:  # Last tokens wait until they all fit, so that the group is sampled together.
+            goals = [(sequence, len(sequence.tokens) - 1) for sequence in group.sequences]
         chunks = []
         for sequence, goal in goals:
             end = min(goal, sequence.computed + budget)
@@ -149,6 +153,13 @@ class Scheduler:
                 return False
             blocks.append(self.pool.allocate())
         return True
+
+    def _preempt_youngest(self) -> Group:
+        group = self.running.pop()
+        self._release(group)
+        self.waiting.appendleft(group)
+        self.preemptions += 1
+        return group
 
     def _release(self, group: Group) -> None:
         self.pool.release(group.cross_blocks)

@@ -23,6 +23,13 @@ class Probe:
     """What was found, or why nothing was."""
 
 
+@dataclass(frozen=True, kw_only=True)
+class Claim:
+    """What the user allows a device to take."""
+
+    threads: int | None = None
+
+
 class Recorder(Protocol):
     """Records calls of capturable ops, one segment at a time. Recording runs nothing.
 
@@ -39,7 +46,7 @@ class Device(ABC):
     name: ClassVar[str]
     """What users give as `--device`."""
     contract_version: ClassVar[int]
-    """The `CONTRACT_VERSION` that the plugin was written for, as a literal number."""
+    """The `CONTRACT_VERSION` that the plugin was written for, as a literal. Older ones load."""
     priority: ClassVar[int] = 1
     """`auto` takes the available device with the highest."""
 
@@ -58,8 +65,8 @@ class Device(ABC):
     def probe(cls) -> Probe:
         """Looks for the hardware, quickly and without claiming it."""
 
-    def __init__(self, threads: int | None = None) -> None:  # noqa: B027
-        """Claims the hardware. `threads` is the user's limit on host threads."""
+    def __init__(self, claim: Claim) -> None:  # noqa: B027
+        """Claims the hardware."""
 
     @abstractmethod
     def free_memory(self) -> int:

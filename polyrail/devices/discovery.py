@@ -5,7 +5,7 @@ from importlib.metadata import EntryPoint, entry_points
 
 import pluggy
 
-from polyrail.devices.contract import CONTRACT_VERSION, Device, Hooks
+from polyrail.devices.contract import CONTRACT_VERSION, Claim, Device, Hooks
 from polyrail.errors import DeviceError, first_line
 
 GROUP = "polyrail.devices"
@@ -38,7 +38,7 @@ def open_device(name: str, threads: int | None = None) -> Device:
             f"The device {finding.name!r} is not available: {finding.detail}. "
             "`polyrail devices` lists the others."
         )
-    return finding.device(threads)
+    return finding.device(Claim(threads=threads))
 
 
 def _examine(entry: EntryPoint) -> Finding:
@@ -51,7 +51,7 @@ def _examine(entry: EntryPoint) -> Finding:
         if not devices:
             return Finding(entry.name, False, f"{entry.value} has no polyrail_device hook")
         device = devices[0]
-        if device.contract_version != CONTRACT_VERSION:
+        if device.contract_version > CONTRACT_VERSION:
             versions = f"{device.contract_version}, and this Polyrail has {CONTRACT_VERSION}"
             return Finding(device.name, False, f"the plugin needs device contract {versions}")
         probe = device.probe()

@@ -9,6 +9,8 @@ from polyrail.models.config import Config
 
 
 def rope_frequencies(config: Config, rotary_dim: int) -> Tensor:
+    if rotary_dim % 2:
+        raise config.complaint("head_dim", "even, since RoPE turns pairs")
     section = "rope_scaling" if config.section("rope_scaling") else "rope_parameters"
     rope = Config(config.section(section), f"{config.source}, {section}")
     theta = rope.number("rope_theta", config.number("rope_theta", 10_000))

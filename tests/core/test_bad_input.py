@@ -78,6 +78,7 @@ def test_calls_that_are_mixed_up(engine):
         (lambda: engine.chat("Hi"), "list of messages"),
         (lambda: engine.chat([[]]), "cannot be empty"),
         (lambda: engine.stream(""), "empty"),
+        (lambda: engine.stream("a", SamplingParams(prompt_logprobs=True)), "prompt_logprobs"),
     ]:
         with pytest.raises(RequestError, match=message):
             call()
@@ -112,6 +113,7 @@ def test_nan_in_one_request_does_not_reach_another(tmp_path):
         ({"dtype": "int3"}, OptionError, "dtype 'int3'"),
         ({"threds": 2}, OptionError, "Did you mean 'threads'"),
         ({"threads": 0}, OptionError, "threads"),
+        ({"threads": 10**11}, OptionError, "threads"),
         ({"ops": "fast"}, OptionError, "ops 'fast'"),
         ({"hub": "github"}, OptionError, "hub 'github'"),
         ({"max_model_len": 513}, OptionError, "context is 512"),
@@ -130,6 +132,20 @@ def test_a_bad_generation_config_is_named(tmp_path):
     edit_json(write_tiny(tmp_path) / "generation_config.json", top_p=7)
     with pytest.raises(ModelError, match=r"generation_config\.json: top_p"):
         Engine(tmp_path)
+
+
+def test_checkpoint_settings_that_are_not_applied_get_a_warning(tmp_path, caplog):
+    settings = {"suppress_tokens": [4], "num_beams": 3, "typical_p": 1.0, "bad_words_ids": []}
+    edit_json(write_tiny(tmp_path) / "generation_config.json", **settings)
+    Engine(tmp_path).close()
+    assert "sets suppress_tokens, num_beams, which" in caplog.text
+
+
+def test_truncation_never_leaves_only_the_template(tiny):
+    template = len("<user\n>\n<assistant\n")
+    params = SamplingParams(max_tokens=40 - template, truncate="left")
+    with Engine(tiny, max_model_len=40) as engine, pytest.raises(RequestError, match="template"):
+        engine.chat([{"role": "user", "content": "x" * 100}], params)
 
 
 def test_text_needs_a_tokenizer(tmp_path):

@@ -1,6 +1,7 @@
 """The shapes of calls, and what becomes of requests and memory when things end."""
 
 import gc
+import signal
 import weakref
 from dataclasses import replace
 from unittest import mock
@@ -11,8 +12,9 @@ import pytest
 import torch
 
 from polyrail import Engine, PolyrailError, RequestError, SamplingParams
+from polyrail.models.hub import fetch
 from tests.support import random_ids, run_python
-from tests.tiny import TURN
+from tests.tiny import SMOL, TURN
 
 SHORT = SamplingParams(max_tokens=4, ignore_eos=True)
 LONG = replace(SHORT, max_tokens=400)
@@ -76,12 +78,67 @@ def test_closing_a_stream_frees_its_request_running_or_queued(tiny):
         assert is_idle(engine)
 
 
-def test_an_interrupted_step_leaves_the_engine_usable(engine):
+def test_ctrl_c_aborts_only_the_call_that_it_interrupts(engine):
+    expected = engine.generate("Other", LONG)[0].outputs[0].text
+    bystander = engine.stream("Other", LONG)
+    first = next(bystander)
+    choose = engine._loop.sampler.choose
+
+    def press(*arguments):
+        signal.raise_signal(signal.SIGINT)
+        return choose(*arguments)
+
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    with mock.patch.object(engine._loop.sampler, "choose", press), pytest.raises(KeyboardInterrupt):
+        engine.generate("Hello", LONG)
+    assert signal.signal(signal.SIGINT, previous) is signal.default_int_handler
+    assert first.text + "".join(delta.text for delta in bystander) == expected
+    assert is_idle(engine)
+
+
+def test_a_stream_carries_log_probabilities(engine):
+    params = replace(SHORT, logprobs=2)
+    whole, deltas = engine.generate("Hi", params)[0].outputs[0], list(engine.stream("Hi", params))
+    assert [value for delta in deltas for value in delta.token_logprobs] == whole.token_logprobs
+    assert [top for delta in deltas for top in delta.top_logprobs] == whole.top_logprobs
+
+
+def test_engines_that_overlap_give_torch_its_threads_back(tiny):
+    before = torch.get_num_threads()
+    first, second = Engine(tiny, threads=5), Engine(tiny, threads=3)
+    first.close()
+    assert torch.get_num_threads() == 3
+    second.close()
+    assert torch.get_num_threads() == before
+
+
+def test_a_forked_process_can_make_its_own_engine():
+    code = """
+import os, signal, sys
+from polyrail import Engine, PolyrailError, SamplingParams
+inherited = Engine(sys.argv[1], threads=2)
+if os.fork() == 0:
+    signal.alarm(60)
+    try:
+        inherited.generate("Hi")
+    except PolyrailError as error:
+        print(error)
+    own = Engine(sys.argv[1], threads=2)
+    print(own.generate("One, two,", SamplingParams(max_tokens=1))[0].outputs[0].text, flush=True)
+    os._exit(0)
+os.wait()
+"""
+    refusal, answer = run_python(code, fetch(SMOL, "huggingface", weights=True)).splitlines()
+    assert "fork" in refusal
+    assert answer == " three"
+
+
+def test_a_failed_step_leaves_the_engine_usable(engine):
     expected = engine.generate("Hello", SHORT)
     bystander = engine.stream("Other", LONG)
     next(bystander)
-    interrupt = mock.patch.object(engine._loop.sampler, "choose", side_effect=KeyboardInterrupt)
-    with interrupt, pytest.raises(KeyboardInterrupt):
+    interrupt = mock.patch.object(engine._loop.sampler, "choose", side_effect=MemoryError)
+    with interrupt, pytest.raises(MemoryError):
         engine.generate("Hello", SHORT)
     with pytest.raises(RequestError, match="interrupted"):
         list(bystander)

@@ -61,6 +61,7 @@ def test_a_missing_tensor_is_named(tmp_path, name):
         ({"hidden_size": None}, "hidden_size must be a positive integer, and is missing"),
         ({"num_attention_heads": "4"}, "num_attention_heads must be a positive integer"),
         ({"num_key_value_heads": 3}, "num_key_value_heads must be a divisor"),
+        ({"head_dim": 15}, "head_dim must be even"),
         ({"rms_norm_eps": float("nan")}, "rms_norm_eps"),
         ({"hidden_act": "swiglu2"}, "hidden_act 'swiglu2'"),
         ({"rope_scaling": {"type": "longrope"}}, "'longrope'"),

@@ -20,7 +20,7 @@ def cut_text(encoding: tokenizers.Encoding, limit: int, side: Side) -> list[int]
     spans = encoding.offsets
     text = [place for place, added in enumerate(encoding.special_tokens_mask) if not added]
     count = len(ids) - limit
-    if count > len(text):
+    if count >= len(text):
         raise _no_room("special tokens alone take", len(ids) - len(text), limit)
     if side == "right":
         text.reverse()
@@ -63,10 +63,9 @@ def cut_chat(
         shortened = set(range(len(messages)))
     # One length for all, so that a long document is cut before the short question beside it.
     _, fuller = _most(longest, lambda length: since(start, shortened, length), limit)
-    ids = fuller or ids or since(start, shortened, 0)
-    if len(ids) > limit:
-        raise _no_room("chat template alone takes", len(ids), limit)
-    return ids
+    if not (fuller or ids):
+        raise _no_room("chat template alone takes", len(since(start, shortened, 0)), limit)
+    return fuller or ids
 
 
 def _most(high: int, encode: Callable[[int], list[int]], limit: int) -> tuple[int, list[int]]:

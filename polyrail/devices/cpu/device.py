@@ -4,10 +4,11 @@ from collections.abc import Sequence
 
 import torch
 
-from polyrail.devices import Device, Probe
+from polyrail.devices import Claim, Device, Probe
 from polyrail.devices.cpu import host
 from polyrail.devices.cpu.kernels import KERNELS
 from polyrail.devices.cpu.native import Native, chosen_build
+from polyrail.devices.cpu.torch_threads import TORCH_THREADS
 from polyrail.ops import Op
 
 logger = logging.getLogger(__name__)
@@ -31,13 +32,12 @@ class Cpu(Device):
     def probe(cls) -> Probe:
         return Probe(True, _describe(host.usable_cpus(), chosen_build()))
 
-    def __init__(self, threads: int | None = None) -> None:
-        threads = threads or host.usable_cpus()
+    def __init__(self, claim: Claim) -> None:
+        threads = claim.threads or host.usable_cpus()
         build = chosen_build()
         self.description = _describe(threads, build)
         self.native = self.recorder = Native(build, threads) if build else None
-        self._torch_threads = torch.get_num_threads()
-        torch.set_num_threads(threads)
+        self._torch_threads = TORCH_THREADS.claim(threads)
 
     def free_memory(self) -> int:
         return host.free_memory()
@@ -54,7 +54,7 @@ class Cpu(Device):
 
     def close(self) -> None:
         self.native = self.recorder = None
-        torch.set_num_threads(self._torch_threads)
+        TORCH_THREADS.release(self._torch_threads)
 
 
 def _describe(threads: int, build: str | None) -> str:

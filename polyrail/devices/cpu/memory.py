@@ -42,11 +42,15 @@ class Pool:
 
     def __init__(self) -> None:
         self._idle: defaultdict[int, list[mmap.mmap]] = defaultdict(list)
+        self._all: list[mmap.mmap] = []
 
     def empty(self, *shape: int) -> Tensor:
         size_class = (4 * math.prod(shape)).bit_length()
         idle = self._idle[size_class]
-        buffer = idle.pop() if idle else mmap.mmap(-1, 1 << size_class, flags=mmap.MAP_PRIVATE)
+        if not idle:
+            self._all.append(mmap.mmap(-1, 1 << size_class, flags=mmap.MAP_PRIVATE))
+            idle.append(self._all[-1])
+        buffer = idle.pop()
         loan = numpy.ndarray(shape, numpy.float32, buffer)
         weakref.finalize(loan, idle.append, buffer).atexit = False
         return torch.from_numpy(loan)

@@ -64,7 +64,7 @@ def test_a_template_that_writes_bos_gets_no_second_one(pieces):
 def test_the_conversation_is_left_as_it_was(pieces):
     messages = [{"role": "user", "content": text_parts("The sky " * 50)}, dict(ANSWER)]
     before = copy.deepcopy(messages)
-    assert pieces.encode_chat(messages, 20, "left").truncated
+    assert pieces.encode_chat(messages, 30, "left").truncated
     assert messages == before
 
 

@@ -42,9 +42,8 @@ def test_special_tokens_on_both_ends_stay(folder, side, kept):
     stored.save(str(folder / "tokenizer.json"))
     ours = Tokenizer.load(folder)
     assert ours.encode(LONG, 4, side).ids == ours.encode(kept).ids
-    assert ours.encode(LONG, 2, side).ids == [1, 2]
     with pytest.raises(RequestError, match="special tokens alone take 2"):
-        ours.encode(LONG, 1, side)
+        ours.encode(LONG, 2, side)
 
 
 @either_side
@@ -89,10 +88,12 @@ def test_room_left_by_recent_exchanges_goes_to_the_one_before(pieces):
 
 @either_side
 @pytest.mark.parametrize("turns", [3, 4], ids=["new turn", "continued"])
-def test_every_limit_is_met_down_to_the_bare_template(pieces, side, turns):
+def test_every_limit_is_met_down_to_one_character_a_message(pieces, side, turns):
     conversation = chat("The sky", *["the sea 鲸鱼"] * turns)
     bare = pieces.encode_chat(chat(*[""] * (turns - 1))).ids
-    for limit in range(len(bare), len(pieces.encode_chat(conversation).ids)):
-        assert len(bare) <= len(pieces.encode_chat(conversation, limit, side).ids) <= limit
+    system, turn = ("y", "鱼") if side == "left" else ("T", "t")
+    least = pieces.encode_chat(chat(system, *[turn] * (turns - 2))).ids
+    for limit in range(len(least), len(pieces.encode_chat(conversation).ids)):
+        assert len(bare) < len(pieces.encode_chat(conversation, limit, side).ids) <= limit
     with pytest.raises(RequestError, match=f"template alone takes {len(bare)}"):
-        pieces.encode_chat(conversation, len(bare) - 1, side)
+        pieces.encode_chat(conversation, len(bare), side)
