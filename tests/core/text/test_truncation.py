@@ -94,6 +94,8 @@ def test_every_limit_is_met_down_to_one_character_a_message(pieces, side, turns)
     system, turn = ("y", "鱼") if side == "left" else ("T", "t")
     least = pieces.encode_chat(chat(system, *[turn] * (turns - 2))).ids
     for limit in range(len(least), len(pieces.encode_chat(conversation).ids)):
-        assert len(bare) < len(pieces.encode_chat(conversation, limit, side).ids) <= limit
+        ids = pieces.encode_chat(conversation, limit, side).ids
+        assert len(least) <= len(ids) <= limit
+        assert ids != bare
     with pytest.raises(RequestError, match=f"template alone takes {len(bare)}"):
-        pieces.encode_chat(conversation, len(bare), side)
+        pieces.encode_chat(conversation, len(least) - 1, side)
