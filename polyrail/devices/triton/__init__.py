@@ -1,0 +1,19 @@
+"""Portable Triton kernels: the tier between a vendor's own kernels and the references.
+
+Only `programs` imports triton, and nothing imports it before an op is bound.
+"""
+
+from polyrail.devices.triton.attention import Attention
+from polyrail.devices.triton.backend import unavailable
+from polyrail.devices.triton.rowwise import Activation, Norm, Rope
+from polyrail.ops import Op
+
+__all__ = ["Attention", "kernels", "unavailable"]
+
+
+def kernels(*, wide_indices: bool = True) -> list[type[Op]]:
+    """Without `wide_indices` they hold no 64-bit integer, which some compilers reject."""
+    wide: list[type[Op]] = [Attention, Norm, Rope, Activation]
+    if wide_indices:
+        return wide
+    return [type(kernel.__name__, (kernel,), {"wide_indices": False}) for kernel in wide]

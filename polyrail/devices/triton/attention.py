@@ -1,0 +1,124 @@
+"""Launches attention over the reference's cache layout. Every grid follows from shapes alone."""
+
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from polyrail import ops
+from polyrail.devices.triton.kernel import NARROW_REACH, Kernel, padded, tiles
+from polyrail.errors import DeviceError
+
+SMALLEST_TILE = 16  # that `tl.dot` takes
+TILE_BYTES = 16384  # tiles of queries, keys and values must share AMD's 64 KiB
+
+# A small batch of decoding sequences would leave most of a device idle, so their keys are split.
+BUSY_PROGRAMS = 512
+MOST_SPLITS = 32
+KEYS_WORTH_A_SPLIT = 256
+
+
+class Attention(Kernel, ops.Attention):
+    def unsupported(self) -> str | None:
+        largest = TILE_BYTES // SMALLEST_TILE // self.dtype.itemsize
+        if self.head_dim > largest:
+            return f"heads of more than {largest} in {ops.dtype_name(self.dtype)} overflow a tile"
+        return super().unsupported()
+
+    def cache_shape(self, blocks: int) -> tuple[int, ...]:
+        assert self.block_size is not None
+        # Keys and values are addressed separately, so each may take all of the reach.
+        most = NARROW_REACH // (self.block_size * self.kv_heads * self.head_dim)
+        if not self.wide_indices and blocks > most:
+            raise DeviceError(
+                f"This device's 32-bit indices cannot address a KV cache of {blocks} blocks. "
+                f"Set num_blocks below {most}."
+            )
+        return super().cache_shape(blocks)
+
+    def write(self, cache: Tensor, k: Tensor, v: Tensor, slots: Tensor) -> None:
+        (tokens, width), tile_tokens, tile_width = k.shape, 16, 256
+        self.launch(
+            "write_kv",
+            (tiles(tokens, tile_tokens), tiles(width, tile_width)),
+            *(k, v, slots, cache[0], cache[1]),
+            *(tokens, k.stride(0), v.stride(0)),
+            width=width,
+            tile_tokens=tile_tokens,
+            tile_width=tile_width,
+        )
+
+    def __call__(self, q: Tensor, cache: Tensor, rows: ops.Rows) -> Tensor:
+        assert self.block_size is not None
+        assert rows.block_tables is not None
+        k, v = cache.view(2, -1, self.kv_heads * self.head_dim)
+        out = q.new_empty(q.shape)
+        if len(q) > len(rows.lengths):
+            self._launch(q, k, v, rows, rows.block_tables, self.block_size, out)
+            return out
+
+        longest = rows.block_tables.shape[1] * self.block_size
+        wanted = tiles(BUSY_PROGRAMS, len(q) * self.kv_heads)
+        splits = min(wanted, tiles(longest, KEYS_WORTH_A_SPLIT), MOST_SPLITS)
+        parts = q.new_empty(len(q), self.heads, splits, self.head_dim, dtype=torch.float32)
+        log_totals = parts.new_empty(parts.shape[:-1])
+        self._launch(q, k, v, rows, rows.block_tables, self.block_size, parts, log_totals)
+        self.launch(
+            "merge_splits",
+            (len(q) * self.heads,),
+            *(parts, log_totals, out, splits),
+            head_dim=self.head_dim,
+            tile_splits=MOST_SPLITS,
+            tile_depth=padded(self.head_dim),
+        )
+        return out
+
+    def uncached(self, q: Tensor, k: Tensor, v: Tensor, rows: ops.Rows) -> Tensor:
+        key_starts = rows.lengths.cumsum(0, dtype=torch.int32) - rows.lengths
+        out = q.new_empty(q.shape)
+        self._launch(q, k, v, rows, key_starts, None, out)
+        return out
+
+    def _launch(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        rows: ops.Rows,
+        tables: Tensor,
+        block_size: int | None,
+        out: Tensor,
+        log_totals: Tensor | None = None,
+    ) -> None:
+        sequences, group = len(rows.lengths), self.heads // self.kv_heads
+        tile_depth = max(padded(self.head_dim), SMALLEST_TILE)
+        # Exact float32 products get no matrix unit, and are unrolled into registers.
+        largest = 32 if k.dtype == torch.float32 else 64
+        tile_keys = min(TILE_BYTES // (tile_depth * k.dtype.itemsize), largest)
+        tile_rows = tile_keys if log_totals is None else SMALLEST_TILE
+        splits = 1 if log_totals is None else log_totals.shape[-1]
+        slopes = None if self.alibi_slopes is None else _placed(self.alibi_slopes, q.device)
+        self.launch(
+            "attend",
+            (len(q) * group // tile_rows + sequences, self.kv_heads, splits),
+            *(q, k, v, out, log_totals, rows.query_starts, rows.lengths, tables, slopes),
+            *(sequences, q.stride(0), k.stride(0), v.stride(0), tables.stride(0)),
+            heads=self.heads,
+            group=group,
+            head_dim=self.head_dim,
+            block_size=block_size,
+            scale=self.scale,
+            causal=self.causal,
+            window=self.window,
+            soft_cap=self.soft_cap,
+            tile_rows=tile_rows,
+            tile_keys=tile_keys,
+            tile_depth=tile_depth,
+            num_stages=2,
+        )
+
+
+@cache
+def _placed(slopes: tuple[float, ...], device: torch.device) -> Tensor:
+    """Uploaded once, by the run that precedes any recording, and never freed under a graph."""
+    return torch.tensor(slopes, dtype=torch.float32).to(device)

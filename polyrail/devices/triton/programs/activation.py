@@ -1,0 +1,34 @@
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def activate(
+    x: tl.tensor,
+    out: tl.tensor,
+    x_stride: tl.tensor,
+    width: tl.constexpr,
+    kind: tl.constexpr,
+    gated: tl.constexpr,
+    tile: tl.constexpr,
+    index: tl.constexpr,
+) -> None:
+    """Grid: tokens, tiles of the output's `width`."""
+    token = tl.program_id(0).to(index)
+    column = tl.program_id(1) * tile + tl.arange(0, tile)
+    inside = column < width
+    source = x + token * x_stride + column
+    y = tl.load(source, inside, 0.0).to(tl.float32)
+    if kind == "silu":
+        y *= tl.sigmoid(y)
+    elif kind == "gelu":
+        y *= 0.5 + 0.5 * tl.math.erf(y * 0.7071067811865476)
+    elif kind == "gelu_tanh":
+        # (1 + tanh(u)) / 2 is sigmoid(2u), and only vendors' libraries have a tanh.
+        y *= tl.sigmoid(1.5957691216057308 * (y + 0.044715 * y * y * y))
+    else:
+        tl.static_assert(kind == "relu")
+        y = tl.where(y < 0, 0.0, y)
+    if gated:
+        y *= tl.load(source + width, inside, 0.0).to(tl.float32)
+    tl.store(out + token * width + column, y, inside)

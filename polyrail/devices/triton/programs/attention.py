@@ -1,0 +1,166 @@
+"""Attention with a running softmax, for prompts and for decoding alike.
+
+A tile's rows are pairs of a query and a head, all of one sequence and one KV head. So a group of
+heads reads its keys once, and even a single query fills some rows of a matrix product.
+"""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit(do_not_specialize=["sequences", "table_stride"])
+def attend(
+    q: tl.tensor,
+    k: tl.tensor,
+    v: tl.tensor,
+    out: tl.tensor,
+    log_totals: tl.tensor,
+    query_starts: tl.tensor,
+    lengths: tl.tensor,
+    tables: tl.tensor,
+    slopes: tl.tensor,
+    sequences: tl.tensor,
+    q_stride: tl.tensor,
+    k_stride: tl.tensor,
+    v_stride: tl.tensor,
+    table_stride: tl.tensor,
+    heads: tl.constexpr,
+    group: tl.constexpr,
+    head_dim: tl.constexpr,
+    block_size: tl.constexpr,
+    scale: tl.constexpr,
+    causal: tl.constexpr,
+    window: tl.constexpr,
+    soft_cap: tl.constexpr,
+    tile_rows: tl.constexpr,
+    tile_keys: tl.constexpr,
+    tile_depth: tl.constexpr,
+    index: tl.constexpr,
+) -> None:
+    """Grid: tiles of rows, KV heads, splits of the keys.
+
+    `out` is [tokens, heads, splits, head_dim]. `log_totals`, unless None, gets the logarithm of
+    each softmax's denominator. With no `block_size`, a sequence's table is just its first key.
+    """
+    kv_head = tl.program_id(1)
+    split = tl.program_id(2)
+    splits = tl.num_programs(2)
+    sequence, first_row = _locate(tl.program_id(0), query_starts, sequences, group, tile_rows)
+    first_token = tl.load(query_starts + sequence)
+    count = tl.load(query_starts + sequence + 1) - first_token
+    if first_row >= count * group:
+        return
+
+    length = tl.load(lengths + sequence)
+    past = length - count
+    row = first_row + tl.arange(0, tile_rows)
+    real = row < count * group
+    token = (first_token + row // group).to(index)
+    head = kv_head * group + row % group
+    position = past + row // group
+    depth = tl.arange(0, tile_depth)[None, :]
+    inside = real[:, None] & (depth < head_dim)
+    queries = tl.load(q + (token * q_stride + head * head_dim)[:, None] + depth, inside, 0.0)
+    queries = queries.to(k.dtype.element_ty)
+
+    # The keys that any row of the tile sees, then this split's share of them.
+    low = 0
+    high = length
+    if window is not None:
+        low = tl.maximum(past + first_row // group - window + 1, 0)
+    if causal:
+        high = tl.minimum(past + (first_row + tile_rows - 1) // group + 1, length)
+    share = tl.cdiv(high - low, splits * tile_keys) * tile_keys
+    low += split * share
+    high = tl.minimum(low + share, high)
+
+    table = tables + sequence.to(index) * table_stride
+    top = tl.full([tile_rows], -1e30, tl.float32)  # finite, as a row may see no key of a tile
+    total = tl.full([tile_rows], 0, tl.float32)
+    mixed = tl.full([tile_rows, tile_depth], 0, tl.float32)
+    for first_key in range(low, high, tile_keys):
+        key = first_key + tl.arange(0, tile_keys)
+        present = key < high
+        if block_size is None:
+            slot = tl.load(table) + key
+        else:
+            slot = tl.load(table + key // block_size, present, 0) * block_size + key % block_size
+        slot = slot.to(index)[:, None]
+        # Unwritten slots may hold NaN, which a weight of zero would not hide.
+        written = present[:, None] & (depth < head_dim)
+        keys = tl.load(k + slot * k_stride + kv_head * head_dim + depth, written, 0.0)
+        values = tl.load(v + slot * v_stride + kv_head * head_dim + depth, written, 0.0)
+
+        scores = tl.dot(queries, tl.trans(keys), input_precision="ieee") * scale
+        ahead = key[None, :] - position[:, None]
+        if soft_cap is not None:
+            scores = (2 * tl.sigmoid(scores * (2 / soft_cap)) - 1) * soft_cap  # a portable tanh
+        if slopes is not None:
+            scores += tl.load(slopes + head)[:, None] * ahead
+        visible = present[None, :]
+        if causal:
+            visible = visible & (ahead <= 0)
+        if window is not None:
+            visible = visible & (ahead + window > 0)
+        scores = tl.where(visible, scores, float("-inf"))
+
+        new_top = tl.maximum(top, tl.max(scores, 1))
+        fade = tl.exp(top - new_top)
+        weights = tl.exp(scores - new_top[:, None])
+        top = new_top
+        total = total * fade + tl.sum(weights, 1)
+        mixed *= fade[:, None]
+        mixed = tl.dot(weights.to(values.dtype), values, mixed, input_precision="ieee")
+
+    total = tl.where(total == 0, 1.0, total)  # an empty split, which its `top` makes weightless
+    place = (token * heads + head) * splits + split
+    tl.store(out + place[:, None] * head_dim + depth, mixed / total[:, None], inside)
+    if log_totals is not None:
+        tl.store(log_totals + place, top + tl.log(total), real)
+
+
+@triton.jit
+def _locate(
+    tile: tl.tensor,
+    query_starts: tl.tensor,
+    sequences: tl.tensor,
+    group: tl.constexpr,
+    tile_rows: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """The tile's sequence, and its first row within that sequence.
+
+    Each sequence is allowed one tile beyond what its rows fill. Then its first tile follows from
+    its first token, and the number of tiles from shapes. A tile that is not needed has no rows.
+    """
+    sequence = -1
+    for first in range(0, sequences, 256):
+        other = first + tl.arange(0, 256)
+        exists = other < sequences
+        begins = tl.load(query_starts + other, exists, 0) * group // tile_rows + other
+        sequence += tl.sum((exists & (begins <= tile)).to(tl.int32), 0)
+    first_tile = tl.load(query_starts + sequence) * group // tile_rows + sequence
+    return sequence, (tile - first_tile) * tile_rows
+
+
+@triton.jit(do_not_specialize=["splits"])
+def merge_splits(
+    parts: tl.tensor,
+    log_totals: tl.tensor,
+    out: tl.tensor,
+    splits: tl.tensor,
+    head_dim: tl.constexpr,
+    tile_splits: tl.constexpr,
+    tile_depth: tl.constexpr,
+    index: tl.constexpr,
+) -> None:
+    """Grid: tokens times heads. Weighs each split's result by its share of the softmax."""
+    row = tl.program_id(0).to(index)
+    split = tl.arange(0, tile_splits)
+    depth = tl.arange(0, tile_depth)
+    place = row * splits + split
+    logs = tl.load(log_totals + place, split < splits, float("-inf"))
+    weights = tl.exp(logs - tl.max(logs, 0))
+    inside = (split < splits)[:, None] & (depth < head_dim)[None, :]
+    results = tl.load(parts + place[:, None] * head_dim + depth[None, :], inside, 0.0)
+    merged = tl.sum(results * weights[:, None], 0) / tl.sum(weights, 0)
+    tl.store(out + row * head_dim + depth, merged, depth < head_dim)
