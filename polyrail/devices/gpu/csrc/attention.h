@@ -1,0 +1,221 @@
+// Paged attention for one query a sequence. `Attend` cuts each sequence's keys into pieces, and
+// `Merge` folds their results. Only the device reads the lengths, so a recorded launch stays right.
+#pragma once
+
+#include <cfloat>
+
+#include "matrix.h"
+#include "reduce.h"
+
+namespace polyrail {
+
+constexpr int kDecodeThreads = 128;
+
+struct Decode {
+  Elements q, keys, values;  // a row of the cache is one slot
+  Matrix<int> block_tables;
+  const int* lengths;
+  const float* slopes;
+  Matrix<float> pieces;  // for each sequence, head and split: weighted values, best score, weight
+  Elements out;
+  int heads, group, splits, head_dim, block_size, window;
+  float scale, soft_cap;
+
+  struct Cut {
+    int first, length, keys_in_piece;
+  };
+
+  // A short sequence leaves its last splits unused.
+  DEVICE Cut cut(int sequence) const {
+    constexpr int kLeastKeys = 64;
+    int length = lengths[sequence], visible = window > 0 ? min(length, window) : length;
+    return {length - visible, length, ceil_div(visible, splits * kLeastKeys) * kLeastKeys};
+  }
+
+  DEVICE float* piece(int sequence, int head, int split) const {
+    return pieces[(int64_t(sequence) * heads + head) * splits + split];
+  }
+
+  // In base 2, which the hardware exponentiates directly.
+  DEVICE float score(float product, float slope, int ahead) const {
+    constexpr float kLog2E = 1.44269504f;
+    float scaled = product * scale;
+    if (soft_cap > 0) scaled = tanhf(scaled / soft_cap) * soft_cap;
+    return (scaled + slope * ahead) * kLog2E;
+  }
+};
+
+// A block takes one piece for up to `kHeads` query heads of one KV head, which share each load.
+// Its threads form teams of neighbouring lanes: a team takes a key, and each lane `kDepth` of it.
+template <int kWidth, int kHeads>
+struct Attend : Decode {
+  static constexpr int kDepth = 8;
+  static constexpr int kKeys = kWidth == 8 ? 4 : 2;  // that a team has in flight, as registers allow
+
+  // One lane's part of a key or a value.
+  struct Slice {
+    Pack<kWidth> packs[kDepth / kWidth];
+
+    DEVICE float operator[](int i) const { return packs[i / kWidth][i % kWidth]; }
+  };
+
+  // One lane's part of a head: its query, and a running softmax over its team's keys.
+  struct Head {
+    float query[kDepth], slope;
+    float best = -FLT_MAX, weight = 0, sums[kDepth] = {};
+
+    DEVICE void absorb(const float (&scores)[kKeys], const Slice (&v)[kKeys]) {
+      float before = best;
+#pragma unroll
+      for (int key = 0; key < kKeys; ++key) best = fmaxf(best, scores[key]);
+      rescale(exp2f(before - best));
+#pragma unroll
+      for (int key = 0; key < kKeys; ++key) {
+        float share = exp2f(scores[key] - best);
+        weight += share;
+#pragma unroll
+        for (int i = 0; i < kDepth; ++i) sums[i] += share * v[key][i];
+      }
+    }
+
+    DEVICE void rescale(float factor) {
+      weight *= factor;
+#pragma unroll
+      for (int i = 0; i < kDepth; ++i) sums[i] *= factor;
+    }
+  };
+
+  int team_size = 1, tiles;  // a tile is the heads of one block
+
+  explicit Attend(const Decode& decode) : Decode(decode), tiles(ceil_div(group, kHeads)) {
+    while (team_size * kDepth < head_dim) team_size *= 2;
+  }
+
+  dim3 grid() const { return dim3(q.rows * (heads / group) * tiles, splits); }
+
+  DEVICE void operator()() const {
+    int kv_heads = heads / group, tile = blockIdx.x % tiles;
+    int kv_head = blockIdx.x / tiles % kv_heads, sequence = blockIdx.x / tiles / kv_heads;
+    int first_head = kv_head * group + tile * kHeads, last_head = (kv_head + 1) * group - 1;
+    Cut whole = cut(sequence);
+    int begin = whole.first + blockIdx.y * whole.keys_in_piece;
+    int end = min(begin + whole.keys_in_piece, whole.length);
+    if (begin >= end) return;
+
+    Head state[kHeads];
+#pragma unroll
+    for (int h = 0; h < kHeads; ++h) start(state[h], sequence, min(first_head + h, last_head));
+
+    int teams = kDecodeThreads / team_size, team = threadIdx.x / team_size;
+    for (int base = begin; base < end; base += teams * kKeys) {
+      // Past the end a team reads the last key again: later slots may hold NaN, and every lane
+      // must reach the shuffles.
+      Slice k[kKeys], v[kKeys];
+#pragma unroll
+      for (int key = 0; key < kKeys; ++key) {
+        int slot = slot_of(sequence, min(base + key * teams + team, end - 1));
+        k[key] = slice(keys[slot] + kv_head * head_dim);
+        v[key] = slice(values[slot] + kv_head * head_dim);
+      }
+      float scores[kHeads][kKeys] = {};
+      multiply(state, k, scores);
+#pragma unroll
+      for (int h = 0; h < kHeads; ++h) {
+#pragma unroll
+        for (int key = 0; key < kKeys; ++key) {
+          int position = base + key * teams + team;
+          float seen = score(scores[h][key], state[h].slope, position + 1 - whole.length);
+          scores[h][key] = position < end ? seen : -INFINITY;
+        }
+        state[h].absorb(scores[h], v);
+      }
+    }
+
+#pragma unroll
+    for (int h = 0; h < kHeads; ++h)
+      if (first_head + h <= last_head) finish(state[h], piece(sequence, first_head + h, blockIdx.y));
+  }
+
+  DEVICE int depth() const { return (threadIdx.x & (team_size - 1)) * kDepth; }
+
+  DEVICE int slot_of(int sequence, int position) const {
+    return block_tables[sequence][position / block_size] * block_size + position % block_size;
+  }
+
+  // A lane beyond the head's end rereads its last values, which meet zeros in the query.
+  DEVICE Slice slice(const Element* head) const {
+    Slice part;
+#pragma unroll
+    for (int i = 0; i < kDepth; i += kWidth)
+      part.packs[i / kWidth] = Pack<kWidth>::load(head + min(depth() + i, head_dim - kWidth));
+    return part;
+  }
+
+  DEVICE void start(Head& state, int sequence, int head) const {
+    const Element* query = q[sequence] + head * head_dim;
+    state.slope = slopes ? slopes[head] : 0;
+#pragma unroll
+    for (int i = 0; i < kDepth; ++i)
+      state.query[i] = depth() + i < head_dim ? float(query[depth() + i]) : 0;
+  }
+
+  // Leaves each query's product with each key in every lane of the team.
+  DEVICE void multiply(const Head (&state)[kHeads], const Slice (&k)[kKeys],
+                       float (&products)[kHeads][kKeys]) const {
+#pragma unroll
+    for (int n = 0; n < kHeads * kKeys; ++n) {
+#pragma unroll
+      for (int i = 0; i < kDepth; ++i)
+        products[n / kKeys][n % kKeys] += state[n / kKeys].query[i] * k[n % kKeys][i];
+    }
+    for (int distance = team_size / 2; distance > 0; distance /= 2) {
+#pragma unroll
+      for (int n = 0; n < kHeads * kKeys; ++n)
+        products[n / kKeys][n % kKeys] += shuffle_xor(products[n / kKeys][n % kKeys], distance);
+    }
+  }
+
+  // Folds the teams' softmaxes into one.
+  DEVICE void finish(Head& state, float* result) const {
+    __shared__ float sums[kDecodeThreads * kDepth];
+    float best = over_block(state.best, Max{});  // its barriers also end the last head's reads
+    state.rescale(exp2f(state.best - best));
+#pragma unroll
+    for (int i = 0; i < kDepth; ++i) sums[threadIdx.x * kDepth + i] = state.sums[i];
+    float weight = over_block(depth() == 0 ? state.weight : 0, Sum{});  // and these publish `sums`
+    for (int column = threadIdx.x; column < head_dim; column += kDecodeThreads) {
+      float sum = 0;
+      for (int i = column; i < kDecodeThreads * kDepth; i += team_size * kDepth) sum += sums[i];
+      result[column] = sum;
+    }
+    if (threadIdx.x == 0) {
+      result[head_dim] = best;
+      result[head_dim + 1] = weight;
+    }
+  }
+};
+
+// A block takes one head of one sequence.
+struct Merge : Decode {
+  dim3 grid() const { return dim3(q.rows, heads); }
+
+  DEVICE void operator()() const {
+    int sequence = blockIdx.x, head = blockIdx.y;
+    Cut whole = cut(sequence);
+    int used = ceil_div(whole.length - whole.first, whole.keys_in_piece);
+    for (int column = threadIdx.x; column < head_dim; column += blockDim.x) {
+      float best = -FLT_MAX, weight = 0, sum = 0;
+      for (int split = 0; split < used; ++split)
+        best = fmaxf(best, piece(sequence, head, split)[head_dim]);
+      for (int split = 0; split < used; ++split) {
+        const float* part = piece(sequence, head, split);
+        float factor = exp2f(part[head_dim] - best);
+        weight += factor * part[head_dim + 1];
+        sum += factor * part[column];
+      }
+      out[sequence][head * head_dim + column] = Element(sum / weight);
+    }
+  }
+};
+
+}  // namespace polyrail
