@@ -1,0 +1,53 @@
+from collections.abc import Sequence
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from polyrail.devices import Accelerator, Claim, Probe
+from polyrail.devices.accelerator import TORCH_KERNELS
+from polyrail.devices.ascend.attention import BLOCK_SIZE, MASK_SIZE, Attention
+from polyrail.devices.ascend.probe import probe
+from polyrail.devices.ascend.rowwise import Activation, ExactGelu, Norm, Rope
+from polyrail.devices.ascend.sampling import Sample
+from polyrail.devices.ascend.vendor import A2_AND_A3, chip_name
+from polyrail.ops import Op
+
+FIRST_SOC_WITH_BFLOAT16 = 220
+
+
+class Ascend(Accelerator):
+    name = "ascend"
+    contract_version = 1
+    torch_type = "npu"
+    graph_class = "NPUGraph"
+    collective_backend = "hccl"
+    block_size = BLOCK_SIZE
+
+    @classmethod
+    def probe(cls) -> Probe:
+        return probe()
+
+    def __init__(self, claim: Claim) -> None:
+        super().__init__(claim)
+        # Older chips would otherwise compile each op anew for every shape.
+        self.runtime.set_compile_mode(jit_compile=False)
+        soc_version = self.runtime.get_soc_version()
+        self.chip = chip_name(soc_version)
+        if soc_version < FIRST_SOC_WITH_BFLOAT16:
+            self.dtypes = (torch.float16, torch.float32)
+        if self.chip not in A2_AND_A3:
+            self.recorder = None
+        if self.recorder is not None:
+            # Each graph holds one of a card's 2048 streams, and each batch size takes a graph for
+            # every layer. This leaves ten sizes up to a batch of 256.
+            self.recorder.granularity = 64
+
+    def kernels(self) -> Sequence[type[Op]]:
+        return (Attention, Norm, Activation, ExactGelu, Rope, Sample, *TORCH_KERNELS)
+
+    @cached_property
+    def causal_mask(self) -> Tensor:
+        """The one tile from which the attention op builds a causal mask of any size."""
+        hidden = torch.ones(MASK_SIZE, MASK_SIZE, dtype=torch.int8, device="cpu").triu(1)
+        return self.stage(hidden).to(self.torch_device, non_blocking=True)
