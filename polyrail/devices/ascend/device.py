@@ -13,8 +13,6 @@ from polyrail.devices.ascend.sampling import Sample
 from polyrail.devices.ascend.vendor import A2_AND_A3, chip_name
 from polyrail.ops import Op
 
-FIRST_SOC_WITH_BFLOAT16 = 220
-
 
 class Ascend(Accelerator):
     name = "ascend"
@@ -32,9 +30,8 @@ class Ascend(Accelerator):
         super().__init__(claim)
         # Older chips would otherwise compile each op anew for every shape.
         self.runtime.set_compile_mode(jit_compile=False)
-        soc_version = self.runtime.get_soc_version()
-        self.chip = chip_name(soc_version)
-        if soc_version < FIRST_SOC_WITH_BFLOAT16:
+        self.chip = chip_name(self.runtime.get_soc_version())
+        if not self.runtime.is_bf16_supported():
             self.dtypes = (torch.float16, torch.float32)
         if self.chip not in A2_AND_A3:
             self.recorder = None

@@ -1,0 +1,205 @@
+"""torch-npu's ops, computed on the host as their documentation defines them.
+
+Each asserts the documented limits, which the vendor's meta kernels leave unchecked, and must agree
+with its meta kernel on shapes and types. None calls Polyrail's references.
+"""
+
+import math
+from collections import Counter
+from itertools import pairwise
+
+import torch
+from torch.nn import functional
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+A2, A3, P310, UNKNOWN = 223, 253, 202, 104
+"""Values of `get_soc_version()`."""
+
+CAUSAL_TILE = torch.ones(2048, 2048, dtype=torch.int8).triu(1)
+
+calls = Counter()
+_doubles = []
+
+
+def double(*chips):
+    def note(function):
+        _doubles.append((function, chips))
+        return function
+
+    return note
+
+
+def register(library, runtime):
+    for function, chips in _doubles:
+        library.impl(function.__name__, _checked(function, chips, runtime), "CPU")
+
+
+def _checked(function, chips, runtime):
+    def call(*args, **kwargs):
+        calls[function.__name__] += 1
+        assert runtime.get_soc_version() in chips
+        tensors = [one for one in tree_leaves((args, kwargs)) if isinstance(one, torch.Tensor)]
+        assert all(tensor.numel() for tensor in tensors)
+        if runtime.get_soc_version() == P310:
+            assert all(tensor.dtype != torch.bfloat16 for tensor in tensors)
+        result = function(*args, **kwargs)
+        if function is npu_top_k_top_p:
+            args += args[1:]  # its meta kernel wants a `k`, though the schema and the manual do not
+        args, kwargs = tree_map_only(torch.Tensor, lambda x: x.to("meta"), (args, kwargs))
+        assert _forms(result) == _forms(getattr(torch.ops.npu, function.__name__)(*args, **kwargs))
+        return result
+
+    return call
+
+
+def _forms(result):
+    return [(one.shape, one.dtype) for one in tree_leaves(result) if one is not None]
+
+
+@double(A2, A3, P310)
+def npu_rms_norm(x, gamma, epsilon=1e-6):
+    assert 2 <= x.ndim <= 8
+    assert (gamma.shape, gamma.dtype) == (x.shape[-1:], x.dtype)
+    rstd = (x.float().square().mean(-1, keepdim=True) + epsilon).rsqrt()
+    return (x * rstd * gamma).to(x.dtype), rstd
+
+
+@double(A2, A3, P310)
+def npu_add_rms_norm(x1, x2, gamma, epsilon=1e-6):
+    assert (x1.shape, x1.dtype) == (x2.shape, x2.dtype)
+    return *npu_rms_norm(x1 + x2, gamma, epsilon), x1 + x2
+
+
+@double(A2, A3)
+def npu_swiglu(x, dim=-1):
+    assert x.is_contiguous()
+    assert x.shape[dim] % 2 == 0
+    first, second = x.float().chunk(2, dim)
+    return (first * first.sigmoid() * second).to(x.dtype)
+
+
+@double(A2, P310)
+def npu_gelu(x, *, approximate="none"):
+    return functional.gelu(x, approximate=approximate)
+
+
+@double(A2, A3)
+def npu_mrope(positions, query, key, table, head_size, *, rotary_mode="half"):
+    width, unit = table.shape[1], 16 if query.dtype == torch.float32 else 32
+    assert head_size % unit == width % unit == 0
+    assert width <= head_size
+    assert query.dtype == key.dtype == table.dtype
+    assert positions.dtype in (torch.int32, torch.int64)
+    assert positions.shape == query.shape[:-1] == key.shape[:-1]
+    first, second = {
+        "half": (slice(0, width // 2), slice(width // 2, width)),
+        "interleave": (slice(0, width, 2), slice(1, width, 2)),
+    }[rotary_mode]
+    turn = torch.complex(*table[positions, None].float().chunk(2, -1))
+
+    def turned(x):
+        heads = x.unflatten(1, (-1, head_size)).clone()
+        pairs = torch.complex(heads[..., first].float(), heads[..., second].float()) * turn
+        heads[..., first], heads[..., second] = pairs.real, pairs.imag
+        return heads.flatten(1)
+
+    return turned(query), turned(key)
+
+
+@double(A2, A3)
+def npu_scatter_pa_kv_cache(key, value, key_cache, value_cache, slots, *, cache_mode="PA_NZ"):
+    assert cache_mode == "Norm"
+    assert slots.dtype in (torch.int32, torch.int64)
+    assert slots.is_contiguous()
+    assert len(slots.unique()) == len(slots)
+    for new, cache in (key, key_cache), (value, value_cache):
+        blocks, block_size, heads, head_size = cache.shape
+        assert (new.shape, new.dtype) == ((len(slots), heads, head_size), cache.dtype)
+        assert new.is_contiguous()
+        assert cache.is_contiguous()
+        assert 0 <= slots.min() <= slots.max() < blocks * block_size
+        cache[slots // block_size, slots % block_size] = new
+
+
+@double(A2, A3)
+def npu_fused_infer_attention_score(
+    query,
+    key,
+    value,
+    *,
+    actual_seq_lengths,
+    actual_seq_lengths_kv,
+    atten_mask=None,
+    block_table=None,
+    num_heads=1,
+    scale=1.0,
+    input_layout="BSH",
+    num_key_value_heads=0,
+    sparse_mode=0,
+    block_size=0,
+):
+    tokens, heads, head_size = query.shape
+    kv_heads = num_key_value_heads or num_heads
+    assert input_layout == "TND"
+    assert query.dtype == key.dtype == value.dtype in (torch.float16, torch.bfloat16)
+    assert all(x.is_contiguous() for x in (query, key, value))
+    assert key.shape == value.shape
+    assert head_size in (64, 128, 192)
+    assert heads == num_heads <= 256
+    assert heads % kv_heads == 0
+    assert heads // kv_heads <= 64
+    assert len(actual_seq_lengths) == len(actual_seq_lengths_kv) <= 4096
+    assert actual_seq_lengths[-1] == tokens
+    _check_mask(atten_mask, sparse_mode)
+    if block_table is None:
+        assert key.shape == (actual_seq_lengths_kv[-1], kv_heads, head_size)
+        places = [torch.arange(*bounds) for bounds in pairwise([0, *actual_seq_lengths_kv])]
+    else:
+        assert key.shape[1:] == (block_size, kv_heads * head_size)
+        places = _paged_places(block_table, block_size, actual_seq_lengths_kv, len(key))
+
+    key, value = (x.view(-1, kv_heads, head_size) for x in (key, value))
+    out = torch.empty_like(query)
+    for (start, end), place in zip(pairwise([0, *actual_seq_lengths]), places, strict=True):
+        assert start < end
+        assert 0 < len(place) <= 262144
+        visible = torch.ones(end - start, len(place), dtype=torch.bool)
+        if sparse_mode == 3:
+            visible = visible.tril(len(place) - (end - start))
+        q, k, v = (x.float().transpose(0, 1) for x in (query[start:end], key[place], value[place]))
+        out[start:end] = functional.scaled_dot_product_attention(
+            q, k, v, visible, scale=scale, enable_gqa=True
+        ).transpose(0, 1)
+    return out, torch.zeros(0)
+
+
+def _check_mask(mask, sparse_mode):
+    assert sparse_mode == (0 if mask is None else 3)
+    if mask is not None:
+        assert mask.is_contiguous()
+        assert mask.dtype == CAUSAL_TILE.dtype
+        assert torch.equal(mask.view(torch.int64), CAUSAL_TILE.view(torch.int64))
+
+
+def _paged_places(table, block_size, lengths, blocks):
+    counts = [math.ceil(length / block_size) for length in lengths]
+    assert block_size == 128
+    assert (table.dtype, table.ndim, len(table)) == (torch.int32, 2, len(lengths))
+    assert max(counts) <= table.shape[1]
+    assert sum(counts) <= blocks
+    assert 0 <= table.min() <= table.max() < blocks
+    places = (table[..., None] * block_size + torch.arange(block_size)).flatten(1)
+    return [row[:length] for row, length in zip(places, lengths, strict=True)]
+
+
+@double(A2, A3)
+def npu_top_k_top_p(logits, p):
+    """It takes no `k`, since the plugin cannot keep one within the documented 1 to 1024."""
+    assert logits.ndim == 2
+    assert (p.shape, p.dtype) == (logits.shape[:1], logits.dtype)
+    assert 0 <= p.min() <= p.max() <= 1
+    assert logits.amax(-1).isfinite().all()
+    ascending, order = logits.sort(stable=True)
+    dropped = ascending.softmax(-1).cumsum(-1) <= 1 - p[:, None]
+    dropped[:, -1] = False
+    return logits.scatter(1, order, ascending.masked_fill(dropped, -math.inf))

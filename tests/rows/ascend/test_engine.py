@@ -1,0 +1,119 @@
+"""Tiny models, end to end, against the CPU's tokens."""
+
+import pytest
+import torch
+
+from polyrail import Engine, OptionError, SamplingParams
+from tests.rows.ascend.doubles import A2, A3, P310, calls
+from tests.support import random_ids
+from tests.tiny import write_tiny
+
+HEADS_OF_128 = {"hidden_size": 256, "num_attention_heads": 2, "num_key_value_heads": 1}
+PROMPTS = [random_ids(length, length) for length in (3, 122, 250)]
+GREEDY = SamplingParams(max_tokens=12, ignore_eos=True, logprobs=0)
+
+
+@pytest.fixture(scope="session")
+def folders(tmp_path_factory):
+    """Not made while `torch_npu` is importable, as transformers would then call into it."""
+    return {
+        name: write_tiny(tmp_path_factory.mktemp(name), family, dtype=dtype, **sizes)
+        for name, family, dtype, sizes in [
+            ("llama", "llama", torch.float16, HEADS_OF_128),
+            ("gpt2", "gpt2", torch.float16, {"n_embd": 256, "n_head": 2}),
+            ("bfloat16", "llama", torch.bfloat16, HEADS_OF_128),
+            ("heads-of-24", "llama", torch.float16, {"hidden_size": 96}),
+        ]
+    }
+
+
+def agrees_with_the_cpu(folder, params=GREEDY, **options):
+    """Returns the ops' bindings, and the sizes of batch that were recorded."""
+    with Engine(folder, device="cpu", dtype="float32") as cpu:
+        expected = cpu.generate(PROMPTS, params)
+    with Engine(folder, device="ascend", **options) as engine:
+        actual = engine.generate(PROMPTS, params)
+        runner = engine._loop.runner
+    for ours, theirs in zip(actual, expected, strict=True):
+        for one, other in zip(ours.outputs, theirs.outputs, strict=True):
+            assert one.token_ids == other.token_ids
+            assert one.token_logprobs == pytest.approx(other.token_logprobs, abs=0.05)
+    return runner
+
+
+def fallbacks(runner):
+    return {binding.op for binding in runner.registry.bindings if binding.refusals}
+
+
+@pytest.mark.parametrize("chip", [A2, A3])
+def test_float16_runs_on_the_vendors_ops_alone(folders, ascend, caplog, chip):
+    ascend(chip)
+    runner = agrees_with_the_cpu(folders["llama"], max_batch_tokens=100)
+    assert (runner.dtype, runner.block_size) == (torch.float16, 128)
+    assert {binding.provider for binding in runner.registry.bindings} == {"torch-npu", "torch"}
+    assert not caplog.text
+    assert set(calls) == {
+        "npu_fused_infer_attention_score",
+        "npu_scatter_pa_kv_cache",
+        "npu_rms_norm",
+        "npu_add_rms_norm",
+        "npu_mrope",
+        "npu_swiglu",
+        "npu_top_k_top_p",
+    }
+
+
+def test_layer_norm_and_learned_positions(folders):
+    assert not fallbacks(agrees_with_the_cpu(folders["gpt2"]))
+
+
+def test_replay_is_right_as_lengths_grow_past_a_block(folders):
+    """One recording, made at 124 and 252 keys, serves until there are 133 and 261."""
+    replays = torch.npu.replays
+    runner = agrees_with_the_cpu(folders["llama"])
+    assert list(runner._recordings.by_size) == [4]
+    graphs, steps = 3, GREEDY.max_tokens - 2  # after the prompts and a warm-up
+    assert torch.npu.replays - replays == graphs * steps
+
+
+def test_forks_share_and_copy_blocks(folders):
+    params = SamplingParams(max_tokens=8, ignore_eos=True, logprobs=0, n=3)
+    assert not fallbacks(agrees_with_the_cpu(folders["llama"], params, num_blocks=8))
+
+
+def test_a_full_batch_of_a_deep_model_has_streams_for_its_graphs(folders):
+    with Engine(folders["llama"], device="ascend") as engine:
+        sizes = set(map(engine._loop.runner._recordings.padded, range(1, 257)))
+    assert len(sizes) * (126 + 1) < 1800
+
+
+@pytest.mark.parametrize(
+    ("model", "chip", "dtype", "expected"),
+    [
+        ("llama", P310, "auto", {"attention", "rope", "activation", "sample"}),
+        ("heads-of-24", A2, "auto", {"attention", "rope"}),
+        ("llama", A2, "float32", {"attention"}),
+    ],
+)
+def test_a_model_beyond_the_vendors_limits_still_runs(
+    folders, ascend, model, chip, dtype, expected
+):
+    ascend(chip)
+    assert fallbacks(agrees_with_the_cpu(folders[model], dtype=dtype)) == expected
+
+
+@pytest.mark.parametrize(
+    ("chip", "dtype", "graphs"), [(A2, torch.bfloat16, True), (P310, torch.float16, False)]
+)
+def test_the_chip_decides_on_dtype_and_graphs(folders, ascend, chip, dtype, graphs):
+    assert (ascend(chip).recorder is not None) == graphs
+    with Engine(folders["bfloat16"], device="auto") as engine:
+        assert engine._loop.runner.device.name == "ascend"
+        assert engine._loop.runner.dtype == dtype
+        assert len(engine.generate(PROMPTS[0], GREEDY)[0].outputs[0].token_ids) == 12
+
+
+def test_the_310p_refuses_bfloat16(folders, ascend):
+    ascend(P310)
+    with pytest.raises(OptionError, match="cannot run bfloat16"):
+        Engine(folders["llama"], device="ascend", dtype="bfloat16")
