@@ -7,6 +7,7 @@ BIN := .venv/bin
 PIP := PATH="$(abspath $(BIN)):$$PATH" $(BIN)/pip install --quiet --disable-pip-version-check -c constraints.txt
 PROJECT := --no-build-isolation --config-settings=build-dir=build/editable --editable
 KERNELS := $(wildcard polyrail/devices/cpu/csrc/*)
+NATIVE := $(shell find polyrail tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 
 .PHONY: run test lint format dev
 
@@ -15,17 +16,18 @@ run: .venv/installed
 
 test: lint
 	$(BIN)/pytest -q
+	$(BIN)/python ci/run --quick
 
 lint: dev
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
-	$(BIN)/clang-format --dry-run --Werror $(KERNELS)
+	$(BIN)/clang-format --dry-run --Werror $(NATIVE)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
 format: dev
 	$(BIN)/ruff format
-	$(BIN)/clang-format -i $(KERNELS)
+	$(BIN)/clang-format -i $(NATIVE)
 
 dev: .venv/installed-dev
 

@@ -1,4 +1,5 @@
 # The AVX-512 builds' tiles and layouts, with their intrinsics emulated on an AVX2 host.
+source ci/special-build.sh
 emulated="-std=c++20 -mavx2 -mfma -mf16c -Wno-psabi"
 emulated+=" -I$PWD/tests/devices/emulated_avx512 -include immintrin.h"
 suite=(tests/ops tests/core/test_same_answer.py tests/models/test_exactness.py)

@@ -1,4 +1,5 @@
 # The kernels under the address and undefined-behaviour sanitizers.
+source ci/special-build.sh
 special_build sanitizers "-g -fsanitize=address,undefined -fno-sanitize-recover=all"
 export LD_PRELOAD="$(c++ -print-file-name=libasan.so) $(c++ -print-file-name=libstdc++.so)"
 export ASAN_OPTIONS=detect_leaks=0 # the interpreter never frees everything

@@ -1,9 +1,10 @@
 """Records a forward pass once, then replays it without the model's Python.
 
-The device records stretches of capturable ops. Any other op ends the stretch, and is called again
-between the two segments on every replay.
+The device records stretches of the ops that it accepts. Any other op ends the stretch, and is
+called again between the two segments on every replay.
 """
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -15,6 +16,37 @@ from polyrail.models.batch import Batch
 from polyrail.models.layers import Layer
 from polyrail.ops import Op
 
+KEPT_RECORDINGS = 32
+
+
+class Recordings:
+    """Runs the model on batches that have one token for each sequence, by replay if it can."""
+
+    def __init__(self, model: nn.Module, recorder: Recorder) -> None:
+        self._model, self._recorder = model, recorder
+        self._warmed: set[int] = set()
+        self.by_size: dict[int, Recording] = {}  # least recently used first
+
+    def padded(self, sequences: int) -> int:
+        unit = self._recorder.granularity
+        return min(1 << (sequences - 1).bit_length(), math.ceil(sequences / unit) * unit)
+
+    def forward(self, batch: Batch) -> Tensor:
+        size = len(batch.ids)
+        if size not in self._warmed:
+            # A first call may compile a kernel or set up a library, which cannot be recorded.
+            self._warmed.add(size)
+            hidden: Tensor = self._model(batch)
+            return hidden
+        if recording := self.by_size.pop(size, None):
+            recording.replay(batch)
+        else:
+            recording = Recording(self._model, batch, self._recorder)
+        self.by_size[size] = recording
+        if len(self.by_size) > KEPT_RECORDINGS:
+            del self.by_size[next(iter(self.by_size))]
+        return recording.output
+
 
 class Recording:
     """The forward pass for all batches of one shape, whose tensors lie in the same buffers."""
@@ -25,7 +57,7 @@ class Recording:
         self._recorder = recorder
         self._segments: list[Callable[[], None]] = []
         layers = [layer for layer in model.modules() if isinstance(layer, Layer)]
-        outsiders = {layer: layer.op for layer in layers if not layer.op.capturable}
+        outsiders = {layer: layer.op for layer in layers if not _fits(layer.op, recorder)}
         recorder.begin()
         try:
             for layer, op in outsiders.items():
@@ -56,6 +88,11 @@ class Recording:
             self._recorder.begin()
         self._segments.append(partial(_call_into, result, method, arguments))
         return result
+
+
+def _fits(op: Op, recorder: Recorder) -> bool:
+    inner = (fact for fact in vars(op).values() if isinstance(fact, Op))
+    return recorder.accepts(op) and all(_fits(one, recorder) for one in inner)
 
 
 class _Outsider:

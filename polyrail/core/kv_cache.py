@@ -13,41 +13,48 @@ from polyrail.models.layers import Attention
 
 class KvCache:
     def __init__(
-        self, model: nn.Module, device: Device, options: EngineOptions, sequence_blocks: int
+        self,
+        model: nn.Module,
+        device: Device,
+        options: EngineOptions,
+        sequence_blocks: int,
+        spare: bool,
     ) -> None:
-        """`sequence_blocks` is what the longest sequence occupies."""
+        """`sequence_blocks` is what the longest sequence occupies.
+
+        A spare block, after the pool's, takes what a padded batch writes.
+        """
         self._layers = [layer for layer in model.modules() if isinstance(layer, Attention)]
-        self._on = device.torch_device
+        self._device = device
+        self._spares = int(spare)
+        self.block_size = self._layers[0].op.block_size or 0
         self.block_bytes = sum(
             math.prod(layer.op.cache_shape(1)) * layer.op.dtype.itemsize for layer in self._layers
         )
-        self.blocks = self._count_blocks(device, options, sequence_blocks)
-        # Left uninitialised, so that host memory is only touched as blocks come into use.
+        self.blocks = self._count_blocks(options, sequence_blocks)
         self.tensors: dict[nn.Module, Tensor] = {
-            layer: torch.empty(
-                layer.op.cache_shape(self.blocks), dtype=layer.op.dtype, device=self._on
+            layer: device.new_cache(
+                layer.op.cache_shape(self.blocks + self._spares), layer.op.dtype
             )
             for layer in self._layers
         }
 
     def copy(self, copies: list[tuple[int, int]]) -> None:
-        pairs = torch.tensor(copies, dtype=torch.int32, device=self._on)
-        sources, targets = pairs.T.contiguous()
+        sources, targets = self._device.upload(list(zip(*copies, strict=True)), torch.int32)
         for layer in self._layers:
             layer.op.copy_blocks(self.tensors[layer], sources, targets)
 
-    def _count_blocks(self, device: Device, options: EngineOptions, sequence_blocks: int) -> int:
-        free = device.free_memory()
+    def _count_blocks(self, options: EngineOptions, sequence_blocks: int) -> int:
+        free = self._device.free_memory()
         if options.num_blocks is not None:
             blocks = options.num_blocks
         elif options.kv_cache_bytes is not None:
-            blocks = options.kv_cache_bytes // self.block_bytes
-            if blocks == 0:
-                raise OptionError(
-                    f"kv_cache_memory must hold at least one block, {self.block_bytes} bytes."
-                )
+            blocks = options.kv_cache_bytes // self.block_bytes - self._spares
+            if blocks < 1:
+                least = (1 + self._spares) * self.block_bytes
+                raise OptionError(f"kv_cache_memory must hold at least one block, {least} bytes.")
         else:
-            affordable = int(free * device.cache_share) // self.block_bytes
+            affordable = int(free * self._device.cache_share) // self.block_bytes
             blocks = max(1, min(affordable, options.max_batch_size * sequence_blocks))
         if blocks * self.block_bytes > free:
             raise DeviceError(

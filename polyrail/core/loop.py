@@ -44,7 +44,7 @@ class Loop:
             self.tokenizer, defaults, runner.vocab_size, runner.context_length, cache_tokens
         )
         self.max_length = self._intake.max_length
-        self.sampler = Sampler(runner.registry)
+        self.sampler = Sampler(runner.registry, device)
         self.scheduler = self._fresh_scheduler()
         self._owners: dict[Sequence, tuple[Request, Choice]] = {}
 

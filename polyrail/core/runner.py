@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from polyrail import ops
-from polyrail.core.capture import Recording
+from polyrail.core.capture import Recordings
 from polyrail.core.kv_cache import KvCache
 from polyrail.core.options import EngineOptions
 from polyrail.core.sequence import Step
@@ -15,8 +15,6 @@ from polyrail.devices import Device
 from polyrail.errors import DeviceError, OptionError
 from polyrail.models.layers import Embedding
 from polyrail.models.loader import ModelSource, load
-
-KEPT_RECORDINGS = 32
 
 
 class Runner:
@@ -36,40 +34,33 @@ class Runner:
         self.registry = device.registry(self.dtype, reference)
         load(self.model, weights, self.registry, on, self.block_size)
         sequence_blocks = math.ceil(self.context_length / self.block_size)
-        self.cache = KvCache(self.model, device, options, sequence_blocks)
+        recorder = None if reference else device.recorder
+        self._recordings = None if recorder is None else Recordings(self.model, recorder)
+        padding = 0 if recorder is None else recorder.granularity - 1
+        self.cache = KvCache(self.model, device, options, sequence_blocks, spare=padding > 0)
         self.kv_bytes_per_token = self.cache.block_bytes // self.block_size
 
         # No step can hold more than the cache does, whatever the options allow.
         tokens = min(options.max_batch_tokens, self.cache.blocks * self.block_size)
         sequences = min(options.max_batch_size, tokens, self.cache.blocks)
-        sequence_blocks = min(sequence_blocks, self.cache.blocks)
-        self._staging = Staging(tokens, sequences, sequence_blocks, self.block_size, on)
+        width = min(sequence_blocks, self.cache.blocks)
+        self._staging = Staging(tokens + padding, sequences + padding, width, self.cache, device)
         self._pick = self.registry.bind(ops.Embed())
-        self._recorder = None if reference else device.recorder
-        self._recordings: dict[int, Recording] = {}
 
     def forward(self, step: Step) -> Tensor:
         """The hidden state of each of the step's tokens. It is valid until the next step."""
         if step.copies:
             self.cache.copy(step.copies)
-        batch = self._staging.batch(step, self.cache.tensors)
-        if self._recorder is None or step.tokens > len(step.chunks):
-            hidden: Tensor = self.model(batch)
+        if self._recordings is None or step.tokens > len(step.chunks):
+            hidden: Tensor = self.model(self._staging.batch(step))
             return hidden
-        # One token for each sequence: a shape that comes again and again.
-        if recording := self._recordings.pop(step.tokens, None):
-            recording.replay(batch)
-        else:
-            recording = Recording(self.model, batch, self._recorder)
-        self._recordings[step.tokens] = recording
-        if len(self._recordings) > KEPT_RECORDINGS:
-            del self._recordings[next(iter(self._recordings))]
-        return recording.output
+        padding = self._recordings.padded(step.tokens) - step.tokens
+        return self._recordings.forward(self._staging.batch(step, padding))[: step.tokens]
 
     def logits(self, hidden: Tensor, rows: list[int]) -> Tensor:
         """`rows` ascend."""
         if len(rows) < len(hidden):
-            hidden = self._pick(torch.tensor(rows, dtype=torch.int32, device=hidden.device), hidden)
+            hidden = self._pick(self.device.upload(rows, torch.int32), hidden)
         return self.model.head.forward(hidden)
 
     def _weigh(self) -> int:

@@ -1,7 +1,6 @@
 """Chooses the next token of many requests at once, each by its own settings."""
 
 from hashlib import blake2b
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,12 +8,14 @@ from torch import Tensor
 from polyrail import ops
 from polyrail.core.penalties import logit_edits
 from polyrail.core.request import Choice
+from polyrail.devices import Device
 
 GREEDY = (0, 0, 1, 0, 0)
 
 
 class Sampler:
-    def __init__(self, registry: ops.OpRegistry) -> None:
+    def __init__(self, registry: ops.OpRegistry, device: Device) -> None:
+        self._upload = device.upload
         self._edit = registry.bind(ops.EditLogits())
         self._sample = registry.bind(ops.Sample())
         self._log_probs = registry.bind(ops.LogProbs())
@@ -22,20 +23,25 @@ class Sampler:
     def choose(self, logits: Tensor, choices: list[Choice]) -> list[int]:
         """A token for each row, or `NO_TOKEN`. Choices that report log-probabilities get them."""
         settings = [_settings(choice, logits.shape[1]) for choice in choices]
-        tokens = self._sample(self._edited(logits, choices), _floats(settings, logits))
+        tokens = self._sample(self._edited(logits, choices), self._upload(settings, torch.float32))
         counts = [choice.params.logprobs for choice in choices]
-        if wanted := [count for count in counts if count is not None]:
-            results = self._log_probs(logits, tokens.clamp(min=0), max(wanted))
-            rows = zip(choices, counts, *(result.tolist() for result in results), strict=True)
-            for choice, count, chosen, top_ids, top_values in rows:
-                if count is not None:
-                    choice.token_logprobs.append(chosen)
-                    choice.top_logprobs.append(dict(zip(top_ids[:count], top_values, strict=False)))
-        return tokens.tolist()
+        if all(count is None for count in counts):
+            return tokens.tolist()
+
+        most = max(count or 0 for count in counts)
+        chosen, top_ids, top_values = self._log_probs(logits, tokens.clamp(min=0), most)
+        # One table, so that the host waits for the device once. float32 holds any id exactly.
+        columns = [tokens[:, None].float(), chosen[:, None], top_ids.float(), top_values]
+        rows = torch.cat(columns, dim=1).tolist()
+        for choice, count, (_, logprob, *top) in zip(choices, counts, rows, strict=True):
+            if count is not None:
+                choice.token_logprobs.append(logprob)
+                choice.top_logprobs.append({int(top[i]): top[most + i] for i in range(count)})
+        return [int(row[0]) for row in rows]
 
     def score(self, logits: Tensor, tokens: list[int]) -> list[float]:
         """The log-probability of one given token in each row."""
-        chosen, _, _ = self._log_probs(logits, _ints(tokens, logits), 0)
+        chosen, _, _ = self._log_probs(logits, self._upload(tokens, torch.int32), 0)
         return chosen.tolist()
 
     def _edited(self, logits: Tensor, choices: list[Choice]) -> Tensor:
@@ -46,7 +52,8 @@ class Sampler:
         }
         if not edits:
             return logits
-        return self._edit(logits, _ints(list(edits), logits), _floats(list(edits.values()), logits))
+        places = self._upload(list(edits), torch.int32)
+        return self._edit(logits, places, self._upload(list(edits.values()), torch.float32))
 
 
 def _settings(choice: Choice, vocab_size: int) -> tuple[float, ...]:
@@ -64,11 +71,3 @@ def _uniform(seed: int, choice: int, position: int) -> float:
     """A number in [0, 1) with no state behind it, so that nothing else can disturb a request."""
     bits = blake2b(f"{seed:x} {choice} {position}".encode(), digest_size=3).digest()
     return int.from_bytes(bits) / 2**24
-
-
-def _floats(values: list[Any], beside: Tensor) -> Tensor:
-    return torch.tensor(values, dtype=torch.float32, device=beside.device)
-
-
-def _ints(values: list[Any], beside: Tensor) -> Tensor:
-    return torch.tensor(values, dtype=torch.int32, device=beside.device)

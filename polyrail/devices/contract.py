@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import ClassVar, Protocol
+from typing import Any, ClassVar, Protocol
 
 import pluggy
 import torch
@@ -31,10 +31,16 @@ class Claim:
 
 
 class Recorder(Protocol):
-    """Records calls of capturable ops, one segment at a time. Recording runs nothing.
+    """Records calls of ops, one segment at a time. Recording runs nothing.
 
     Recordings may share their buffers: a replay's output is used up before the next replay.
     """
+
+    granularity: int
+    """Batches are padded to a multiple of this (small ones to a power of two), to record fewer."""
+
+    def accepts(self, op: Op) -> bool:
+        """Whether it sees all that the op's calls do. If not, they run between segments."""
 
     def begin(self) -> None: ...
 
@@ -80,8 +86,23 @@ class Device(ABC):
         """Subclasses of op contracts, best first. Any other op runs on its reference."""
         return ()
 
+    def new_cache(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+        """Uninitialised, so that host memory is only touched as blocks come into use."""
+        return torch.empty(shape, dtype=dtype, device=self.torch_device)
+
+    def stage(self, host: torch.Tensor) -> torch.Tensor:
+        """The same values, where a copy to the device need not be waited for."""
+        return host
+
+    def synchronize(self) -> None:  # noqa: B027
+        """Waits for all queued work. Only measurements call it."""
+
     def close(self) -> None:  # noqa: B027
         """Gives back what `__init__` claimed."""
+
+    def upload(self, values: Sequence[Any], dtype: torch.dtype) -> torch.Tensor:
+        host = torch.tensor(values, dtype=dtype, device="cpu")
+        return self.stage(host).to(self.torch_device, non_blocking=True)
 
     def registry(self, dtype: torch.dtype, reference: bool = False) -> OpRegistry:
         kernels = () if reference else self.kernels()

@@ -4,25 +4,20 @@ from torch import Tensor, nn
 
 from polyrail import ops
 from polyrail.models.batch import Batch
-from polyrail.models.layers import Attention, Linear, Norm, Rope
+from polyrail.models.layers import Attention, Linear, Norm
 
 
 class SelfAttention(nn.Module):
-    def __init__(
-        self, width: int, op: ops.Attention, rope: ops.Rope | None, qkv_bias: bool, out_bias: bool
-    ) -> None:
+    def __init__(self, width: int, op: ops.Attention, qkv_bias: bool, out_bias: bool) -> None:
         super().__init__()
         q_width, kv_width = op.heads * op.head_dim, op.kv_heads * op.head_dim
         self.qkv = Linear(width, [q_width, kv_width, kv_width], qkv_bias)
-        self.rope = None if rope is None else Rope(rope)
         self.attend = Attention(op)
         self.out = Linear(q_width, [width], out_bias)
 
     def forward(self, x: Tensor, batch: Batch, angles: Tensor | None) -> Tensor:
         q, k, v = self.qkv(x).split_with_sizes(self.qkv.splits, dim=1)
-        if self.rope is not None:
-            q, k = self.rope(q, k, angles)
-        y: Tensor = self.out(self.attend(q, k, v, batch))
+        y: Tensor = self.out(self.attend(q, k, v, angles, batch))
         return y
 
 

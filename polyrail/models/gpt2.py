@@ -49,7 +49,7 @@ class Gpt2(Decoder):
             attention = ops.Attention(heads=heads, kv_heads=heads, head_dim=head_dim, scale=scale)
             return Block(
                 Norm("layer", width, eps),
-                SelfAttention(width, attention, rope=None, qkv_bias=True, out_bias=True),
+                SelfAttention(width, attention, qkv_bias=True, out_bias=True),
                 Norm("layer", width, eps),
                 Mlp(width, inner, activation, bias=True),
             )

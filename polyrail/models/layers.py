@@ -72,14 +72,10 @@ class RopeAngles(Layer[ops.RopeAngles]):
         return self.op(positions, self.frequencies)
 
 
-class Rope(Layer[ops.Rope]):
-    def forward(self, q: Tensor, k: Tensor, angles: Tensor) -> tuple[Tensor, Tensor]:
-        return self.op(q, k, angles)
-
-
 class Attention(Layer[ops.Attention]):
-    def forward(self, q: Tensor, k: Tensor, v: Tensor, batch: Batch) -> Tensor:
-        if batch.caches is None or batch.rows.slots is None:
-            return self.op.uncached(q, k, v, batch.rows)
-        self.op.write(batch.caches[self], k, v, batch.rows.slots)
-        return self.op(q, batch.caches[self], batch.rows)
+    def forward(
+        self, q: Tensor, k: Tensor, v: Tensor, angles: Tensor | None, batch: Batch
+    ) -> Tensor:
+        if batch.caches is None:
+            return self.op.uncached(*self.op.turn(q, k, angles), v, batch.rows)
+        return self.op.step(q, k, v, angles, batch.caches[self], batch.rows)

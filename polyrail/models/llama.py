@@ -47,11 +47,11 @@ class Llama(Decoder):
                 head_dim=head_dim,
                 scale=head_dim**-0.5,
                 window=self.window(config, index),
+                rope=ops.Rope(head_dim=head_dim, rotary_dim=head_dim),
             )
-            rope = ops.Rope(head_dim=head_dim, rotary_dim=head_dim)
             return Block(
                 Norm("rms", width, eps),
-                SelfAttention(width, attention, rope, qkv_bias, out_bias),
+                SelfAttention(width, attention, qkv_bias, out_bias),
                 Norm("rms", width, eps),
                 Mlp(width, config.size("intermediate_size"), gate, mlp_bias),
             )

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from polyrail.ops.base import Op
+from polyrail.ops.rope import Rope
 
 
 @dataclass
@@ -33,6 +34,7 @@ class Attention(Op):
     """Attention over ragged rows, and the paged KV cache whose layout only it knows."""
 
     name = "attention"
+    capturable = False  # the reference sizes its work by the lengths on the host
 
     heads: int
     kv_heads: int
@@ -46,6 +48,20 @@ class Attention(Op):
     """Per head: `slope * (key position - query position)` is added to the scores."""
     block_size: int | None = None
     """Tokens in a cache block. None where there is no cache: in encoders and in training."""
+    rope: Rope | None = None
+    """Applied by `step`. A kernel may fuse it with the write or call it: it is bound too."""
+
+    def step(
+        self, q: Tensor, k: Tensor, v: Tensor, angles: Tensor | None, cache: Tensor, rows: Rows
+    ) -> Tensor:
+        """All that a layer does in a step: turns queries and keys, stores, then attends."""
+        assert rows.slots is not None
+        q, k = self.turn(q, k, angles)
+        self.write(cache, k, v, rows.slots)
+        return self(q, cache, rows)
+
+    def turn(self, q: Tensor, k: Tensor, angles: Tensor | None) -> tuple[Tensor, Tensor]:
+        return (q, k) if self.rope is None or angles is None else self.rope(q, k, angles)
 
     def cache_shape(self, blocks: int) -> tuple[int, ...]:
         """The shape of one layer's cache, which starts uninitialised and holds `dtype`."""

@@ -19,8 +19,8 @@ class Op:
     """
 
     name: ClassVar[str]
-    capturable: ClassVar[bool] = False
-    """Whether the device's recorder sees all that a call does. If not, it runs between segments."""
+    capturable: ClassVar[bool] = True
+    """Whether a call only queues device work, and the same work for all inputs of one shape."""
 
     dtype: torch.dtype = torch.float32
     """The type of weights and of the KV cache."""

@@ -57,12 +57,13 @@ def _norm() -> Iterator[Case]:
 
 
 def _activation() -> Iterator[Case]:
-    def prepare(op: Activation, make: Inputs, spread: float = 2) -> Call:
-        return partial(op, make.activation(make.normal(7, 2 * 173) * spread))
+    def prepare(op: Activation, make: Inputs, spread: float = 2, half: int = 173) -> Call:
+        return partial(op, make.activation(make.normal(7, 2 * half) * spread))
 
     for kind in get_args(ActivationKind):
         yield Case(kind, Activation(kind=kind), prepare)
         yield Case(f"{kind}-gated", Activation(kind=kind, gated=True), prepare)
+        yield Case(f"{kind}-aligned", Activation(kind=kind, gated=True), partial(prepare, half=256))
         yield Case(f"{kind}-large", Activation(kind=kind), partial(prepare, spread=200))
 
 
@@ -147,14 +148,38 @@ def _attention() -> Iterator[Case]:
     def uncached(op: Attention, make: Inputs, sequences: Sequences) -> Call:
         return partial(op.uncached, *_attention_inputs(op, make, sequences))
 
+    def step(op: Attention, make: Inputs) -> Call:
+        """Three whole sequences, whose queries, keys and values are views of one projection."""
+        assert op.block_size is not None
+        size, lengths, tables = op.block_size, [1, op.block_size + 3, 2], [[3, 3], [4, 0], [1, 1]]
+        starts = [0, *accumulate(lengths)]
+        widths = [heads * op.head_dim for heads in (op.heads, op.kv_heads, op.kv_heads)]
+        q, k, v = make.activation(make.normal(starts[-1], sum(widths))).split(widths, dim=1)
+        angle = make.normal(starts[-1], (op.rope.rotary_dim if op.rope else 0) // 2) * 3
+        angles = make.floats(torch.cat([angle.cos(), angle.sin()], dim=-1)) if op.rope else None
+        slots = [
+            table[position // size] * size + position % size
+            for table, length in zip(tables, lengths, strict=True)
+            for position in range(length)
+        ]
+        rows = Rows(make.ints(starts), make.ints(lengths), starts, lengths)
+        rows.block_tables, rows.slots = make.ints(tables), make.ints(slots)
+        cache = torch.full(op.cache_shape(5), math.nan, dtype=op.dtype, device=make.device)
+        return partial(op.step, q, k, v, angles, cache, rows)
+
     op = Attention(heads=6, kv_heads=2, head_dim=64, scale=0.2, block_size=16)
     mixed = [(1, 1), (37, 37), (1, 300), (19, 290), (2, 17), (1, 64)]
+    decoding = [(1, 1), (1, 300), (1, 17), (1, 64)]
+    wide = replace(op, head_dim=128, scale=0.1, block_size=128)
     yield Case("decode", op, partial(_paged, sequences=[(1, 1500)]))
     yield Case("prefill", op, partial(_paged, sequences=[(300, 300)]))
+    yield Case("copied-blocks-of-128", wide, partial(_paged, sequences=decoding, copied=True))
+    yield Case("bidirectional-128", replace(wide, causal=False), partial(_paged, sequences=mixed))
     yield Case("copied-blocks", op, partial(_paged, sequences=mixed, copied=True))
     for label, variant in {
         "mixed": op,
-        "heads-of-128": replace(op, head_dim=128, scale=0.1, block_size=128),
+        "heads-of-128": wide,
+        "blocks-of-128": replace(op, block_size=128),
         "odd-heads": replace(op, heads=3, kv_heads=3, head_dim=21),
         "one-kv-head": replace(op, heads=40, kv_heads=1, head_dim=16),
         "odd-blocks": replace(op, block_size=5),
@@ -164,7 +189,13 @@ def _attention() -> Iterator[Case]:
         "alibi": replace(op, alibi_slopes=tuple(2.0**-head for head in range(1, 7))),
     }.items():
         yield Case(label, variant, partial(_paged, sequences=mixed))
+        # Many devices have a kernel of its own for steps with one query a sequence.
+        yield Case(f"{label}-decode", variant, partial(_paged, sequences=decoding))
     yield Case("decode-window", replace(op, window=300), partial(_paged, sequences=[(1, 1500)]))
+    yield Case("step", op, step)
+    yield Case("step-rope", replace(wide, rope=Rope(head_dim=128, rotary_dim=128)), step)
+    partial_rope = Rope(head_dim=64, rotary_dim=32, interleaved=True)
+    yield Case("step-partial-rope", replace(op, rope=partial_rope), step)
 
     no_cache = replace(op, block_size=None)
     yield Case("uncached", no_cache, partial(uncached, sequences=[(9, 9), (40, 40), (1, 1)]))

@@ -109,7 +109,7 @@ def test_nan_in_one_request_does_not_reach_another(tmp_path):
 @pytest.mark.parametrize(
     ("options", "error", "message"),
     [
-        ({"device": "cpus"}, DeviceError, "Unknown device 'cpus'. Choose from: auto, cpu"),
+        ({"device": "cpus"}, DeviceError, "Unknown device 'cpus'. Choose from: .*auto, cpu"),
         ({"dtype": "int3"}, OptionError, "dtype 'int3'"),
         ({"threds": 2}, OptionError, "Did you mean 'threads'"),
         ({"threads": 0}, OptionError, "threads"),

@@ -3,7 +3,7 @@ from unittest import mock
 import pytest
 
 from polyrail import Engine, SamplingParams
-from polyrail.core.runner import KEPT_RECORDINGS
+from polyrail.core.capture import KEPT_RECORDINGS
 from polyrail.devices.cpu import kernels
 from polyrail.models.llama import Llama
 from tests.support import random_ids
@@ -17,22 +17,24 @@ def generate_counting_passes(engine):
         return engine.generate(PROMPTS, PARAMS), forward.call_count
 
 
-@pytest.mark.parametrize("declines", [None, kernels.Attention, kernels.Norm, kernels.Linear])
+@pytest.mark.parametrize(
+    "declines", [None, kernels.Attention, kernels.Rope, kernels.Norm, kernels.Linear]
+)
 def test_replay_equals_running_the_model(tiny, declines, monkeypatch, caplog):
     if declines:
         monkeypatch.setattr(declines, "unsupported", lambda self: "not today")
     with Engine(tiny, prefix_caching=False) as engine:
         replayed, passes = generate_counting_passes(engine)
-        assert passes == 4  # the prompts, then one recording for each batch size
-        segments = len(engine._loop.runner._recordings[1]._segments)
+        assert passes == 7  # the prompts, then a warm-up and a recording for each batch size
+        segments = len(engine._loop.runner._recordings.by_size[1]._segments)
         assert segments > 1 if declines else segments == 1
-        engine._loop.runner._recorder = None
+        engine._loop.runner._recordings = None
         assert generate_counting_passes(engine) == (replayed, 40)
     assert caplog.text.count("not today") == bool(declines)
 
 
 def test_old_recordings_are_dropped(engine):
-    params = [SamplingParams(max_tokens=n, ignore_eos=True) for n in range(1, KEPT_RECORDINGS + 9)]
+    params = [SamplingParams(max_tokens=n, ignore_eos=True) for n in range(2, 90, 2)]
     *_, last = engine.generate([[5, 6]] * len(params), params)
-    assert len(engine._loop.runner._recordings) == KEPT_RECORDINGS
+    assert len(engine._loop.runner._recordings.by_size) == KEPT_RECORDINGS
     assert engine.generate([[5, 6]] * len(params), params)[-1] == last

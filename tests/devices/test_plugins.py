@@ -81,7 +81,7 @@ def test_auto_prefers_it_and_it_runs_the_same_model(install, tiny, caplog):
 )
 def test_a_plugin_that_cannot_serve_says_why_and_the_cpu_goes_on(install, source, reason):
     install(source)
-    cpu, acme = survey()
+    cpu, acme = (finding for finding in survey() if finding.name in ("cpu", "acme"))
     assert (cpu.name, cpu.available, acme.name, acme.available) == ("cpu", True, "acme", False)
     with pytest.raises(DeviceError, match=reason):
         open_device("acme")

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from polyrail.devices.cpu.memory import Arena, Pool
 from polyrail.errors import DeviceError
+from polyrail.ops import Op
 
 BUILD_VARIABLE = "POLYRAIL_CPU_BUILD"
 
@@ -34,6 +35,8 @@ def chosen_build() -> str | None:
 class Native:
     """Runs each call at once or, as the device's `Recorder`, collects calls into one."""
 
+    granularity = 1  # recording is cheaper than computing padding
+
     def __init__(self, build: str, threads: int) -> None:
         self.build = build
         self.calls: Any = import_module(f"{__package__}._{build}")
@@ -54,6 +57,9 @@ class Native:
             self._team.run(call)
         else:
             self._recorded.append(call)
+
+    def accepts(self, op: Op) -> bool:
+        return op.provider == self.build
 
     def begin(self) -> None:
         self._recorded = []

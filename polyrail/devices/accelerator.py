@@ -1,0 +1,97 @@
+"""What devices have in common when torch drives them through a module like `torch.cuda`."""
+
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from polyrail import ops
+from polyrail.devices.contract import Claim, Device
+from polyrail.ops import Op
+
+
+class Accelerator(Device):
+    """A subclass names its torch device type, and adds a probe and kernels."""
+
+    torch_type: ClassVar[str]
+    graph_class: ClassVar[str | None] = None
+    """As in `CUDAGraph`. Steps are captured if the installed torch has it."""
+
+    def __init__(self, claim: Claim) -> None:
+        self.runtime: Any = getattr(torch, self.torch_type)
+        index = self.runtime.current_device()
+        self.torch_device = torch.device(self.torch_type, index)
+        self.description = self.runtime.get_device_properties(index).name
+        if self.graph_class and hasattr(self.runtime, self.graph_class):
+            self.recorder = GraphRecorder(self.runtime, getattr(self.runtime, self.graph_class))
+
+    def free_memory(self) -> int:
+        self.runtime.empty_cache()
+        return int(self.runtime.mem_get_info(self.torch_device.index)[0])
+
+    def new_cache(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        # A vendor's attention may give an unwritten slot a weight of zero, which hides no NaN.
+        return torch.zeros(shape, dtype=dtype, device=self.torch_device)
+
+    def stage(self, host: Tensor) -> Tensor:
+        # torch recycles pinned memory only after the copy out of it has run.
+        return host.pin_memory()
+
+    def synchronize(self) -> None:
+        self.runtime.synchronize(self.torch_device.index)
+
+    def close(self) -> None:
+        self.recorder = None
+        self.runtime.empty_cache()
+
+
+class GraphRecorder:
+    """A `Recorder` on the runtime's graphs, which all draw on one pool of memory."""
+
+    granularity = 16
+
+    def __init__(self, runtime: Any, graph_class: Callable[[], Any]) -> None:
+        self._runtime, self._graph_class = runtime, graph_class
+        self._first: Any = None  # keeps the pool alive
+
+    def accepts(self, op: Op) -> bool:
+        return op.capturable
+
+    def begin(self) -> None:
+        self._graph = self._graph_class()
+        self._capture = self._runtime.graph(self._graph, pool=self._first and self._first.pool())
+        self._capture.__enter__()
+
+    def end(self) -> Callable[[], None]:
+        self._capture.__exit__(None, None, None)
+        self._first = self._first or self._graph
+        replay: Callable[[], None] = self._graph.replay
+        return replay
+
+
+class ServedByTorch(Op):
+    """On an accelerator these references are already the vendor's library, or a few small calls."""
+
+    @property
+    def provider(self) -> str:
+        return "torch"
+
+
+class Linear(ServedByTorch, ops.Linear): ...
+
+
+class Embed(ServedByTorch, ops.Embed): ...
+
+
+class RopeAngles(ServedByTorch, ops.RopeAngles): ...
+
+
+class EditLogits(ServedByTorch, ops.EditLogits): ...
+
+
+class LogProbs(ServedByTorch, ops.LogProbs): ...
+
+
+TORCH_KERNELS: tuple[type[Op], ...] = (Linear, Embed, RopeAngles, EditLogits, LogProbs)
+"""The last tier of a device's kernels, so that these ops are not reported as fallbacks."""
