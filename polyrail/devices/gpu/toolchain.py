@@ -37,10 +37,10 @@ class Toolchain:
 
 
 TOOLCHAINS = {
-    # A private, static runtime cannot clash with torch's. Both use the driver's context and streams.
+    # A private, static runtime cannot clash with torch's: contexts and streams are the driver's.
     "cuda": Toolchain(
         program="nvcc",
-        product="the CUDA toolkit (11.8 or later)",
+        product="the CUDA toolkit",
         home_variables=("CUDA_HOME", "CUDA_PATH"),
         usual_homes=("/usr/local/cuda",),
         flag_variables=("NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS", "NVCC_CCBIN"),

@@ -157,13 +157,17 @@ class Attention(Kernel, ops.Attention):
         if len(q) > sequences:
             return self._attend_to_prompts(q, cache, rows)
         splits = min(MOST_SPLITS, math.ceil(BUSY_BLOCKS / (sequences * self.kv_heads)))
-        pieces = self.output(sequences * self.heads * splits, self.head_dim + 2, dtype=torch.float32)
+        pieces = self.output(
+            sequences * self.heads * splits, self.head_dim + 2, dtype=torch.float32
+        )
         out = self.output(sequences, width)
         self.launch(
             "decode",
             self.matrix(q, sequences, width),
             *self._keys_and_values(cache),
-            self.matrix(rows.block_tables, sequences, rows.block_tables.shape[-1], dtype=torch.int32),
+            self.matrix(
+                rows.block_tables, sequences, rows.block_tables.shape[-1], dtype=torch.int32
+            ),
             self.matrix(rows.lengths, sequences, dtype=torch.int32),
             self.matrix(self._slopes, self.heads, dtype=torch.float32),
             self.matrix(pieces, *pieces.shape, dtype=torch.float32),

@@ -50,7 +50,8 @@ struct Decode {
 template <int kWidth, int kHeads>
 struct Attend : Decode {
   static constexpr int kDepth = 8;
-  static constexpr int kKeys = kWidth == 8 ? 4 : 2;  // that a team has in flight, as registers allow
+  static constexpr int kKeys =
+      kWidth == 8 ? 4 : 2;  // that a team has in flight, as registers allow
 
   // One lane's part of a key or a value.
   struct Slice {
@@ -133,7 +134,8 @@ struct Attend : Decode {
 
 #pragma unroll
     for (int h = 0; h < kHeads; ++h)
-      if (first_head + h <= last_head) finish(state[h], piece(sequence, first_head + h, blockIdx.y));
+      if (first_head + h <= last_head)
+        finish(state[h], piece(sequence, first_head + h, blockIdx.y));
   }
 
   DEVICE int depth() const { return (threadIdx.x & (team_size - 1)) * kDepth; }

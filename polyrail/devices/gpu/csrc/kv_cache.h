@@ -47,7 +47,8 @@ struct RopeAndWrite {
     for (int i = 0; i < kWidth; ++i) {
       int pair = interleaved ? (depth + i) / 2 : min(depth, across) + i;
       bool first = interleaved ? (depth + i) % 2 == 0 : depth < pairs;
-      float mate = interleaved ? mates[(i ^ 1) % kWidth] : mates[i];
+      float neighbour = mates[(i ^ 1) % kWidth], opposite = mates[i];
+      float mate = interleaved ? neighbour : opposite;
       values.set(i, values[i] * cosines[pair] + (first ? -mate : mate) * sines[pair]);
     }
     return values;

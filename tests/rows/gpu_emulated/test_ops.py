@@ -1,0 +1,179 @@
+"""The op cases on the emulation, and more for the paths that only these kernels have."""
+
+import math
+from dataclasses import replace
+from functools import partial
+
+import pytest
+import torch
+
+from polyrail import DeviceError, ops
+from polyrail.ops.cases import all_cases
+from polyrail.ops.conformance import Case, Inputs, check
+
+DTYPES = [torch.float32, torch.bfloat16, torch.float16]
+SERVED = ops.Norm, ops.Activation, ops.Rope, ops.Attention, ops.Sample
+SHARED = {
+    case.name: case
+    for case in all_cases()
+    if isinstance(case.op, SERVED) and "uncached" not in case.name
+}
+DECODING = [(1, 1), (1, 300), (1, 17), (1, 64), (1, 65)]
+
+
+def decoding_cases():
+    """Each size of team and of tile, and pieces of more than the least size."""
+    mixed = SHARED["attention-mixed"]
+    for heads, kv_heads, head_dim in ((4, 2, 8), (7, 1, 80), (2, 2, 256), (5, 1, 12), (2, 1, 255)):
+        op = replace(mixed.op, heads=heads, kv_heads=kv_heads, head_dim=head_dim, scale=0.1)
+        yield Case(f"{heads}x{head_dim}", op, partial(mixed.prepare, sequences=DECODING))
+    yield Case("longer-pieces", mixed.op, partial(mixed.prepare, sequences=[(1, 4500)]))
+    many = replace(mixed.op, heads=32, kv_heads=32, head_dim=8)
+    yield Case("one-piece", many, partial(mixed.prepare, sequences=[(1, 70)] + [(1, 2)] * 31))
+    huge = replace(mixed.op, head_dim=21, block_size=400)
+    yield Case("huge-blocks", huge, partial(mixed.prepare, sequences=[(1, 400)], copied=True))
+
+
+def alignment_cases():
+    """Widths that are whole vectors, in rows that start on a vector and in rows that do not."""
+
+    def rows(make, width, offset):
+        return make.activation(make.normal(3, width + 8))[:, offset : offset + width]
+
+    def activation(op, make, offset):
+        return partial(op, rows(make, 2 * 2056, offset))
+
+    def norm(op, make, offset):
+        weight, bias = (make.parameter(name, make.normal(op.width)) for name in ("weight", "bias"))
+        return partial(op, rows(make, op.width, 0), rows(make, op.width, offset), weight, bias)
+
+    def rope(op, make, offset):
+        angles = make.floats(make.normal(3, op.rotary_dim))
+        return partial(op, rows(make, 2112, 0), rows(make, 64, offset), angles)
+
+    for offset in (0, 1):
+        for op, prepare in (
+            (ops.Activation(kind="silu", gated=True), activation),
+            (ops.Norm(kind="layer", width=2056, eps=1e-5), norm),
+            (ops.Rope(head_dim=64, rotary_dim=32), rope),
+        ):
+            yield Case(f"offset-{offset}", op, partial(prepare, offset=offset))
+    yield Case("part-vector", ops.Rope(head_dim=64, rotary_dim=20), partial(rope, offset=0))
+
+
+def sampling_cases():
+    def ties(op, make, vocabulary):
+        """Few distinct logits, zeros of both signs among them."""
+        logits = (make.normal(12, vocabulary) - 1).round()
+        settings = [
+            (1.3, top_k, top_p, 0, (7 * row % 12 + 0.37) / 12)
+            for row, (top_k, top_p) in enumerate([(0, 1), (vocabulary // 5, 1), (0, 0.6)] * 4)
+        ]
+        return partial(op, make.activation(logits), make.floats(settings))
+
+    def boundaries(op, make):
+        settings = [(1, 0, 1, 0, uniform / 4) for uniform in range(4)]
+        return partial(op, make.activation(torch.zeros(4, 4)), make.floats(settings))
+
+    def neighbours(op, make):
+        """In each dtype, some of these differ from the best in the last bit only."""
+        logits = torch.tensor([[1, 1 + 2.0**-bit, 1] for bit in (7, 10)])
+        return partial(op, make.activation(logits), make.floats([(1, 1, 1, 0, 0)] * 2))
+
+    def late_nan(op, make):
+        logits = make.normal(2, 5000)
+        logits[0, 4321] = math.nan
+        return partial(op, make.activation(logits), make.floats([(1, 0, 1, 0, 0.5)] * 2))
+
+    for vocabulary in (1, 16, 256, 4097):
+        yield Case(f"ties-{vocabulary}", ops.Sample(), partial(ties, vocabulary=vocabulary))
+    for prepare in (boundaries, neighbours, late_nan):
+        yield Case(prepare.__name__, ops.Sample(), prepare)
+
+
+OWN = [*decoding_cases(), *alignment_cases(), *sampling_cases()]
+CASES = {case.name: case for case in OWN} | SHARED
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=ops.dtype_name)
+@pytest.mark.parametrize("name", CASES)
+def test_kernel_matches_reference(card, guards, name, dtype):
+    verdict = check(CASES[name], card.registry(dtype), card.torch_device)
+    assert verdict.provider == card.target.toolchain
+    assert verdict.passed, verdict
+    assert guards
+
+
+def prepared(card, name):
+    registry = card.registry(torch.float32)
+    op = registry.bind(CASES[name].op)
+    return op, CASES[name].prepare(op, Inputs(op, registry, card.torch_device))
+
+
+def test_a_decode_launch_stays_right_as_lengths_grow(card, monkeypatch):
+    """What a graph does: the same launch, over buffers that now hold other values."""
+    op, call = prepared(card, "attention-alibi-decode")
+    q, cache, rows = call.args
+    expected = call()
+    launch, launches, outputs = op.launch, [], []
+    monkeypatch.setattr(type(op), "launch", lambda _, *arguments: launches.append(arguments))
+    output = op.output
+
+    def kept_output(_, *shape, **how):
+        outputs.append(output(*shape, **how))
+        return outputs[-1]
+
+    monkeypatch.setattr(type(op), "output", kept_output)
+    lengths = torch.ones_like(rows.lengths)
+    out = op(q, cache, replace(rows, lengths=lengths, host_lengths=None, host_query_starts=None))
+    lengths.copy_(rows.lengths)
+    for arguments in launches:
+        launch(*arguments)
+    assert op.capturable
+    assert torch.equal(out, expected)
+
+
+@pytest.mark.parametrize(
+    "spoil",
+    [
+        lambda x: x.half(),
+        lambda x: x[:-1],
+        lambda x: x[:, :-1],
+        lambda x: x[None],
+        lambda x: x.T.contiguous().T,
+        lambda x: x.to("meta"),
+    ],
+    ids=["dtype", "rows", "columns", "rank", "strides", "device"],
+)
+def test_a_wrong_tensor_is_refused(card, spoil):
+    op, call = prepared(card, "norm-rms-19x77")
+    x, residual, *parameters = call.args
+    with pytest.raises(ValueError, match="norm needs"):
+        op(x, spoil(residual), *parameters)
+
+
+def test_a_wrong_cache_or_index_type_is_refused(card):
+    op, call = prepared(card, "attention-decode")
+    q, cache, rows = call.args
+    with pytest.raises(ValueError, match="cache"):
+        op(q, cache[:, ::2], rows)
+    with pytest.raises(ValueError, match="int64"):
+        op(q, cache, replace(rows, block_tables=rows.block_tables.long()))
+
+
+def test_no_rows_is_no_error(card):
+    op, call = prepared(card, "activation-silu")
+    assert op(call.args[0][:0]).shape == (0, call.args[0].shape[1])
+
+
+def test_a_failed_launch_is_an_error(card):
+    _, call = prepared(card, "activation-silu")
+    card.stream.cuda_stream = 0
+    with pytest.raises(DeviceError, match=r"activation kernel .*not the current stream"):
+        call()
+
+
+@pytest.mark.parametrize("facts", [{"head_dim": 512}, {"block_size": None}])
+def test_attention_beyond_the_kernel_falls_back_at_load(card, facts):
+    op = replace(CASES["attention-decode"].op, **facts)
+    assert card.registry(torch.float32).bind(op).provider == "reference"
