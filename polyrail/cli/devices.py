@@ -1,28 +1,45 @@
 """`polyrail devices`."""
 
 from contextlib import closing
-from dataclasses import asdict
-from typing import TYPE_CHECKING
+from dataclasses import asdict, replace
+from typing import TYPE_CHECKING, Annotated
+
+from cyclopts import Parameter
 
 from polyrail.cli.answers import load
 from polyrail.cli.flags import DEFAULT_ENGINE, EngineFlags, Switch
 from polyrail.cli.terminal import show_json, show_table
 from polyrail.core.options import EngineOptions
-from polyrail.errors import DeviceError
+from polyrail.errors import DeviceError, OptionError
 
 if TYPE_CHECKING:
     from polyrail.ops.registry import OpRegistry
 
 
 def devices(
-    *, model: str | None = None, json: Switch = False, engine: EngineFlags = DEFAULT_ENGINE
+    *,
+    model: str | None = None,
+    check: Annotated[str | None, Parameter(metavar="NAME")] = None,
+    json: Switch = False,
+    engine: EngineFlags = DEFAULT_ENGINE,
 ) -> None:
     """List the devices, and the implementation that serves each op.
 
     Args:
         model: Load this model and list its ops, in place of every op's conformance cases.
+        check: Test this device against the CPU reference: every op's cases, and tiny models.
         json: Print one JSON object.
     """
+    if check is not None:
+        if model is not None:
+            raise OptionError("--check makes its own tiny models. Omit --model.")
+        if engine.device not in ("auto", check):
+            raise OptionError("--check names the device. Omit --device.")
+        from polyrail.cli.device_check import run_checks
+
+        run_checks(replace(engine, device=check), json)
+        return
+
     from polyrail.devices import survey
     from polyrail.ops.base import dtype_name
 

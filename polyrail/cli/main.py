@@ -33,6 +33,8 @@ app.command(devices, sort_key=3)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    # A vendor's package that lacks its driver would break `import torch`. Plugins import their own.
+    os.environ.setdefault("TORCH_DEVICE_BACKEND_AUTOLOAD", "0")
     try:
         with standard_streams():
             app(respell(sys.argv[1:] if arguments is None else arguments))

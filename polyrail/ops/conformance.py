@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -80,6 +80,8 @@ class Verdict:
     error: float
     tolerance: float
     inputs_untouched: bool
+    call: Call = field(repr=False, compare=False)
+    """Makes the same call on the device again, for timing."""
 
     @property
     def passed(self) -> bool:
@@ -91,9 +93,10 @@ def check(case: Case, registry: OpRegistry, device: torch.device) -> Verdict:
     expected = _outputs(case.prepare(case.op, Inputs(case.op, registry, torch.device("cpu"))))
     op = registry.bind(case.op)
     inputs = Inputs(op, registry, device)
-    actual = _outputs(case.prepare(op, inputs))
+    call = case.prepare(op, inputs)
+    actual = _outputs(call)
     error = max(_error(*pair) for pair in zip(actual, expected, strict=True))
-    return Verdict(op.provider, error, TOLERANCES[registry.dtype], inputs.untouched())
+    return Verdict(op.provider, error, TOLERANCES[registry.dtype], inputs.untouched(), call)
 
 
 def _outputs(call: Call) -> list[Tensor]:

@@ -7,7 +7,11 @@ from polyrail.ops.linear import Linear
 def test_every_op_is_listed_with_what_serves_it(polyrail):
     [report] = polyrail("devices", "--json", "--device", "cpu", "--dtype", "fp16").records
     assert (report["device"], report["dtype"]) == ("cpu", "float16")
-    assert {"name": "cpu", "available": True}.items() <= report["devices"][-1].items()
+    available = {device["name"]: device["available"] for device in report["devices"]}
+    assert available["cpu"]
+    assert {"nvidia", "rocm", "dcu", "ascend", "xpu", "kunlun", "gcu"} < available.keys()
+    assert list(available.values()) == sorted(available.values(), reverse=True)
+    assert all(device["detail"] for device in report["devices"])
     assert {op["op"] for op in report["ops"]} == {case.op.name for case in all_cases()}
 
 
@@ -42,4 +46,17 @@ def test_a_model_lists_its_own_ops(polyrail, tiny):
 
 
 def test_an_unknown_device_is_refused(polyrail):
-    assert "Choose from: auto, cpu" in polyrail("devices", "--device", "cpuu").refusal
+    assert "auto, cpu" in polyrail("devices", "--device", "cpuu").refusal
+
+
+def test_a_vendor_package_that_cannot_load_does_not_stop_the_command(spawn, tmp_path, monkeypatch):
+    (tmp_path / "torch_acme.py").write_text("raise ImportError('libacme.so is missing')")
+    (info := tmp_path / "torch_acme-1.0.dist-info").mkdir()
+    (info / "METADATA").write_text("Name: torch-acme\nVersion: 1.0\n")
+    (info / "entry_points.txt").write_text("[torch.backends]\nacme = torch_acme:load\n")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    monkeypatch.delenv("TORCH_DEVICE_BACKEND_AUTOLOAD", raising=False)
+    process = spawn("devices", "--device", "cpu")
+    out, err = process.communicate()
+    assert process.returncode == 0, err
+    assert b"Ops on cpu" in out

@@ -1,0 +1,123 @@
+"""Tiny models through the whole engine: what the ops' cases, one call at a time, cannot show."""
+
+import math
+from collections.abc import Callable, Iterator
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from polyrail.core.params import SamplingParams
+from polyrail.testing.check import Check, Result, Trial
+from polyrail.testing.rig import LONG, Job, Rig, open_rig
+from polyrail.testing.samplers import Shadowed
+from polyrail.testing.tiny import SIZES
+
+TOLERANCES = {torch.float32: 5e-4, torch.float16: 0.06, torch.bfloat16: 0.5}
+"""The largest error allowed in any log-probability.
+
+In bfloat16 the references err by up to 0.2, and one position that is off by one errs by 1 to 7.
+"""
+
+STRAY_DRAWS = 0.02
+"""The share of draws that may differ, since one that falls on a boundary can go either way."""
+
+BATCH = 5
+STEPS_A_SIZE = 3  # one to warm up, one to record and one to replay
+
+Scenario = Callable[[Rig, Result], None]
+
+
+def model_checks(trial: Trial) -> Iterator[Check]:
+    scenarios: dict[str, Scenario] = {
+        "chunked-prefill": _chunked_prefill,
+        "decode": _decode,
+        "forks": _forks,
+        "sampling": _sampling,
+    }
+    if trial.captures:
+        scenarios["capture"] = _capture
+    for family in SIZES:
+        for label, scenario in scenarios.items():
+            yield Check(family, label, partial(_measure, family, scenario))
+
+
+def _measure(family: str, scenario: Scenario, trial: Trial, result: Result) -> None:
+    result.tolerance = TOLERANCES[trial.dtype]
+    with open_rig(trial, family) as rig:
+        providers = {binding.provider for binding in rig.loop.runner.registry.bindings}
+        result.provider = ", ".join(sorted(providers))
+        scenario(rig, result)
+
+
+def _chunked_prefill(rig: Rig, result: Result) -> None:
+    """Chunks end inside blocks, and share their steps with sequences that already decode."""
+    size = rig.block_size
+    rig.loop.scheduler.max_tokens = size + 7
+    params = SamplingParams(max_tokens=4, prompt_logprobs=True)
+    result.error = _against_reference(rig, [(n, params) for n in (2, size + 1, 3 * size + 5)])
+
+
+def _decode(rig: Rig, result: Result) -> None:
+    result.error = _against_reference(rig, _shrinking_batch(rig.block_size))
+
+
+def _forks(rig: Rig, result: Result) -> None:
+    """The outputs part in the middle of a block, which must be copied."""
+    length = rig.block_size + rig.block_size // 2 + 1
+    result.error = _against_reference(rig, [(length, SamplingParams(max_tokens=4, n=3))])
+
+
+def _sampling(rig: Rig, result: Result) -> None:
+    """Rows with different settings in one batch. The error is the share of draws that differ."""
+    params = partial(SamplingParams, max_tokens=16, seed=0)
+    settings = [
+        params(temperature=0, repetition_penalty=1.5),
+        params(temperature=1, n=2, logprobs=3),
+        params(temperature=2, top_k=7, logit_bias={5: 3, 6: -math.inf}),
+        params(temperature=0.8, top_p=0.7, presence_penalty=1),
+        params(temperature=1.5, min_p=0.1, logprobs=0),
+        params(temperature=3, top_k=40, top_p=0.9),
+    ]
+    rig.loop.sampler = sampler = Shadowed(rig.loop.runner, result.tolerance)
+    rig.run(list(enumerate(settings, start=2)))
+    result.error = sampler.agreements.count(False) / len(sampler.agreements)
+    result.tolerance = STRAY_DRAWS
+
+
+def _capture(rig: Rig, result: Result) -> None:
+    """Replay against the same kernels run eagerly. The second batch outgrows what was recorded."""
+    size = rig.block_size
+    short = _shrinking_batch(size)
+    *others, (length, params) = [(length + size, params) for length, params in short]
+    long = [*others, (length + LONG // size * size, params)]
+    result.error = max(
+        _distance(rig.force(jobs, capture=True)[1], rig.force(jobs)[1]) for jobs in (short, long)
+    )
+    if missed := sorted(set(range(1, BATCH + 1)) - rig.replayed):
+        result.fault = f"the device has a recorder, but no batch of {missed[0]} was replayed"
+
+
+def _shrinking_batch(block_size: int) -> list[Job]:
+    """The sequences end one by one, each on a step that takes it into a new block."""
+    steps = range(STEPS_A_SIZE, STEPS_A_SIZE * BATCH + 1, STEPS_A_SIZE)
+    return [(-last % block_size + 1, SamplingParams(max_tokens=last + 1)) for last in steps]
+
+
+def _against_reference(rig: Rig, jobs: list[Job]) -> float:
+    requests, actual = rig.force(jobs)
+    expected, errors = [], []
+    for request in requests:
+        prompt = request.prompt
+        for choice in request.choices:
+            log_probs = rig.reference.log_probs(choice.sequence.tokens[:-1])
+            expected.append(log_probs[len(prompt) - 1 :])
+        if request.prompt_logprobs is not None:
+            scores = log_probs[range(len(prompt) - 1), prompt[1:]]
+            errors.append(_distance(torch.tensor(request.prompt_logprobs[1:]), scores))
+    return max([_distance(actual, torch.cat(expected)), *errors])
+
+
+def _distance(actual: Tensor, expected: Tensor) -> float:
+    largest = float((actual - expected).abs().max())
+    return math.inf if math.isnan(largest) else largest

@@ -1,0 +1,65 @@
+"""Tiny checkpoints with random weights, written without transformers."""
+
+import json
+import math
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save_file
+from torch import Tensor
+
+from polyrail.models.checkpoint import WEIGHTS
+from polyrail.models.config import Config
+from polyrail.models.decoder import Decoder
+from polyrail.models.families import skeleton
+
+VOCABULARY = 331
+
+SIZES: dict[str, dict[str, Any]] = {
+    # Heads of 128 and of 64, which vendors' attention kernels serve.
+    "llama": {
+        "hidden_size": 128,
+        "intermediate_size": 192,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "head_dim": 128,
+    },
+    "gpt2": {"n_embd": 128, "n_inner": 192, "n_layer": 2, "n_head": 2},
+}
+
+GAIN = 1.5
+"""Under the usual initialisation attention is almost even, which hides wrong positions."""
+
+
+def write_checkpoint(folder: Path, family: str, dtype: torch.dtype, context: int) -> None:
+    config = SIZES[family] | {"model_type": family, "vocab_size": VOCABULARY}
+    config |= {"max_position_embeddings": context, "n_positions": context}
+    (folder / "config.json").write_text(json.dumps(config))
+    weights = _stored_weights(skeleton(Config(config)))
+    save_file({name: values.to(dtype).contiguous() for name, values in weights}, folder / WEIGHTS)
+
+
+def _stored_weights(model: Decoder) -> Iterator[tuple[str, Tensor]]:
+    """Random parameters, under the names and in the layouts of the family's checkpoints."""
+    random = torch.Generator().manual_seed(0)
+    for name, parameter in model.named_parameters():
+        path, _, kind = name.rpartition(".")
+        values = _scaled(torch.randn(parameter.shape, generator=random), kind)
+        pattern, numbers = re.sub(r"\b\d+\b", "{}", path), re.findall(r"\b\d+\b", path)
+        stored = model.names.layers[pattern]
+        if isinstance(stored, str):
+            parts = {stored: values.t() if pattern in model.names.transposed else values}
+        else:
+            parts = dict(zip(stored, values.split(model.get_submodule(path).splits), strict=True))
+        for part, its_values in parts.items():
+            yield f"{part.format(*numbers)}.{kind}", its_values.clone()
+
+
+def _scaled(noise: Tensor, kind: str) -> Tensor:
+    if kind == "bias":
+        return 0.1 * noise
+    return 1 + 0.3 * noise if noise.ndim == 1 else GAIN * noise / math.sqrt(noise.shape[1])
