@@ -1,0 +1,3 @@
+from polyrail.testing.suite import suite
+
+TestAcme = suite("acme")
