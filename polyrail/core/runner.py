@@ -21,7 +21,8 @@ class Runner:
     def __init__(self, source: ModelSource, device: Device, options: EngineOptions) -> None:
         self.device = device
         self.context_length = _context_length(source.model.context_length, options)
-        self.block_size = min(options.block_size or device.block_size, self.context_length)
+        largest_useful = max(self.context_length, device.block_size)
+        self.block_size = min(options.block_size or device.block_size, largest_useful)
         weights, stored = (
             source.random_weights() if options.random_weights else source.stored_weights()
         )
