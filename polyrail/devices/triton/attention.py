@@ -93,7 +93,7 @@ class Attention(Kernel, ops.Attention):
         sequences, group = len(rows.lengths), self.heads // self.kv_heads
         tile_depth = max(padded(self.head_dim), SMALLEST_TILE)
         # Exact float32 products get no matrix unit, and are unrolled into registers.
-        largest = 32 if k.dtype == torch.float32 else 64
+        largest, warps = (32, 8) if k.dtype == torch.float32 else (64, 4)
         tile_keys = min(TILE_BYTES // (tile_depth * k.dtype.itemsize), largest)
         tile_rows = tile_keys if log_totals is None else SMALLEST_TILE
         splits = 1 if log_totals is None else log_totals.shape[-1]
@@ -114,6 +114,7 @@ class Attention(Kernel, ops.Attention):
             tile_rows=tile_rows,
             tile_keys=tile_keys,
             tile_depth=tile_depth,
+            num_warps=warps,
             num_stages=2,
         )
 

@@ -1,0 +1,164 @@
+"""Compiles the ops' own launches for cards that are not here. Nothing is run."""
+
+import re
+from dataclasses import replace
+from itertools import accumulate
+from types import SimpleNamespace
+
+import pytest
+import torch
+from triton.backends.compiler import GPUTarget
+from triton.runtime import driver
+from triton.runtime.jit import JITFunction
+
+from polyrail import ops
+from polyrail.devices.triton import backend, kernels
+
+# Each target, and the shared memory that one program may take there.
+TARGETS = {
+    "sm_90": (GPUTarget("cuda", 90, 32), 227 * 1024),
+    "gfx942": (GPUTarget("hip", "gfx942", 64), 64 * 1024),
+    "sm_86": (GPUTarget("cuda", 86, 32), 99 * 1024),
+    "sm_75": (GPUTarget("cuda", 75, 32), 64 * 1024),
+}
+DTYPES = [torch.bfloat16, torch.float16, torch.float32]
+
+LLAMA = ops.Attention(
+    heads=32,
+    kv_heads=8,
+    head_dim=128,
+    scale=0.1,
+    block_size=16,
+    rope=ops.Rope(head_dim=128, rotary_dim=128),
+)
+UNUSUAL = ops.Attention(
+    heads=3,
+    kv_heads=1,
+    head_dim=21,
+    scale=0.1,
+    block_size=5,
+    causal=False,
+    window=23,
+    soft_cap=30.0,
+    alibi_slopes=(0.5, 0.25, 0.125),
+    rope=ops.Rope(head_dim=21, rotary_dim=8, interleaved=True),
+)
+PROMPTS, DECODING = [(3, 9), (1, 5)], [(1, 9), (1, 5)]
+
+
+class Compiler:
+    """Stands in for a card's driver, and turns each launch into a compilation."""
+
+    def __init__(self, target, monkeypatch):
+        self.built = {}
+        self._target, self._shared_memory = TARGETS[target]
+
+        def run(program, *arguments, run=JITFunction.run, **keywords):
+            kernel = run(program, *arguments, **keywords | {"warmup": True})
+            self.built[kernel.hash] = kernel
+
+        card = SimpleNamespace(
+            get_current_device=lambda: target,
+            get_current_stream=lambda device: 0,
+            get_current_target=lambda: self._target,
+        )
+        monkeypatch.setattr(type(driver), "active", property(lambda _: card), raising=False)
+        monkeypatch.setattr(JITFunction, "run", run)
+        monkeypatch.setattr(backend, "unavailable", lambda device: None)
+
+    def bind(self, op, dtype, wide=True):
+        bound = ops.OpRegistry(kernels(wide_indices=wide), dtype, dtype).bind(op)
+        assert bound.provider == "triton"
+        return bound
+
+    def checked(self):
+        """The names of the programs built, once it is sure that the card could load them."""
+        for kernel in self.built.values():
+            assert kernel.asm["cubin" if self._target.backend == "cuda" else "hsaco"]
+            assert kernel.metadata.shared <= self._shared_memory
+        return {kernel.name for kernel in self.built.values()}
+
+
+@pytest.fixture(params=["sm_90", "gfx942", "sm_86"])
+def compiler(request, monkeypatch):
+    return Compiler(request.param, monkeypatch)
+
+
+def step(op, sequences, table_width=64):
+    starts = [0, *accumulate(queries for queries, _ in sequences)]
+    lengths, tokens = [keys for _, keys in sequences], starts[-1]
+    widths = [heads * op.head_dim for heads in (op.heads, op.kv_heads, op.kv_heads)]
+    q, k, v = torch.empty(tokens, sum(widths), dtype=op.dtype).split(widths, dim=1)
+    rows = ops.Rows(torch.tensor(starts).int(), torch.tensor(lengths).int(), starts, lengths)
+    if op.block_size is None:
+        return op.uncached(q, k, v, rows)
+    rows.block_tables = torch.zeros(len(lengths), table_width).int()
+    rows.slots = torch.zeros(tokens).int()
+    angles = op.rope and torch.empty(tokens, op.rope.rotary_dim)
+    return op.step(q, k, v, angles, torch.empty(op.cache_shape(16), dtype=op.dtype), rows)
+
+
+def layer(compiler, attention, dtype, wide=True):
+    """Every launch of a layer, in a step with prompts and in one without."""
+    for sequences in (PROMPTS, DECODING):
+        step(compiler.bind(attention, dtype, wide), sequences)
+    x = torch.empty(2, 4096, dtype=dtype)
+    compiler.bind(ops.Norm(kind="rms", width=4096, eps=1e-6), dtype, wide)(x, x, x[0], None)
+    compiler.bind(ops.Activation(kind="silu", gated=True), dtype, wide)(x)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=ops.dtype_name)
+def test_every_program_compiles(compiler, dtype):
+    layer(compiler, LLAMA, dtype)
+    assert compiler.checked() == set(backend.programs().__all__)
+    for kernel in compiler.built.values():
+        # TF32, which AMD calls XF32, would keep only 10 bits of a float32.
+        assert not re.search(r"\.tf32|_xf32", kernel.asm.get("ptx") or kernel.asm["amdgcn"])
+
+
+def test_the_variants_compile(compiler):
+    dtype = torch.bfloat16
+    step(compiler.bind(UNUSUAL, dtype), DECODING)
+    step(compiler.bind(replace(UNUSUAL, block_size=None), dtype), PROMPTS)
+    x = torch.empty(2, 77, dtype=dtype)
+    compiler.bind(ops.Norm(kind="layer", width=77, eps=1e-6), dtype)(x, None, x[0], x[0])
+    compiler.bind(ops.Rope(head_dim=77, rotary_dim=32), dtype)(x, x, torch.empty(2, 32))
+    for kind in ("gelu", "gelu_tanh", "relu"):
+        compiler.bind(ops.Activation(kind=kind), dtype)(x)
+    backend.programs().raise_flag[(1,)](torch.zeros(1).int())
+    assert compiler.checked() == {*backend.programs().__all__, "raise_flag"}
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=ops.dtype_name)
+@pytest.mark.parametrize("head_bytes", [512, 1024])
+def test_the_largest_heads_fit(compiler, dtype, head_bytes):
+    op = replace(LLAMA, head_dim=head_bytes // dtype.itemsize, rope=None)
+    for sequences in (PROMPTS, DECODING):
+        step(compiler.bind(op, dtype), sequences)
+    assert "attend" in compiler.checked()
+
+
+def test_every_program_compiles_for_a_card_without_bfloat16(monkeypatch):
+    compiler = Compiler("sm_75", monkeypatch)
+    layer(compiler, LLAMA, torch.float16)
+    assert compiler.checked() == set(backend.programs().__all__)
+
+
+def test_narrow_indices_leave_no_64_bit_integer(monkeypatch):
+    compiler = Compiler("sm_90", monkeypatch)
+    layer(compiler, LLAMA, torch.bfloat16, wide=False)
+    assert compiler.checked() == set(backend.programs().__all__)
+    for kernel in compiler.built.values():
+        assert not re.search(r"i64\b", kernel.asm["ttir"]), kernel.name
+
+
+def test_no_length_or_batch_size_compiles_anything_new(monkeypatch):
+    compiler = Compiler("sm_90", monkeypatch)
+    op = compiler.bind(LLAMA, torch.bfloat16)
+    for sequences in (PROMPTS, DECODING):
+        step(op, sequences)
+    before = set(compiler.built)
+    for batch in (1, 2, 16, 17, 64):
+        for queries, keys, table_width in ((1, 1, 1), (1, 4096, 256), (16, 16, 1), (17, 99, 7)):
+            step(op, [(queries, keys)] * batch, table_width)
+    assert set(compiler.built) == before

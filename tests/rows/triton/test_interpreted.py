@@ -1,0 +1,200 @@
+"""The kernels' results, in Triton's interpreter. It needs TRITON_INTERPRET=1 from the start."""
+
+import mmap
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+from triton.runtime.interpreter import InterpreterBuilder, interpreter_builder
+
+from polyrail import DeviceError, Engine, SamplingParams, ops
+from polyrail.devices import Device, Finding, Probe, discovery
+from polyrail.devices.triton import kernels
+from polyrail.devices.triton.kernel import Kernel
+from polyrail.ops.cases import _paged, all_cases
+from polyrail.ops.conformance import Case, check
+from tests.tiny import write_tiny
+
+HOST = torch.device("cpu")
+SERVED = (ops.Attention, ops.Norm, ops.Rope, ops.Activation)
+ATTENTION = ops.Attention(heads=6, kv_heads=2, head_dim=64, scale=0.2, block_size=16)
+
+# The interpreter computes with numpy, and a sigmoid's exponential overflows harmlessly.
+pytestmark = pytest.mark.filterwarnings("ignore:overflow encountered in exp")
+
+# It spends a third of its time on overflow checks whose results it ignores.
+interpreter_builder.options = replace(interpreter_builder.options, sanitize_overflow=False)
+
+
+def edge_cases():
+    """Where this tiling has edges that the shared cases miss."""
+    everything = replace(ATTENTION, window=270, soft_cap=2.0, alibi_slopes=(0.01, 0.5) * 3)
+    decoding = [(1, 1), (1, 530), (1, 17)]
+    for label, (op, sequences) in {
+        "empty-splits": (ATTENTION, decoding),
+        "every-variant-split": (everything, decoding),
+        "group-wider-than-a-tile": (replace(ATTENTION, heads=19, kv_heads=1), [(1, 9), (1, 40)]),
+        "window-of-one": (replace(ATTENTION, heads=1, kv_heads=1, window=1), [(70, 75)]),
+        "bidirectional-window": (replace(ATTENTION, causal=False, window=3), [(9, 40)]),
+        "heads-of-256": (replace(ATTENTION, head_dim=256, scale=0.06), [(7, 40)]),
+    }.items():
+        yield Case(label, op, partial(_paged, sequences=sequences))
+
+
+CASES = [case for case in all_cases() if isinstance(case.op, SERVED)] + list(edge_cases())
+
+
+@pytest.fixture(autouse=True)
+def no_stray_access(monkeypatch):
+    """Fails a load or a store outside the memory of a launch's tensors, outputs included."""
+    spans = []
+
+    def launch(op, name, grid, *arguments, launch=Kernel.launch, **constants):
+        storages = [x.untyped_storage() for x in arguments if isinstance(x, torch.Tensor)]
+        spans[:] = [(one.data_ptr(), one.data_ptr() + one.nbytes()) for one in storages]
+        launch(op, name, grid, *arguments, **constants)
+
+    def guard(method, mask_position):
+        def guarded(builder, pointers, *arguments, **keywords):
+            used = pointers.data[arguments[mask_position].data.astype(bool)]
+            if spans and used.size:
+                assert any(start <= np.min(used) and np.max(used) < end for start, end in spans)
+            return original(builder, pointers, *arguments, **keywords)
+
+        original = getattr(InterpreterBuilder, method)
+        monkeypatch.setattr(InterpreterBuilder, method, guarded)
+
+    monkeypatch.setattr(Kernel, "launch", launch)
+    guard("create_masked_load", 0)
+    guard("create_masked_store", 1)
+
+
+def registry(dtype, wide=True):
+    return ops.OpRegistry(kernels(wide_indices=wide), dtype, dtype)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=ops.dtype_name)
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
+def test_kernel_matches_reference(case, dtype):
+    verdict = check(case, registry(dtype), HOST)
+    assert verdict.passed, verdict
+    assert verdict.provider == "triton"
+
+
+def test_more_sequences_than_one_search_covers():
+    op = replace(ATTENTION, heads=1, kv_heads=1, head_dim=16)
+    case = Case("crowd", op, partial(_paged, sequences=[(1, 2)] * 258 + [(3, 5)]))
+    assert check(case, registry(torch.float32), HOST).passed
+
+
+def test_wide_indices_reach_past_32_bits():
+    op = registry(torch.float16).bind(ATTENTION)
+    blocks = 2**31 // (16 * 128) + 1
+    shape = op.cache_shape(blocks)
+    no_reserve = 0x4000  # 8 GiB of addresses, of which two pages are touched
+    memory = mmap.mmap(-1, 2 * np.prod(shape), flags=mmap.MAP_PRIVATE | no_reserve)
+    cache = torch.frombuffer(memory, dtype=torch.float16).view(shape)
+    q, k, v = torch.randn(1, 640).half().split([384, 128, 128], dim=1)
+    ints = partial(torch.tensor, dtype=torch.int32)
+    last = blocks - 1
+    rows = ops.Rows(ints([0, 1]), ints([1]), [0, 1], [1], ints([[last]]), ints([16 * last]))
+    out = op.step(q, k, v, None, cache, rows)
+    assert torch.equal(cache[1, last, 0].flatten(), v[0])
+    assert torch.equal(out.view(2, 3, 64), v.view(2, 1, 64).expand(2, 3, 64))
+
+
+def test_narrow_indices_refuse_what_they_cannot_reach():
+    narrow = registry(torch.float16, wide=False)
+    attention, most = narrow.bind(ATTENTION), 2**31 // (16 * 128)
+    assert attention.cache_shape(most) == ATTENTION.cache_shape(most)
+    with pytest.raises(DeviceError, match=f"num_blocks below {most}"):
+        attention.cache_shape(most + 1)
+    with pytest.raises(DeviceError, match="max_batch_tokens"):
+        narrow.bind(ops.Activation(kind="relu"))(torch.empty(2**16 + 1, 2**15, device="meta"))
+
+
+@pytest.mark.parametrize(
+    ("op", "dtype", "reason"),
+    [
+        (replace(ATTENTION, head_dim=257), torch.float32, "more than 256 in float32"),
+        (replace(ATTENTION, head_dim=513), torch.float16, "more than 512 in float16"),
+        (ops.Norm(kind="rms", width=32769, eps=1e-6), torch.float16, "wider than 32768"),
+        (ATTENTION, torch.bfloat16, "interpreter"),
+    ],
+)
+def test_what_cannot_be_served_falls_back_at_load(op, dtype, reason, caplog):
+    assert registry(dtype).bind(op).provider == "reference"
+    assert reason in caplog.text
+
+
+class LaunchRecorder:
+    """Like a graph, it replays launches with the grids and arguments that they first had."""
+
+    granularity = 4
+
+    def __init__(self, monkeypatch):
+        self._launches = None
+        self.replayed = []
+
+        def launch(*arguments, launch=Kernel.launch, **constants):
+            if self._launches is None:
+                launch(*arguments, **constants)
+            else:
+                self._launches.append(partial(launch, *arguments, **constants))
+
+        monkeypatch.setattr(Kernel, "launch", launch)
+
+    def accepts(self, op):
+        return op.provider == "triton" and op.capturable
+
+    def begin(self):
+        self._launches = []
+
+    def end(self):
+        launches, self._launches = self._launches, None
+
+        def replay():
+            for launch in launches:
+                self.replayed.append(launch.args[1])
+                launch()
+
+        return replay
+
+
+@pytest.mark.parametrize(("family", "wide"), [("llama", True), ("gpt2", False)])
+def test_a_tiny_model_gives_the_references_tokens(family, wide, tmp_path, monkeypatch):
+    class Interpreter(Device):
+        name = description = "interpreter"
+        contract_version = 1
+        torch_device = HOST
+        block_size = 4
+        recorder = LaunchRecorder(monkeypatch)
+
+        @classmethod
+        def probe(cls):
+            return Probe(True, cls.description)
+
+        def free_memory(self):
+            return 10_000_000
+
+        def kernels(self):
+            return kernels(wide_indices=wide)
+
+    monkeypatch.setattr(
+        discovery, "survey", lambda: [Finding("interpreter", True, "", Interpreter)]
+    )
+    folder = write_tiny(tmp_path, family)
+    prompts = [[5, 9, 200, 31, 7, 88, 140], [17, 3], [250, 4, 61]]
+    params = SamplingParams(max_tokens=6, ignore_eos=True, logprobs=0)
+
+    def generate(**options):
+        with Engine(folder, max_model_len=32, max_batch_tokens=8, **options) as engine:
+            return [result.outputs[0] for result in engine.generate(prompts, params)]
+
+    for actual, expected in zip(generate(), generate(ops="reference"), strict=True):
+        assert actual.token_ids == expected.token_ids
+        assert actual.token_logprobs == pytest.approx(expected.token_logprobs, abs=1e-4)
+    layers = 2
+    assert Interpreter.recorder.replayed.count("attend") >= 3 * layers
