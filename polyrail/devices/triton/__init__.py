@@ -1,6 +1,6 @@
 """Portable Triton kernels: the tier between a vendor's own kernels and the references.
 
-Only `programs` imports triton, and nothing imports it before an op is bound.
+Importing this package does not import triton: `unavailable` does, as does binding an op.
 """
 
 from polyrail.devices.triton.attention import Attention
