@@ -205,10 +205,13 @@ struct Merge : Decode {
     int sequence = blockIdx.x, head = blockIdx.y;
     Cut whole = cut(sequence);
     int used = ceil_div(whole.length - whole.first, whole.keys_in_piece);
+    float best = -FLT_MAX;
+    for (int split = threadIdx.x; split < used; split += blockDim.x)
+      best = fmaxf(best, piece(sequence, head, split)[head_dim]);
+    best = over_block(best, Max{});
     for (int column = threadIdx.x; column < head_dim; column += blockDim.x) {
-      float best = -FLT_MAX, weight = 0, sum = 0;
-      for (int split = 0; split < used; ++split)
-        best = fmaxf(best, piece(sequence, head, split)[head_dim]);
+      float weight = 0, sum = 0;
+#pragma unroll 8
       for (int split = 0; split < used; ++split) {
         const float* part = piece(sequence, head, split);
         float factor = exp2f(part[head_dim] - best);
