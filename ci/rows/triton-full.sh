@@ -1,0 +1,1 @@
+FULL=1 source ci/rows/triton.sh
