@@ -1,11 +1,10 @@
-# The ops, the models and the core on the oldest torch that the package admits. It downloads 3 GB.
-work=$(mktemp -d)
-trap 'rm -rf "$work"' EXIT
-python -m venv "$work"
-grep -v -E '^(torch|sympy)==' constraints.txt > "$work/constraints.txt"
-POLYRAIL_REQUIRE_KERNELS=1 "$work/bin/pip" install -q -c "$work/constraints.txt" "torch==2.5.*" ".[dev]"
+# It downloads 3 GB. transformers goes back too: its later releases refuse this torch.
+work=$PWD/build/oldest-torch
+[[ -d $work ]] || python -m venv "$work"
+POLYRAIL_REQUIRE_KERNELS=1 "$work/bin/pip" install -q --no-compile \
+  "torch==2.5.*" "transformers==5.0.*" . pytest hypothesis scipy
 # Run from outside the checkout, whose sources would hide the installed package.
-ln -s "$PWD/tests" "$work/tests"
+ln -sfn "$PWD/tests" "$work/tests"
 cd "$work"
-bin/python -m pytest -q --import-mode=importlib tests/ops tests/core tests/devices \
-  tests/models/test_exactness.py -k "not (smol or err_no_more)"
+bin/python -m pytest -q --import-mode=importlib tests/ops tests/core/test_*.py tests/devices \
+  tests/testing tests/models/test_exactness.py -k "not (smol or err_no_more)"
