@@ -1,7 +1,15 @@
+import signal
+
 import pytest
 
 from polyrail import Engine
 from tests.tiny import GPT2, SMOL, write_tiny
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _ctrl_c():
+    """A shell's background job ignores SIGINT, and the processes that tests start would too."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session")

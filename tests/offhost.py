@@ -5,6 +5,7 @@ nothing, and a replay repeats the same calls on the same memory with the same Py
 `install` changes torch for good, so its users need a process of their own.
 """
 
+import gc
 import math
 from contextlib import contextmanager
 from functools import partial
@@ -52,7 +53,7 @@ class Graph:
 class Runtime:
     """Stands where `torch.cuda` does. It counts `syncs` and `replays`."""
 
-    Graph = Graph
+    Graph, Stream = Graph, object
 
     def __init__(self):
         self.device = self.capturing = None
@@ -63,7 +64,7 @@ class Runtime:
         self.current_device = lambda: 0
         self.get_device_properties = lambda index=0: SimpleNamespace(name="off-host test device")
         self.mem_get_info = lambda index=0: (200_000_000, 200_000_000)
-        self.empty_cache = self.manual_seed_all = lambda *arguments: None
+        self.set_device = self.empty_cache = self.manual_seed_all = lambda *arguments: None
 
     def synchronize(self, index=0):
         if self.capturing is not None:
@@ -71,8 +72,9 @@ class Runtime:
         self.syncs += 1
 
     @contextmanager
-    def graph(self, graph, pool=None):
+    def graph(self, graph, pool=None, stream=None, capture_error_mode="global"):
         assert self.capturing is None
+        assert not gc.isenabled(), "a collected graph would spoil the capture"
         self.capturing = graph
         try:
             yield

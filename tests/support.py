@@ -16,11 +16,12 @@ def random_ids(length, seed=0, vocabulary=256):
     return random.Random(seed).choices(range(vocabulary), k=length)
 
 
-def oracle(model, dtype=torch.float32):
+def oracle(model, dtype=torch.float32, **options):
     from transformers import AutoModelForCausalLM
 
     folder = fetch(str(model), "huggingface", weights=True)
-    return AutoModelForCausalLM.from_pretrained(folder, dtype=dtype).eval().requires_grad_(False)
+    loaded = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, **options)
+    return loaded.eval().requires_grad_(False)
 
 
 def log_probs(model, ids):

@@ -6,5 +6,5 @@ POLYRAIL_REQUIRE_KERNELS=1 "$work/bin/pip" install -q --no-compile \
 # Run from outside the checkout, whose sources would hide the installed package.
 ln -sfn "$PWD/tests" "$work/tests"
 cd "$work"
-bin/python -m pytest -q --import-mode=importlib tests/ops tests/core/test_*.py tests/devices \
-  tests/testing tests/models/test_exactness.py -k "not (smol or err_no_more)"
+bin/python -m pytest -q -c /dev/null --rootdir . --import-mode=importlib \
+  tests/ops tests/core/test_*.py tests/devices tests/testing tests/models/test_exactness.py -k "not (smol or err_no_more)"

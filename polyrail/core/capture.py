@@ -5,6 +5,7 @@ called again between the two segments on every replay.
 """
 
 import math
+import threading
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -24,7 +25,7 @@ class Recordings:
 
     def __init__(self, model: nn.Module, recorder: Recorder) -> None:
         self._model, self._recorder = model, recorder
-        self._warmed: set[int] = set()
+        self._warmed: set[tuple[int, int]] = set()
         self.by_size: dict[int, Recording] = {}  # least recently used first
 
     def padded(self, sequences: int) -> int:
@@ -32,10 +33,10 @@ class Recordings:
         return min(1 << (sequences - 1).bit_length(), math.ceil(sequences / unit) * unit)
 
     def forward(self, batch: Batch) -> Tensor:
-        size = len(batch.ids)
-        if size not in self._warmed:
-            # A first call may compile a kernel or set up a library, which cannot be recorded.
-            self._warmed.add(size)
+        size, thread = len(batch.ids), threading.get_ident()
+        if size not in self.by_size and (size, thread) not in self._warmed:
+            # A thread's first call may compile a kernel or set up a library: not to be recorded.
+            self._warmed.add((size, thread))
             hidden: Tensor = self._model(batch)
             return hidden
         if recording := self.by_size.pop(size, None):

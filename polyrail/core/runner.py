@@ -50,6 +50,7 @@ class Runner:
 
     def forward(self, step: Step) -> Tensor:
         """The hidden state of each of the step's tokens. It is valid until the next step."""
+        self.device.activate()
         if step.copies:
             self.cache.copy(step.copies)
         if self._recordings is None or step.tokens > len(step.chunks):

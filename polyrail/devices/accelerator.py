@@ -1,6 +1,11 @@
 """What devices have in common when torch drives them through a module like `torch.cuda`."""
 
+import gc
+import inspect
+import threading
 from collections.abc import Callable
+from contextlib import ExitStack
+from functools import cached_property
 from typing import Any, ClassVar
 
 import torch
@@ -9,6 +14,9 @@ from torch import Tensor
 from polyrail import ops
 from polyrail.devices.contract import Claim, Device
 from polyrail.ops import Op
+
+_ONE_CAPTURE = threading.Lock()
+"""torch allows one at a time in a process."""
 
 
 class Accelerator(Device):
@@ -25,6 +33,9 @@ class Accelerator(Device):
         self.description = self.runtime.get_device_properties(index).name
         if self.graph_class and hasattr(self.runtime, self.graph_class):
             self.recorder = GraphRecorder(self.runtime, getattr(self.runtime, self.graph_class))
+
+    def activate(self) -> None:
+        self.runtime.set_device(self.torch_device.index)
 
     def free_memory(self) -> int:
         self.runtime.empty_cache()
@@ -60,14 +71,31 @@ class GraphRecorder:
 
     def begin(self) -> None:
         self._graph = self._graph_class()
-        self._capture = self._runtime.graph(self._graph, pool=self._first and self._first.pool())
-        self._capture.__enter__()
+        pool = self._first and self._first.pool()
+        with ExitStack() as capture:
+            capture.enter_context(_ONE_CAPTURE)
+            # Collecting another engine's graph now would spoil the capture.
+            if gc.isenabled():
+                gc.disable()
+                capture.callback(gc.enable)
+            capture.enter_context(self._runtime.graph(self._graph, pool=pool, **self._options))
+            self._capture = capture.pop_all()
 
     def end(self) -> Callable[[], None]:
-        self._capture.__exit__(None, None, None)
+        self._capture.close()
         self._first = self._first or self._graph
         replay: Callable[[], None] = self._graph.replay
         return replay
+
+    @cached_property
+    def _options(self) -> dict[str, Any]:
+        known = inspect.signature(self._runtime.graph).parameters
+        options: dict[str, Any] = {}
+        if "stream" in known:  # libraries keep a workspace for each stream, in the graphs' pool
+            options["stream"] = self._runtime.Stream()
+        if "capture_error_mode" in known:  # so that other threads may go on using the device
+            options["capture_error_mode"] = "thread_local"
+        return options
 
 
 class ServedByTorch(Op):

@@ -86,6 +86,9 @@ class Device(ABC):
         """Subclasses of op contracts, best first. Any other op runs on its reference."""
         return ()
 
+    def activate(self) -> None:  # noqa: B027
+        """Called before each step, which any thread may run."""
+
     def new_cache(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
         """Uninitialised, so that host memory is only touched as blocks come into use."""
         return torch.empty(shape, dtype=dtype, device=self.torch_device)

@@ -39,7 +39,7 @@ class Rig:
         """The batch sizes at which a step has run without the model's Python."""
         self._recordings = loop.runner._recordings
         self._model_ran = False
-        loop.runner.model.register_forward_hook(self._note_pass)
+        self.hook = loop.runner.model.register_forward_hook(self._note_pass)
 
     def run(self, jobs: list[Job], capture: bool = False) -> list[Request]:
         loop = self.loop
@@ -88,7 +88,9 @@ def open_rig(trial: Trial, family: str) -> Iterator[Rig]:
     with TemporaryDirectory() as folder, _without_warnings():
         write_checkpoint(Path(folder), family, trial.dtype, context)
         with Loop(folder, options) as loop:
-            yield Rig(loop, ReferenceModel(Path(folder)))
+            rig = Rig(loop, ReferenceModel(Path(folder)))
+            with rig.hook:  # left in place, its cycle would keep the graphs alive
+                yield rig
 
 
 def _prompt(length: int) -> list[int]:

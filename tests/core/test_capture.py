@@ -1,3 +1,4 @@
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import pytest
@@ -31,6 +32,17 @@ def test_replay_equals_running_the_model(tiny, declines, monkeypatch, caplog):
         engine._loop.runner._recordings = None
         assert generate_counting_passes(engine) == (replayed, 40)
     assert caplog.text.count("not today") == bool(declines)
+
+
+def test_a_thread_runs_the_model_plainly_before_it_records(engine):
+    stream = engine.stream(PROMPTS[0], PARAMS[0])
+    next(stream), next(stream)
+    recorded = engine._loop.runner._recordings.by_size
+    with ThreadPoolExecutor(1) as other:
+        other.submit(next, stream).result()
+        assert not recorded
+        other.submit(next, stream).result()
+        assert list(recorded) == [1]
 
 
 def test_old_recordings_are_dropped(engine):

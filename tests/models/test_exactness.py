@@ -65,8 +65,10 @@ def assert_matches(engine, model, prompts, tokens):
 def test_tiny_models(tmp_path, name, ops):
     family, config = TINY[name]
     write_tiny(tmp_path, family, **config)
+    # In transformers 5.0, only the eager attention heeds GPT-2's scaling options.
+    model = oracle(tmp_path, attn_implementation="eager")
     with Engine(tmp_path, ops=ops, max_batch_tokens=100) as engine:
-        assert_matches(engine, oracle(tmp_path), [random_ids(n, n) for n in (1, 37, 300)], 24)
+        assert_matches(engine, model, [random_ids(n, n) for n in (1, 37, 300)], 24)
 
 
 @pytest.mark.parametrize("build", runnable_builds())

@@ -155,7 +155,8 @@ class Attention(Kernel, ops.Attention):
         assert rows.block_tables is not None
         sequences, width = len(rows.lengths), self.heads * self.head_dim
         if len(q) > sequences:
-            return self._attend_to_prompts(q, cache, rows)
+            _, attend = self._for_prompts
+            return attend(q, cache, rows)
         splits = min(MOST_SPLITS, math.ceil(BUSY_BLOCKS / (sequences * self.kv_heads)))
         pieces = self.output(
             sequences * self.heads * splits, self.head_dim + 2, dtype=torch.float32
@@ -197,16 +198,23 @@ class Attention(Kernel, ops.Attention):
         slopes = self.alibi_slopes
         return None if slopes is None else self.device.upload(slopes, torch.float32)
 
+    @property
+    def provider(self) -> str:
+        """Who serves decoding, then who serves prompts."""
+        if self.unsupported():
+            return self.target.toolchain
+        return f"{self.target.toolchain}+{self._for_prompts[0]}"
+
     @cached_property
-    def _attend_to_prompts(self) -> Callable[[Tensor, Tensor, ops.Rows], Tensor]:
+    def _for_prompts(self) -> tuple[str, Callable[[Tensor, Tensor, ops.Rows], Tensor]]:
         """A method and not an op, since capture takes an op inside this one for part of a step."""
         from polyrail.devices import triton
 
         facts = {field.name: getattr(self, field.name) for field in fields(self)}
         if reason := triton.unavailable() or triton.Attention(**facts).unsupported():
             _warn_once(f"attention over prompts falls back to reference (triton: {reason})")
-            return ops.Attention(**facts).__call__
-        return triton.Attention(**facts).__call__
+            return "reference", ops.Attention(**facts).__call__
+        return "triton", triton.Attention(**facts).__call__
 
 
 class Sample(Kernel, ops.Sample):

@@ -38,7 +38,9 @@ def test_it_generates_the_references_tokens(engine_on, card, tmp_path, family, d
     with engine_on(card, model, dtype=dtype) as engine:
         assert tokens(engine) == expected
         bindings = engine._loop.runner.registry.bindings
-    served = {binding.op for binding in bindings if binding.provider == card.target.toolchain}
+    served = {
+        binding.op for binding in bindings if binding.provider.startswith(card.target.toolchain)
+    }
     assert served >= {"norm", "activation", "attention", "sample"}
 
 
