@@ -49,12 +49,12 @@ WORKLOADS = {
 
 def bandwidth(device: Device) -> float:
     """The best bytes per second at which torch reads the device's memory."""
-    memory = torch.ones(256, 1 << 20, device=device.torch_device)
+    memory = torch.ones(1 << 28, device=device.torch_device)
     times = []
     for _ in range(10):
         device.synchronize()
         start = time.perf_counter()
-        memory.sum(0)
+        memory.sum()
         device.synchronize()
         times.append(time.perf_counter() - start)
     return memory.nbytes / min(times)

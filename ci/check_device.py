@@ -2,6 +2,7 @@
 
 import sys
 
+from polyrail import PolyrailError
 from polyrail.testing import check_device
 
 EXPECTED_PROVIDERS = {
@@ -13,7 +14,10 @@ EXPECTED_PROVIDERS = {
 }
 
 device = sys.argv[1]
-results = check_device(device)
+try:
+    results = check_device(device)
+except PolyrailError as error:
+    sys.exit(f"error: {error}")
 for result in results:
     speed = "" if result.seconds is None else f"; {result.seconds * 1e6:.0f} us"
     print("ok  " if result.passed else "FAIL", f"{result}{speed}")
