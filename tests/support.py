@@ -29,8 +29,10 @@ def log_probs(model, ids):
     return model(torch.tensor([ids])).logits[0].float().log_softmax(-1)
 
 
-def edit_json(path, **changes):
-    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+def edit_json(path, without=(), **changes):
+    content = json.loads(path.read_text("utf-8")) if path.exists() else {}
+    kept = {key: value for key, value in content.items() if key not in without}
+    path.write_text(json.dumps(kept | changes))
 
 
 @contextmanager

@@ -35,10 +35,9 @@ NOT_APPLIED_UNLESS_ONE = ("num_beams", "typical_p")
 
 
 class GenerationDefaults:
-    def __init__(self, folder: Path, tokenizer_eos: int | None) -> None:
+    def __init__(self, folder: Path, config: dict[str, Any], tokenizer_eos: int | None) -> None:
         # Older checkpoints keep these settings in the model's config.
         config_path, path = folder / "config.json", folder / "generation_config.json"
-        config = read_json(config_path)
         path, stored = (path, read_json(path)) if path.exists() else (config_path, config)
         stored = {key: value for key, value in stored.items() if value is not None}
 

@@ -34,7 +34,7 @@ class Loop:
             source = ModelSource(model, options.hub)
             self.tokenizer = Tokenizer.load(source.folder)
             eos = self.tokenizer.eos_token_id if self.tokenizer else None
-            defaults = GenerationDefaults(source.folder, eos)
+            defaults = GenerationDefaults(source.folder, source.config.values, eos)
             self.runner = runner = Runner(source, device, options)
         except BaseException:
             device.close()

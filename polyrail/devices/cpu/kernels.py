@@ -10,8 +10,6 @@ from polyrail.devices.cpu.native import Native
 
 
 class Kernel(ops.Op):
-    capturable = True
-
     @property
     def native(self) -> Native:
         native: Native = self.device.native

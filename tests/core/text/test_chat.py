@@ -5,7 +5,7 @@ from transformers import AutoTokenizer
 
 from polyrail.core.text import Encoded, Tokenizer
 from polyrail.errors import RequestError
-from tests.core.text.tokenizers_for_tests import edit_json
+from tests.support import edit_json
 
 SYSTEM = {"role": "system", "content": "Be brief."}
 QUESTION = {"role": "user", "content": "Why is the sky blue?"}

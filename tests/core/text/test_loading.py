@@ -10,7 +10,7 @@ from transformers import AutoTokenizer
 
 from polyrail.core.text import Tokenizer
 from polyrail.errors import ModelError
-from tests.core.text.tokenizers_for_tests import edit_json
+from tests.support import edit_json
 
 TEXTS = [
     "",

@@ -70,9 +70,3 @@ def write_sentencepiece_style(folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     tokenizer.save(str(folder / "tokenizer.json"))
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
-
-
-def edit_json(path: Path, without: tuple[str, ...] = (), **changes: object) -> None:
-    content = json.loads(path.read_text("utf-8")) if path.exists() else {}
-    kept = {key: value for key, value in content.items() if key not in without}
-    path.write_text(json.dumps(kept | changes))
