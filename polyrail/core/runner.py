@@ -40,7 +40,7 @@ class Runner:
         if self.quantization and stored.itemsize > 2:
             stored = torch.bfloat16  # float32 would keep kernels from rounding their inputs
         self.dtype = _dtype(options.dtype, stored, device)
-        self.weight_bytes = self._weigh()
+        read = self._weigh()
 
         on, reference = device.torch_device, options.ops == "reference"
         self.registry = device.registry(self.dtype, reference)
@@ -52,6 +52,9 @@ class Runner:
             self.block_size,
             options.kv_cache_dtype == "int8",
         )
+        # A device may hold a weight in fewer bytes than were planned for it.
+        held = {name: one.nbytes for name, one in self.model.named_parameters()}
+        self.weight_bytes = sum(min(size, held.get(name, size)) for name, size in read.items())
         self.sequence_blocks = math.ceil(self.context_length / self.block_size)
         recorder = None if reference else device.recorder
         self._recordings = None if recorder is None else Recordings(self.model, recorder)
@@ -109,8 +112,8 @@ class Runner:
         assert isinstance(self.model, EncoderDecoder)
         return self.model.remember(sources)
 
-    def _weigh(self) -> int:
-        """The bytes of weights that a decoding step reads, once it is sure that all of them fit."""
+    def _weigh(self) -> dict[str, int]:
+        """The bytes of each weight that a decoding step reads, once it is sure that all fit."""
         size_of = sizes(self.model, self.dtype)
         total = sum(size_of.values())
         if total > (free := self.device.free_memory()):
@@ -121,7 +124,8 @@ class Runner:
                 "Use a smaller model, dtype or quantization, or more devices (tp, pp)."
             )
         idle = {weight for layer in self.model.idle_layers() for weight in layer.parameters()}
-        return sum(size_of[name] for name, one in self.model.named_parameters() if one not in idle)
+        read = (name for name, one in self.model.named_parameters() if one not in idle)
+        return {name: size_of[name] for name in read}
 
 
 def allocate_caches(runners: list[Runner], options: EngineOptions) -> None:

@@ -85,18 +85,32 @@ class Linear(Kernel, ops.Linear):
     def pack(self, name: str, parameter: Tensor) -> Tensor:
         if name == "bias":
             return parameter.float()
-        return _packed(self, [parameter], self.gated)[0]
+        compact = self._compacted(parameter.contiguous())
+        return _packed(self, [parameter], self.gated)[0] if compact is None else compact
 
     def __call__(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         out = self.native.output(x.shape[0], self.output_width)
         kind = None if self.activation is None else self.activation.kind
-        self.call("linear", x, weight, bias, kind, self.gated, out)
+        name = "compact_linear" if weight.dtype == torch.uint8 else "linear"
+        self.call(name, x, weight, bias, kind, self.gated, out)
         return out
 
     def lookup(self, ids: Tensor, weight: Tensor) -> Tensor:
         out = self.native.output(ids.shape[0], self.in_features)
-        self.call("lookup_linear", ids, weight, self.out_features, self.gated, out)
+        name = "lookup_compact" if weight.dtype == torch.uint8 else "lookup_linear"
+        self.call(name, ids, weight, self.out_features, self.gated, out)
         return out
+
+    def _compacted(self, weight: Tensor) -> Tensor | None:
+        """The same values in three quarters of the bytes, if the build and the values allow."""
+        calls = self.native.calls
+        if weight.dtype != torch.bfloat16 or not hasattr(calls, "compact_size"):
+            return None
+        if (size := calls.compact_size(weight, self.gated)) is None:
+            return None
+        packed = self.native.weights.zeros(size, torch.uint8)
+        self.call("pack_compact", weight, self.gated, packed)
+        return packed
 
 
 class Experts(Kernel, ops.Experts):

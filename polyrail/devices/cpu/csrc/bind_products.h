@@ -56,19 +56,22 @@ Call experts_by(const Layout& ups, const Layout& downs, Tensor x, Tensor scores,
       .out = matrix("out", out, input.rows, width)};
 }
 
-inline int64_t packed_size(Tensor weight, bool gated) {
+inline Strips strips_of(const Tensor& weight, bool gated) {
   require(weight.ndim() == 2, "weight", "must have two dimensions");
-  return with_type_of(weight, [&]<class W>(W) {
-    return DenseLayout<W>{{int64_t(weight.shape(1)), int64_t(weight.shape(0)), gated}}.size();
-  });
+  require(!gated || weight.shape(0) % 2 == 0, "a gated weight", "must have two equal halves");
+  return {int64_t(weight.shape(1)), int64_t(weight.shape(0)), gated};
+}
+
+inline int64_t packed_size(Tensor weight, bool gated) {
+  return with_type_of(weight,
+                      [&]<class W>(W) { return DenseLayout<W>{strips_of(weight, gated)}.size(); });
 }
 
 inline Call pack_linear(Tensor weight, bool gated, Tensor packed) {
   return with_type_of(weight, [&]<class W>(W) -> Call {
-    auto source = matrix<W>("weight", weight);
-    require(!gated || source.rows % 2 == 0, "a gated weight", "must have two equal halves");
-    DenseLayout<W> layout{{source.columns, source.rows, gated}};
-    return PackDense<W>{layout, source, array<W>("packed", packed, layout.size())};
+    DenseLayout<W> layout{strips_of(weight, gated)};
+    return PackDense<W>{layout, matrix<W>("weight", weight),
+                        array<W>("packed", packed, layout.size())};
   });
 }
 

@@ -26,7 +26,45 @@ struct DenseLayout : Strips {
   static int64_t depth_offset(int64_t k) { return k / kDepth * kStepSize + k % kDepth; }
 };
 
-// `packed` starts as zeros, which stay as the padding.
+inline void transpose(Ints (&square)[kLanes]) {
+  constexpr auto kAll = std::make_integer_sequence<int, kLanes>{};
+  for (int round = 1; round < kLanes; round *= 2) {
+    Ints dealt[kLanes];
+    for (int i = 0; i < kLanes / 2; ++i) {
+      dealt[i] = alternate_lanes<0>(square[2 * i], square[2 * i + 1], kAll);
+      dealt[kLanes / 2 + i] = alternate_lanes<1>(square[2 * i], square[2 * i + 1], kAll);
+    }
+    std::copy_n(dealt, kLanes, square);
+  }
+}
+
+// Writes a panel's steps a square at a time: a vector from each row, turned to a lane for each.
+template <class W>
+void lay_out_panel(Matrix<W> weight, Strips::Features rows, W* target) {
+  constexpr int kDepth = DenseLayout<W>::kDepth, kStepSize = DenseLayout<W>::kStepSize;
+  constexpr int kLaneValues = sizeof(int32_t) / sizeof(W), kSquare = kLanes * kLaneValues;
+  for (int64_t k = 0; k < weight.columns; k += kSquare) {
+    int64_t count = std::min<int64_t>(kSquare, weight.columns - k);
+    Ints square[kLanes];
+    for (int row = 0; row < kLanes; ++row) {
+      bool present = row < rows.count;
+      square[row] =
+          present && count == kSquare ? load_bits<Ints>(weight[rows.first + row] + k) : Ints{};
+      if (present && count < kSquare)
+        std::memcpy(&square[row], weight[rows.first + row] + k, count * sizeof(W));
+    }
+    transpose(square);
+    for (int step = 0; step < ceil_div(count, kDepth); ++step, target += kStepSize) {
+      if constexpr (kLaneValues == kDepth) {
+        std::memcpy(target, &square[step], sizeof(Ints));
+      } else {
+        auto halves = __builtin_convertvector(square[step / 2] >> step % 2 * 16, Halves);
+        std::memcpy(target, &halves, sizeof halves);
+      }
+    }
+  }
+}
+
 template <class W>
 struct PackDense {
   DenseLayout<W> layout;
@@ -34,51 +72,10 @@ struct PackDense {
   W* packed;
 
   void operator()(Worker& worker) const {
-    int64_t width = layout.output_width(), panels = ceil_div(width, kLanes);
-    worker.for_each(layout.gated ? 2 * panels : panels, [&](int64_t task) {
-      int64_t output = task % panels * kLanes;
-      pack_panel(task / panels * width + output, std::min<int64_t>(kLanes, width - output));
+    worker.for_each(kStripPanels * layout.strips(), [&](int64_t task) {
+      lay_out_panel(weight, layout.features_of(task % layout.strips(), task / layout.strips()),
+                    packed + task * layout.steps() * layout.kStepSize);
     });
-  }
-
- private:
-  static constexpr int kDepth = DenseLayout<W>::kDepth, kStepSize = DenseLayout<W>::kStepSize;
-  static constexpr int kLaneValues = sizeof(int32_t) / sizeof(W), kSquare = kLanes * kLaneValues;
-
-  // A square at a time: a vector from each of the rows, turned to a lane for each.
-  void pack_panel(int64_t first_row, int64_t rows) const {
-    W* target = packed + layout.feature_offset(first_row);
-    for (int64_t k = 0; k < weight.columns; k += kSquare) {
-      int64_t count = std::min<int64_t>(kSquare, weight.columns - k);
-      Ints square[kLanes];
-      for (int row = 0; row < kLanes; ++row) {
-        square[row] =
-            row < rows && count == kSquare ? load_bits<Ints>(weight[first_row + row] + k) : Ints{};
-        if (row < rows && count < kSquare)
-          std::memcpy(&square[row], weight[first_row + row] + k, count * sizeof(W));
-      }
-      transpose(square);
-      for (int step = 0; step < ceil_div(count, kDepth); ++step, target += kStepSize) {
-        if constexpr (kLaneValues == kDepth) {
-          std::memcpy(target, &square[step], sizeof(Ints));
-        } else {
-          auto halves = __builtin_convertvector(square[step / 2] >> step % 2 * 16, Halves);
-          std::memcpy(target, &halves, sizeof halves);
-        }
-      }
-    }
-  }
-
-  static void transpose(Ints (&square)[kLanes]) {
-    constexpr auto kAll = std::make_integer_sequence<int, kLanes>{};
-    for (int round = 1; round < kLanes; round *= 2) {
-      Ints dealt[kLanes];
-      for (int i = 0; i < kLanes / 2; ++i) {
-        dealt[i] = alternate_lanes<0>(square[2 * i], square[2 * i + 1], kAll);
-        dealt[kLanes / 2 + i] = alternate_lanes<1>(square[2 * i], square[2 * i + 1], kAll);
-      }
-      std::copy_n(dealt, kLanes, square);
-    }
   }
 };
 
@@ -101,34 +98,58 @@ struct LookupDense {
   }
 };
 
-// Holds a block of rows, in the form that the product takes them.
+// Holds a block of rows, in the form that a product with weights of type W takes them.
 template <class W>
-class DenseMultiplier {
+class FloatRows {
+ public:
+  using Input = typename Product<W>::Input;
+
+  static int64_t memory_bytes(const Strips& strips, int64_t rows) {
+    return rows * FloatRows(strips, nullptr).stride() * sizeof(Input);
+  }
+
+  FloatRows(const Strips& strips, void* memory)
+      : width_(strips.in_features), inputs_(static_cast<Input*>(memory)) {}
+
+  template <class RowAt>
+  void load_tile(const void*, int64_t first_row, int64_t rows, RowAt row_at) const {
+    for (int64_t i = first_row; i < first_row + rows; ++i) convert_row(row_at(i), width_, row(i));
+  }
+
+ protected:
+  // An odd number of cache lines, so that a tile's rows fall in different cache sets.
+  int64_t stride() const {
+    constexpr int64_t kLineValues = kCacheLine / sizeof(Input);
+    return (ceil_div(width_, kLineValues) | 1) * kLineValues;
+  }
+  Input* row(int64_t i) const { return inputs_ + i * stride(); }
+
+ private:
+  const int64_t width_;
+  Input* const inputs_;
+};
+
+template <class W>
+class DenseMultiplier : public FloatRows<W> {
   using Input = typename Product<W>::Input;
 
  public:
   using Layout = DenseLayout<W>;
   using Stored = W;
 
-  static int64_t row_bytes(const Layout& layout) { return stride_of(layout) * sizeof(Input); }
+  static int64_t chunk_bytes(int64_t) { return kChunkBytes; }
 
   DenseMultiplier(const Layout& layout, void* memory)
-      : layout_(layout), inputs_(static_cast<Input*>(memory)) {}
-
-  template <class RowAt>
-  void load_tile(const W*, int64_t first_row, int64_t rows, RowAt row_at) const {
-    for (int64_t row = first_row; row < first_row + rows; ++row)
-      convert_row(row_at(row), layout_.in_features, inputs_ + row * stride_of(layout_));
-  }
+      : FloatRows<W>(layout, memory), layout_(layout) {}
 
   template <int Rows>
   [[gnu::noinline]] void multiply(const W* packed, const Pass& pass) const {
     constexpr int kPanels = kTilePanels<Rows>;
     // A busy tile prefetches once a cache line. One that waits on memory does better with more.
     constexpr int kLineSteps = Rows > 2 ? ceil_div(kCacheLine, Layout::kStepSize * sizeof(W)) : 1;
-    const int64_t stride = stride_of(layout_), stream = layout_.stream_size();
+    const int64_t stride = this->stride(), stream = layout_.stream_size();
     const int64_t steps = pass.steps, pace = pass.pace;
-    const Input* inputs = inputs_ + pass.first_row * stride + pass.first_step * Layout::kDepth;
+    const Input* inputs = this->row(pass.first_row) + pass.first_step * Layout::kDepth;
     const W* chunk = packed + (pass.strip * layout_.steps() + pass.first_step) * Layout::kStepSize;
     for (int first = 0; first < kStripPanels; first += kPanels) {
       Tile<W, Rows, kPanels> tile;
@@ -152,14 +173,7 @@ class DenseMultiplier {
   }
 
  private:
-  // An odd number of cache lines, so that a tile's rows fall in different cache sets.
-  static int64_t stride_of(const Layout& layout) {
-    constexpr int64_t kLineValues = kCacheLine / sizeof(Input);
-    return (ceil_div(layout.in_features, kLineValues) | 1) * kLineValues;
-  }
-
   const Layout layout_;
-  Input* const inputs_;
 };
 
 }  // namespace polyrail

@@ -1,6 +1,6 @@
 // Linear layers, for one row or many, with the bias and the activation fused.
 //
-// A Multiplier knows one kind of weight: see dense.h and quantized_product.h.
+// A Multiplier knows one kind of weight: see dense.h, compact_product.h and quantized_product.h.
 #pragma once
 
 #include <utility>
@@ -24,16 +24,14 @@ class BlockProduct {
   using Layout = typename Multiplier::Layout;
   using Stored = typename Multiplier::Stored;
 
-  // A block of rows meets a chunk of a strip. The chunk, and the next one, stay in the L2 cache.
-  static constexpr int64_t kChunkBytes = 128 << 10;
   static constexpr int64_t kLoneTileLead = 1024;  // bytes: enough to cover the memory's latency
 
  public:
   BlockProduct(const Layout& layout, Activation activation, int64_t most_rows, Scratch& scratch)
       : layout_(layout),
         activation_(activation),
-        sums_(scratch.reserve<float>(most_rows *
-                                     (kStripColumns + Multiplier::row_bytes(layout) / 4))),
+        sums_(scratch.reserve<float>(most_rows * kStripColumns +
+                                     Multiplier::memory_bytes(layout, most_rows) / 4)),
         multiplier_(layout, sums_ + most_rows * kStripColumns) {}
 
   // Does nothing if the block of that number is the one already loaded.
@@ -48,19 +46,21 @@ class BlockProduct {
 
   // Fills one strip's columns of the block's outputs. `bias` may be null.
   template <class OutputAt>
-  void multiply(const Stored* packed, const float* bias, int64_t strip, OutputAt output_at) const {
+  void multiply(const Stored* packed, const float* bias, int64_t strip, OutputAt output_at) {
     int64_t all_steps = layout_.steps(), step_bytes = layout_.step_bytes();
-    int64_t chunks = ceil_div(all_steps * step_bytes * kStripPanels, kChunkBytes);
+    int64_t chunks =
+        ceil_div(all_steps * step_bytes * kStripPanels, Multiplier::chunk_bytes(tiles()));
     int64_t chunk_steps = ceil_div(all_steps, chunks);
     // Each tile fetches its share of the next chunk, so memory and arithmetic overlap.
     int64_t pace = ceil_div(step_bytes, tiles());
+    if (bias) fetch_bias(bias, strip);
     for (int64_t start = 0; start < all_steps; start += chunk_steps) {
       int64_t steps = std::min(chunk_steps, all_steps - start);
       for_each_tile([&](int64_t tile, int64_t row, int64_t tile_rows) {
         int64_t lead = tiles() == 1 ? kLoneTileLead : steps * (step_bytes + tile * pace);
         int64_t finished_end = start + steps < all_steps ? row : row + tile_rows;
         for (int64_t i = row; i < finished_end; ++i) claim(strip, output_at(i));
-        Pass pass{row, strip, start, steps, lead, pace, sums_ + row * kStripColumns};
+        Pass pass{row, strip, start, steps, lead, pace, sums_ + row * kStripColumns, tiles() == 1};
         with_constant<kTileRows>(
             tile_rows, [&](auto rows) { multiplier_.template multiply<rows>(packed, pass); });
         for (int64_t i = row; i < finished_end; ++i)
@@ -87,6 +87,12 @@ class BlockProduct {
       __builtin_prefetch(out_row + strip * outputs + column, 1);
   }
 
+  // The weights have pushed it out of the caches since it was last used.
+  [[gnu::always_inline]] void fetch_bias(const float* bias, int64_t strip) const {
+    for (int panel = 0; panel < kStripPanels; ++panel)
+      __builtin_prefetch(bias + layout_.features_of(strip, panel).first);
+  }
+
   void finish(const float* sums, const float* bias, int64_t strip, float* out_row) const {
     int64_t width = layout_.output_width(), outputs = layout_.strip_outputs();
     int64_t first = strip * outputs;
@@ -103,7 +109,7 @@ class BlockProduct {
   const Layout layout_;
   const Activation activation_;
   float* const sums_;
-  const Multiplier multiplier_;
+  Multiplier multiplier_;
   int64_t block_ = -1, rows_ = 0;
 };
 

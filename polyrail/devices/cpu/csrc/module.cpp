@@ -7,6 +7,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "attention.h"
+#include "bind_compact.h"
 #include "bind_products.h"
 #include "boundary.h"
 #include "builds.h"
@@ -211,6 +212,7 @@ void define(nb::module_& module) {
   module.def("embed", embed).def("norm", norm).def("activation", activation);
   module.def("add", add).def("scale", scale);
   define_products(module);
+  define_compact(module);
   define_collectives(module);
   module.def("rope_angles", rope_angles).def("rope", rope);
   module.def("block_values", block_values).def("write_kv", write_kv);

@@ -67,8 +67,9 @@ class QuantizedMultiplier {
   using Layout = QuantizedLayout;
   using Stored = uint8_t;
 
-  static int64_t row_bytes(const Layout& layout) {
-    return layout.input_terms * layout.steps() * sizeof(RoundedStep);
+  static int64_t chunk_bytes(int64_t) { return kChunkBytes; }
+  static int64_t memory_bytes(const Layout& layout, int64_t rows) {
+    return rows * layout.input_terms * layout.steps() * sizeof(RoundedStep);
   }
 
   QuantizedMultiplier(const Layout& layout, void* memory)

@@ -25,13 +25,29 @@ struct Strips {
     int64_t half = feature / output_width(), output = feature % output_width();
     return {output / strip_outputs(), half * strip_outputs() + output % strip_outputs()};
   }
+
+  struct Features {
+    int64_t first, count;
+  };
+
+  // The rows of the unpacked weight that go to a panel. The rest of it is padding.
+  Features features_of(int64_t strip, int64_t panel) const {
+    int64_t half = panel * kLanes / strip_outputs();
+    int64_t output = strip * strip_outputs() + panel * kLanes % strip_outputs();
+    return {half * output_width() + output,
+            std::clamp<int64_t>(output_width() - output, 0, kLanes)};
+  }
 };
+
+// A block of rows meets a chunk of a strip. The chunk, and the next one, stay in the L2 cache.
+constexpr int64_t kChunkBytes = 128 << 10;
 
 // One tile of rows meeting some steps of a strip.
 struct Pass {
   int64_t first_row, strip, first_step, steps;
   int64_t lead, pace;  // it prefetches from `lead` bytes on in each stream, `pace` bytes a step
   float* sums;         // [row][kStripColumns]: the pass of step 0 sets them, and others add
+  bool alone;          // it is its block's only tile
 };
 
 // A tile of one or two rows is its block's only one, so nothing will read these weights again.

@@ -1,0 +1,223 @@
+// bfloat16 weights in 12 bits each, with nothing lost: their layout.
+//
+// The weights of one output nearly all have one of the 16 exponents that end with their largest. So
+// a code is a sign, 4 bits that count up from the output's floor, and the 7 bits of the fraction.
+// About one weight in 10,000 lies under the floor. Those are strays, and are listed whole.
+#pragma once
+
+#include <numeric>
+#include <optional>
+
+#include "dense.h"
+
+namespace polyrail {
+
+static_assert(Product<BFloat16>::kDepth == 2, "a lane holds a pair of one output's weights");
+
+using Shorts = uint16_t __attribute__((vector_size(4 * kLanes)));
+
+// One panel's weights for kInputs inputs. Three vectors hold their own codes in place, and the
+// fourth one's codes in the 4 bits that each leaves free under its signs.
+struct CompactStep {
+  static constexpr int kInputs = 8;
+  static constexpr uint16_t kSign = 0x8000, kExponent = 0x7f80, kCode = 0x87ff, kFree = 0x7800;
+  using Expanded = Shorts[4];  // in the dense layout
+
+  Shorts a, b, c;
+
+  static CompactStep of(const Expanded& weights, Shorts floors) {
+    auto code = [&](int i) { return (weights[i] - floors) & kCode; };
+    CompactStep step{code(0), code(1), code(2)};
+    Shorts missing = code(3) ^ step.fourth();
+    step.a |= missing << 11 & kFree;
+    step.b |= missing << 7 & kFree;
+    step.c |= (missing & kSign) >> 1 | (missing & 0x0700) << 3;
+    return step;
+  }
+
+  // Lines up the free bits. It is quicker not to mask the others, so `of` makes up for them.
+  Shorts fourth() const {
+    using Signed = int16_t __attribute__((vector_size(4 * kLanes)));
+    return Shorts(Words(a >> 11) ^ Words(b >> 7) ^ Words(Signed(c + c) >> 4));
+  }
+
+  // It takes a copy, which the compiler need not read again after each store.
+  friend void expand(CompactStep step, Shorts floors, Expanded& weights) {
+    weights[0] = (step.a & kCode) + floors;
+    weights[1] = (step.b & kCode) + floors;
+    weights[2] = (step.c & kCode) + floors;
+    weights[3] = (step.fourth() & kCode) + floors;
+  }
+
+  // The floor, as the bits of a weight, for outputs whose highest exponent has those bits.
+  static auto floor_under(auto highest) {
+    constexpr uint16_t kReach = 15 << 7;
+    return highest > kReach ? highest - kReach : highest - highest;
+  }
+};
+
+// One step of all of a strip's panels.
+using ExpandedStep = CompactStep::Expanded[kStripPanels];
+
+struct Stray {
+  int32_t step;    // they are listed by step, and the list ends with one of kNever
+  uint16_t place;  // among the values of an ExpandedStep
+  uint16_t bits;
+
+  static constexpr int32_t kNever = std::numeric_limits<int32_t>::max();
+};
+
+// A packed weight is bytes, in two parts:
+//   steps  [panel][strip][step] of CompactStep
+//   notes  [strip]: a vector of floors for each panel, and then the strays
+// Every strip has the same room for its notes, which follows from the size of the whole.
+struct CompactLayout : Strips {
+  static constexpr int64_t kFloorsBytes = kStripPanels * sizeof(Shorts);
+
+  int64_t notes_bytes;
+
+  static CompactLayout with_room(Strips strips, int64_t strays) {
+    return {strips, kFloorsBytes + round_up((strays + 1) * sizeof(Stray), kCacheLine)};
+  }
+  static CompactLayout of_size(Strips strips, int64_t size) {
+    return {strips, (size - CompactLayout{strips, 0}.size()) / strips.strips()};
+  }
+
+  int64_t steps() const { return in_features / CompactStep::kInputs; }
+  int64_t step_bytes() const { return sizeof(CompactStep); }
+  int64_t stream_size() const { return strips() * steps() * step_bytes(); }
+  int64_t step_offset(int64_t strip, int64_t step) const {
+    return (strip * steps() + step) * step_bytes();
+  }
+  int64_t notes_offset(int64_t strip) const {
+    return kStripPanels * stream_size() + strip * notes_bytes;
+  }
+  int64_t stray_room() const { return (notes_bytes - kFloorsBytes) / int64_t(sizeof(Stray)) - 1; }
+  int64_t size() const { return notes_offset(strips()); }
+};
+
+// Expands a strip's steps, in order.
+class StripReader {
+ public:
+  StripReader() = default;
+  StripReader(const CompactLayout& layout, const uint8_t* packed, int64_t strip)
+      : steps_(packed + layout.step_offset(strip, 0)),
+        stream_(layout.stream_size()),
+        floors_(reinterpret_cast<const Shorts*>(packed + layout.notes_offset(strip))),
+        stray_(reinterpret_cast<const Stray*>(floors_ + kStripPanels)) {}
+
+  // Only the panels that are asked for come out whole.
+  [[gnu::always_inline]] void read(ExpandedStep& weights, int first_panel = 0,
+                                   int panels = kStripPanels) {
+#pragma GCC unroll 4
+    for (int panel = first_panel; panel < first_panel + panels; ++panel)
+      expand(*reinterpret_cast<const CompactStep*>(steps_ + panel * stream_), floors_[panel],
+             weights[panel]);
+    for (; stray_->step == step_; ++stray_) [[unlikely]]
+      std::memcpy(reinterpret_cast<BFloat16*>(weights) + stray_->place, &stray_->bits, 2);
+    steps_ += sizeof(CompactStep), ++step_;
+  }
+
+ private:
+  const uint8_t* steps_;
+  int64_t stream_;
+  const Shorts* floors_;
+  const Stray* stray_;
+  int32_t step_ = 0;
+};
+
+// The layout for a weight, unless it would be slower or hardly smaller than the dense one.
+inline std::optional<CompactLayout> compact_layout(Strips strips, Matrix<BFloat16> weight) {
+  constexpr int64_t kWeightsPerStray = 1024;  // at least: each one is a mispredicted branch
+  if (weight.rows == 0 || weight.columns % CompactStep::kInputs != 0) return {};
+  std::vector<int64_t> strays(strips.strips());
+  for (int64_t feature = 0; feature < weight.rows; ++feature) {
+    auto exponent = [&](int64_t k) -> uint16_t {
+      return uint16_t(weight[feature][k]) & CompactStep::kExponent;
+    };
+    uint16_t highest = 0;
+    for (int64_t k = 0; k < weight.columns; ++k) highest = std::max(highest, exponent(k));
+    uint16_t floor = CompactStep::floor_under(highest);
+    int32_t count = 0;
+    for (int64_t k = 0; k < weight.columns; ++k) count += exponent(k) < floor;
+    strays[strips.place_of(feature).strip] += count;
+  }
+  auto layout = CompactLayout::with_room(strips, std::ranges::max(strays));
+  int64_t dense_bytes = DenseLayout<BFloat16>{strips}.size() * sizeof(BFloat16);
+  if (std::reduce(strays.begin(), strays.end()) * kWeightsPerStray > weight.rows * weight.columns ||
+      layout.size() > dense_bytes * 7 / 8)
+    return {};
+  return layout;
+}
+
+struct PackCompact {
+  CompactLayout layout;
+  Matrix<BFloat16> weight;
+  uint8_t* packed;
+
+  void operator()(Worker& worker) const {
+    auto* dense = worker.scratch.reserve<CompactStep::Expanded>(kStripPanels * layout.steps());
+    worker.for_each(layout.strips(), [&](int64_t strip) {
+      auto* floors = reinterpret_cast<Shorts*>(packed + layout.notes_offset(strip));
+      for (int panel = 0; panel < kStripPanels; ++panel)
+        floors[panel] = pack_panel(strip, panel, dense + panel * layout.steps());
+      list_strays(worker, dense, floors, reinterpret_cast<Stray*>(floors + kStripPanels));
+    });
+  }
+
+ private:
+  // Returns the floors, and leaves the panel in `dense`.
+  Shorts pack_panel(int64_t strip, int panel, CompactStep::Expanded* dense) const {
+    lay_out_panel(weight, layout.features_of(strip, panel), reinterpret_cast<BFloat16*>(dense));
+    Shorts highest = {};
+    auto raise = [&](Shorts to) { highest = to > highest ? to : highest; };
+    for (int64_t step = 0; step < layout.steps(); ++step)
+      for (Shorts weights : dense[step]) raise(weights & CompactStep::kExponent);
+    raise(Shorts(Words(highest) << 16 | Words(highest) >> 16));  // a lane is one output's
+    Shorts floors = CompactStep::floor_under(highest);
+    auto* steps = reinterpret_cast<CompactStep*>(packed + panel * layout.stream_size() +
+                                                 layout.step_offset(strip, 0));
+    for (int64_t step = 0; step < layout.steps(); ++step)
+      steps[step] = CompactStep::of(dense[step], floors);
+    return floors;
+  }
+
+  void list_strays(Worker& worker, const CompactStep::Expanded* dense, const Shorts* floors,
+                   Stray* strays) const {
+    int64_t count = 0;
+    for (int32_t step = 0; step < layout.steps(); ++step)
+      for (int vector = 0; vector < 4 * kStripPanels; ++vector) {
+        Shorts weights = dense[vector / 4 * layout.steps() + step][vector % 4];
+        auto under = (weights & CompactStep::kExponent) < floors[vector / 4];
+        if (lanes_above(Vec(under), 0) == 0) continue;  // a set half makes a lane NaN or positive
+        for (int i = 0; i < 2 * kLanes; ++i)
+          if (under[i] && worker.in_range(count, layout.stray_room(), "packed is too small"))
+            strays[count++] = {step, uint16_t(vector * 2 * kLanes + i), weights[i]};
+      }
+    strays[count].step = Stray::kNever;
+  }
+};
+
+struct LookupCompact {
+  CompactLayout layout;
+  const uint8_t* packed;
+  const int32_t* ids;
+  Matrix<float> out;
+
+  void operator()(Worker& worker) const {
+    worker.for_each_row(out.rows, [&](int64_t row) {
+      if (!worker.in_range(ids[row], layout.out_features, "an id is outside the table")) return;
+      auto [strip, column] = layout.place_of(ids[row]);
+      const int panel = column / kLanes, lane = column % kLanes;
+      StripReader reader(layout, packed, strip);
+      ExpandedStep weights;
+      for (int64_t k = 0; k < out.columns; k += CompactStep::kInputs) {
+        reader.read(weights, panel, 1);
+        for (int i = 0; i < CompactStep::kInputs; ++i)
+          out[row][k + i] = std::bit_cast<float>(weights[panel][i / 2][2 * lane + i % 2] << 16);
+      }
+    });
+  }
+};
+
+}  // namespace polyrail

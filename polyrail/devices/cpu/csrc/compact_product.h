@@ -1,0 +1,83 @@
+// How a tile multiplies by compact weights.
+//
+// A block's first tile expands a chunk as it goes, and the others read what it left. The products
+// and their order are those of dense weights, so the results are too.
+#pragma once
+
+#include "compact.h"
+
+namespace polyrail {
+
+class CompactMultiplier : public FloatRows<BFloat16> {
+ public:
+  using Layout = CompactLayout;
+  using Stored = uint8_t;
+
+  // A few tiles must find the expanded chunk in the L1 cache. Many gain more from long passes.
+  static int64_t chunk_bytes(int64_t tiles) {
+    return tiles > 1 && tiles <= 8 ? 12 << 10 : kLongChunkBytes;
+  }
+  static int64_t memory_bytes(const Layout& layout, int64_t rows) {
+    return kExpandedBytes + FloatRows::memory_bytes(layout, rows);
+  }
+
+  CompactMultiplier(const Layout& layout, void* memory)
+      : FloatRows(layout, static_cast<uint8_t*>(memory) + kExpandedBytes),
+        layout_(layout),
+        expanded_(static_cast<ExpandedStep*>(memory)) {}
+
+  template <int Rows>
+  void multiply(const uint8_t* packed, const Pass& pass) {
+    if (pass.first_row > 0) return add_steps<Rows, Role::kLater>(packed, pass);
+    if (pass.first_step == 0) {
+      reader_ = {layout_, packed, pass.strip};
+      for (int64_t line = 0; line <= Layout::kFloorsBytes; line += kCacheLine)
+        __builtin_prefetch(packed + layout_.notes_offset(pass.strip + 1) + line);
+    }
+    pass.alone ? add_steps<Rows, Role::kOnly>(packed, pass)
+               : add_steps<Rows, Role::kFirst>(packed, pass);
+  }
+
+ private:
+  static constexpr int64_t kLongChunkBytes = 96 << 10, kExpandedBytes = kLongChunkBytes / 3 * 4;
+
+  enum class Role { kOnly, kFirst, kLater };  // among the block's tiles
+
+  template <int Rows, Role As>
+  [[gnu::noinline]] void add_steps(const uint8_t* packed, const Pass& pass) {
+    const int64_t stream = stream_, stride = this->stride();
+    const int64_t pace = As == Role::kOnly ? sizeof(CompactStep) : pass.pace;
+    const uint8_t* ahead = packed + layout_.step_offset(pass.strip, pass.first_step) + pass.lead;
+    const Input* input = row(pass.first_row) + pass.first_step * CompactStep::kInputs;
+    StripReader reader = reader_;  // a copy can stay in registers
+    ExpandedStep* weights = expanded_;
+    Tile<BFloat16, Rows, kStripPanels> tile;
+    pass.first_step > 0 ? tile.read(pass.sums, kStripColumns) : tile.clear();
+    for (int64_t left = pass.steps; left > 0; --left, ahead += pace) {
+      auto fetch = [&](int line) {
+        for (int panel = 0; panel < kStripPanels; ++panel)
+          __builtin_prefetch(ahead + panel * stream + line * kCacheLine, 0,
+                             2 * Rows < kTileRows ? 0 : 3);
+      };
+      fetch(0);  // a step is three lines, which the block's tiles share out
+      if (pace > kCacheLine) fetch(1);
+      if (As == Role::kOnly) fetch(2);
+      if constexpr (As != Role::kLater) reader.read(*weights);
+#pragma GCC unroll 4
+      for (int pair = 0; pair < CompactStep::kInputs / 2; ++pair, input += 2)
+        tile.step(input, stride, [&](int panel) {
+          return reinterpret_cast<const BFloat16*>(&(*weights)[panel][pair]);
+        });
+      if constexpr (As != Role::kOnly) ++weights;
+    }
+    tile.write(pass.sums, kStripColumns);
+    if constexpr (As != Role::kLater) reader_ = reader;
+  }
+
+  const Layout layout_;
+  const int64_t stream_ = layout_.stream_size();
+  ExpandedStep* const expanded_;
+  StripReader reader_;
+};
+
+}  // namespace polyrail
