@@ -6,10 +6,11 @@ from importlib import import_module
 import pytest
 import torch
 
-from polyrail import ops
+from polyrail import Engine, SamplingParams, ops
 from polyrail.devices.cpu.kernels import Linear
-from polyrail.devices.cpu.native import runnable_builds
+from polyrail.devices.cpu.native import BUILD_VARIABLE, runnable_builds
 from tests.devices.cpu_support import assert_rows_are_independent, bind, ints, same_bits
+from tests.tiny import write_tiny
 
 GATED = ops.Activation(kind="silu", gated=True)
 COMPACTING = [
@@ -101,6 +102,33 @@ def test_a_weight_that_would_not_gain_stays_dense(linear, weight):
     packed = op.pack("weight", weight)
     assert packed.dtype == torch.bfloat16
     assert same_bits(op.lookup(ints(range(128)), packed), weight[:128].float())
+
+
+def test_strays_are_kept_where_subnormals_are_flushed(linear):
+    weight = with_strays(130, 1032)
+    op = linear(weight)[1]  # it runs on this thread alone
+    torch.set_flush_denormal(True)
+    try:
+        packed = compacted(op, weight)
+    finally:
+        torch.set_flush_denormal(False)
+    assert same_bits(op.lookup(ints(range(130)), packed), weight.float())
+
+
+def test_a_model_reads_less_and_scores_the_same(devices, tmp_path, monkeypatch):
+    def run():
+        with Engine(tmp_path, dtype="bfloat16") as engine:
+            params = SamplingParams(max_tokens=8, min_tokens=8, num_beams=3, logprobs=4)
+            results = engine.generate([list(range(5, 60)), [7, 8, 9]], params)
+            return [one.outputs for one in results], engine._loop.runner.weight_bytes
+
+    write_tiny(tmp_path, hidden_size=128, intermediate_size=256)
+    monkeypatch.setenv(BUILD_VARIABLE, devices[0].native.build)
+    outputs, compact_bytes = run()
+    monkeypatch.setattr(Linear, "_compacted", lambda *_: None)
+    dense_outputs, dense_bytes = run()
+    assert outputs == dense_outputs
+    assert 0.75 < compact_bytes / dense_bytes < 0.85
 
 
 def test_bad_ids_and_sizes_are_refused(linear):

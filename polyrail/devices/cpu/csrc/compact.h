@@ -52,7 +52,7 @@ struct CompactStep {
   // The floor, as the bits of a weight, for outputs whose highest exponent has those bits.
   static auto floor_under(auto highest) {
     constexpr uint16_t kReach = 15 << 7;
-    return highest > kReach ? highest - kReach : highest - highest;
+    return highest > kReach ? highest - kReach : 0;
   }
 };
 
@@ -189,7 +189,7 @@ struct PackCompact {
       for (int vector = 0; vector < 4 * kStripPanels; ++vector) {
         Shorts weights = dense[vector / 4 * layout.steps() + step][vector % 4];
         auto under = (weights & CompactStep::kExponent) < floors[vector / 4];
-        if (lanes_above(Vec(under), 0) == 0) continue;  // a set half makes a lane NaN or positive
+        if (lanes_above(Vec(Ints(under) != 0), 0) == 0) continue;  // a true lane is a NaN
         for (int i = 0; i < 2 * kLanes; ++i)
           if (under[i] && worker.in_range(count, layout.stray_room(), "packed is too small"))
             strays[count++] = {step, uint16_t(vector * 2 * kLanes + i), weights[i]};

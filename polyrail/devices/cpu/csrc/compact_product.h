@@ -1,7 +1,8 @@
 // How a tile multiplies by compact weights.
 //
-// A block's first tile expands a chunk as it goes, and the others read what it left. The products
-// and their order are those of dense weights, so the results are too.
+// A block's first tile expands a chunk as it goes, and the others read what it left. A tile that is
+// alone keeps only one step. The products and their order are those of dense weights, so the
+// results are too.
 #pragma once
 
 #include "compact.h"
@@ -15,7 +16,7 @@ class CompactMultiplier : public FloatRows<BFloat16> {
 
   // A few tiles must find the expanded chunk in the L1 cache. Many gain more from long passes.
   static int64_t chunk_bytes(int64_t tiles) {
-    return tiles > 1 && tiles <= 8 ? 12 << 10 : kLongChunkBytes;
+    return tiles > 1 && tiles <= kFewTiles ? kShortChunkBytes : kLongChunkBytes;
   }
   static int64_t memory_bytes(const Layout& layout, int64_t rows) {
     return kExpandedBytes + FloatRows::memory_bytes(layout, rows);
@@ -39,7 +40,8 @@ class CompactMultiplier : public FloatRows<BFloat16> {
   }
 
  private:
-  static constexpr int64_t kLongChunkBytes = 96 << 10, kExpandedBytes = kLongChunkBytes / 3 * 4;
+  static constexpr int64_t kFewTiles = 8, kShortChunkBytes = 12 << 10, kLongChunkBytes = 96 << 10;
+  static constexpr int64_t kExpandedBytes = kLongChunkBytes / 3 * 4;
 
   enum class Role { kOnly, kFirst, kLater };  // among the block's tiles
 
@@ -54,10 +56,9 @@ class CompactMultiplier : public FloatRows<BFloat16> {
     Tile<BFloat16, Rows, kStripPanels> tile;
     pass.first_step > 0 ? tile.read(pass.sums, kStripColumns) : tile.clear();
     for (int64_t left = pass.steps; left > 0; --left, ahead += pace) {
-      auto fetch = [&](int line) {
+      auto fetch = [&](int line) __attribute__((always_inline)) {
         for (int panel = 0; panel < kStripPanels; ++panel)
-          __builtin_prefetch(ahead + panel * stream + line * kCacheLine, 0,
-                             2 * Rows < kTileRows ? 0 : 3);
+          prefetch_weights<Rows, kIntoL1>(ahead + panel * stream + line * kCacheLine);
       };
       fetch(0);  // a step is three lines, which the block's tiles share out
       if (pace > kCacheLine) fetch(1);

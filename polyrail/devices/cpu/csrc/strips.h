@@ -50,11 +50,13 @@ struct Pass {
   bool alone;          // it is its block's only tile
 };
 
+constexpr int kIntoL1 = 3, kIntoL2 = 2, kReadOnce = 0;  // localities, for a prefetch
+
 // A tile of one or two rows is its block's only one, so nothing will read these weights again.
 // Saying so keeps them from pushing the KV cache and the interpreter out of the CPU's caches.
-template <int Rows>
+template <int Rows, int Locality = kIntoL2>
 [[gnu::always_inline]] inline void prefetch_weights(const void* address) {
-  __builtin_prefetch(address, 0, 2 * Rows < kTileRows ? 0 : 2);
+  __builtin_prefetch(address, 0, 2 * Rows < kTileRows ? kReadOnce : Locality);
 }
 
 }  // namespace polyrail

@@ -23,7 +23,7 @@ constexpr int kTilePanels = (Rows + 1) * kStripPanels < kRegisters ? kStripPanel
 
 // Calls `run` with `count`, which is between 1 and Most, as a compile-time constant.
 template <int Most, class Run>
-void with_constant(int64_t count, Run run) {
+[[gnu::always_inline]] inline void with_constant(int64_t count, const Run& run) {
   if constexpr (Most > 1)
     if (count < Most) return with_constant<Most - 1>(count, run);
   run(std::integral_constant<int, Most>{});
