@@ -1,6 +1,3 @@
-emulated_avx512="-std=c++20 -mavx2 -mfma -mf16c -Wno-psabi"
-emulated_avx512+=" -I$PWD/tests/devices/emulated_avx512 -include immintrin.h"
-
 # Compiles the kernels with extra flags ($2) into build/$1, for `test_special_build` to use.
 special_build() {
   export SPECIAL_BUILD=build/$1

@@ -11,6 +11,10 @@ special_build sanitizers "$sanitized"
 test_sanitized tests/ops tests/devices/test_cpu_kernels.py tests/devices/test_cpu_quantized.py \
   tests/core/test_same_answer.py tests/core/test_capture.py -k "not identical_rows"
 
-# Only this build has compact weights.
-special_build sanitizers-bf16 "$sanitized $emulated_avx512 -D__AVX512BF16__"
-test_sanitized tests/devices/test_cpu_compact.py
+# Only this build has compact weights. Emulated and sanitized at once, it takes too long to compile.
+if grep -qw avx512_bf16 /proc/cpuinfo; then
+  special_build sanitizers-bf16 "$sanitized -march=cooperlake"
+  test_sanitized tests/devices/test_cpu_compact.py
+else
+  echo "Compact weights were not sanitized: this CPU lacks avx512_bf16."
+fi
