@@ -22,17 +22,20 @@ with Engine(sys.argv[1], tp=2) as engine:
     (result,) = engine.generate("The capital of France is", SamplingParams(max_tokens=3))
     cache = engine._loop.runner.cache
     peaks = [status(one, "VmHWM") for one in (psutil.Process(), *psutil.Process().children())]
-    print(json.dumps([bare, peaks, cache.block_bytes // cache.block_size, result.outputs[0].text]))
+    compact = hasattr(engine._loop.runner.device.native.calls, "compact_size")
+    kv_bytes = cache.block_bytes // cache.block_size
+    print(json.dumps([bare, peaks, compact, kv_bytes, result.outputs[0].text]))
 """
 
 
 def test_each_of_two_ranks_peaks_under_60_percent_of_the_weights():
     folder = fetch(LARGE, "huggingface", weights=True)
     weights = (folder / "model.safetensors").stat().st_size
-    bare, peaks, kv_bytes, text = json.loads(run_python(PEAKS, folder))
+    bare, peaks, compact, kv_bytes, text = json.loads(run_python(PEAKS, folder))
     print(f"weights {weights}, Python and torch alone {bare}, peaks {peaks}")
     assert "Paris" in text
     assert len(peaks) == 2
+    held = weights * (12 if compact else 16) / 16
     for peak in peaks:
-        assert weights / 2 < peak - bare < 0.6 * weights
+        assert held / 2 < peak - bare < 0.6 * held
     assert kv_bytes == 2 * BLOCKS * (KV_HEADS // 2) * HEAD_SIZE * 2
