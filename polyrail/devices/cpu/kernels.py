@@ -85,8 +85,9 @@ class Linear(Kernel, ops.Linear):
     def pack(self, name: str, parameter: Tensor) -> Tensor:
         if name == "bias":
             return parameter.float()
-        compact = self._compacted(parameter.contiguous())
-        return _packed(self, [parameter], self.gated)[0] if compact is None else compact
+        weight = parameter.contiguous()
+        compact = self._compacted(weight)
+        return _packed(self, [weight], self.gated)[0] if compact is None else compact
 
     def __call__(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         out = self.native.output(x.shape[0], self.output_width)

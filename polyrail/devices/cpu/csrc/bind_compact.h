@@ -31,10 +31,8 @@ inline Call pack_compact(Tensor weight, bool gated, Tensor packed) {
 
 inline Call lookup_compact(Tensor ids, Tensor packed, int64_t out_features, bool gated,
                            Tensor out) {
-  auto y = matrix("out", out);
-  CompactLayout layout = layout_of(packed, {y.columns, out_features, gated});
-  return LookupCompact{layout, array<uint8_t>("packed", packed, layout.size()),
-                       array<int32_t>("ids", ids, y.rows), y};
+  Strips strips{matrix("out", out).columns, out_features, gated};
+  return lookup_by<CompactMultiplier>(layout_of(packed, strips), ids, packed, out);
 }
 
 inline Call compact_linear(Tensor x, Tensor packed, MaybeTensor bias,

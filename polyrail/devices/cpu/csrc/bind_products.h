@@ -7,6 +7,7 @@
 #include "boundary.h"
 #include "dense.h"
 #include "experts.h"
+#include "lookup.h"
 #include "quantized_product.h"
 
 namespace polyrail {
@@ -33,6 +34,14 @@ Call linear_by(const typename Multiplier::Layout& layout, Tensor x, Tensor packe
                             .bias = bias ? array("bias", *bias, layout.out_features) : nullptr,
                             .activation = activation_named(activation),
                             .out = matrix("out", out, input.rows, layout.output_width())};
+}
+
+template <class Multiplier, class Stored = typename Multiplier::Stored>
+Call lookup_by(const typename Multiplier::Layout& layout, Tensor ids, Tensor packed, Tensor out) {
+  auto y = matrix("out", out, kAny, layout.in_features);
+  return Lookup<typename Multiplier::Layout, Stored>{layout,
+                                                     array<Stored>("packed", packed, layout.size()),
+                                                     array<int32_t>("ids", ids, y.rows), y};
 }
 
 template <class Multiplier, class Layout, class Stored = typename Multiplier::Stored>
@@ -76,11 +85,9 @@ inline Call pack_linear(Tensor weight, bool gated, Tensor packed) {
 }
 
 inline Call lookup_linear(Tensor ids, Tensor packed, int64_t out_features, bool gated, Tensor out) {
-  return with_type_of(packed, [&]<class W>(W) -> Call {
-    auto y = matrix("out", out);
-    DenseLayout<W> layout{{y.columns, out_features, gated}};
-    return LookupDense<W>{layout, array<W>("packed", packed, layout.size()),
-                          array<int32_t>("ids", ids, y.rows), y};
+  Strips strips{matrix("out", out).columns, out_features, gated};
+  return with_type_of(packed, [&]<class W>(W) {
+    return lookup_by<DenseMultiplier<W>>({strips}, ids, packed, out);
   });
 }
 
@@ -136,19 +143,13 @@ inline Call pack_quantized(const QuantizedLayout& layout, Tensor codes, Tensor s
       .packed = array<uint8_t>("packed", packed, layout.size())};
 }
 
-inline Call lookup_quantized(const QuantizedLayout& layout, Tensor ids, Tensor packed, Tensor out) {
-  auto y = matrix("out", out, kAny, layout.in_features);
-  return LookupQuantized{layout, array<uint8_t>("packed", packed, layout.size()),
-                         array<int32_t>("ids", ids, y.rows), y};
-}
-
 inline void define_products(nb::module_& module) {
   module.def("packed_size", packed_size).def("pack_linear", pack_linear);
   module.def("lookup_linear", lookup_linear).def("linear", linear).def("experts", experts);
 
   nb::class_<QuantizedLayout>(module, "QuantizedLayout").def("size", &QuantizedLayout::size);
   module.def("quantized_layout", quantized_layout).def("pack_quantized", pack_quantized);
-  module.def("lookup_quantized", lookup_quantized);
+  module.def("lookup_quantized", lookup_by<QuantizedMultiplier>);
   module.def("quantized_linear", linear_by<QuantizedMultiplier>);
   module.def("quantized_experts", experts_by<QuantizedMultiplier, QuantizedLayout>);
 }

@@ -198,26 +198,17 @@ struct PackCompact {
   }
 };
 
-struct LookupCompact {
-  CompactLayout layout;
-  const uint8_t* packed;
-  const int32_t* ids;
-  Matrix<float> out;
-
-  void operator()(Worker& worker) const {
-    worker.for_each_row(out.rows, [&](int64_t row) {
-      if (!worker.in_range(ids[row], layout.out_features, "an id is outside the table")) return;
-      auto [strip, column] = layout.place_of(ids[row]);
-      const int panel = column / kLanes, lane = column % kLanes;
-      StripReader reader(layout, packed, strip);
-      ExpandedStep weights;
-      for (int64_t k = 0; k < out.columns; k += CompactStep::kInputs) {
-        reader.read(weights, panel, 1);
-        for (int i = 0; i < CompactStep::kInputs; ++i)
-          out[row][k + i] = std::bit_cast<float>(weights[panel][i / 2][2 * lane + i % 2] << 16);
-      }
-    });
+inline void unpack_row(const CompactLayout& layout, const uint8_t* packed, int64_t feature,
+                       float* target) {
+  auto [strip, column] = layout.place_of(feature);
+  const int panel = column / kLanes, lane = column % kLanes;
+  StripReader reader(layout, packed, strip);
+  ExpandedStep weights;
+  for (int64_t k = 0; k < layout.in_features; k += CompactStep::kInputs) {
+    reader.read(weights, panel, 1);
+    for (int i = 0; i < CompactStep::kInputs; ++i)
+      target[k + i] = std::bit_cast<float>(weights[panel][i / 2][2 * lane + i % 2] << 16);
   }
-};
+}
 
 }  // namespace polyrail

@@ -80,23 +80,15 @@ struct PackDense {
 };
 
 template <class W>
-struct LookupDense {
-  DenseLayout<W> layout;
-  const W* packed;
-  const int32_t* ids;
-  Matrix<float> out;
-
-  void operator()(Worker& worker) const {
-    W* values = worker.scratch.reserve<W>(out.columns);
-    worker.for_each_row(out.rows, [&](int64_t row) {
-      if (!worker.in_range(ids[row], layout.out_features, "an id is outside the table")) return;
-      const W* source = packed + layout.feature_offset(ids[row]);
-      for (int64_t k = 0; k < out.columns; ++k) values[k] = source[layout.depth_offset(k)];
-      for (int64_t k = 0; k < out.columns; k += kLanes)
-        store(out[row] + k, load(values + k, out.columns - k), out.columns - k);
-    });
+void unpack_row(const DenseLayout<W>& layout, const W* packed, int64_t feature, float* target) {
+  const W* source = packed + layout.feature_offset(feature);
+  for (int64_t k = 0; k < layout.in_features; k += kLanes) {
+    int64_t count = std::min<int64_t>(kLanes, layout.in_features - k);
+    W values[kLanes] = {};
+    for (int64_t i = 0; i < count; ++i) values[i] = source[layout.depth_offset(k + i)];
+    store(target + k, load(values), count);
   }
-};
+}
 
 // Holds a block of rows, in the form that a product with weights of type W takes them.
 template <class W>

@@ -115,38 +115,24 @@ struct PackQuantized {
   }
 };
 
-struct LookupQuantized {
-  QuantizedLayout layout;
-  const uint8_t* packed;
-  const int32_t* ids;
-  Matrix<float> out;
-
-  void operator()(Worker& worker) const {
-    worker.for_each_row(out.rows, [&](int64_t row) {
-      if (worker.in_range(ids[row], layout.out_features, "an id is outside the table"))
-        expand(layout.place_of(ids[row]), out[row]);
-    });
-  }
-
- private:
-  void expand(Strips::Place place, float* target) const {
-    const uint8_t* codes = packed + layout.codes_offset(place);
-    const int64_t group_size = layout.group_steps * kStepInputs, lane = place.column % kLanes;
-    for (int64_t group = 0, k = 0; group < layout.groups(); ++group) {
-      int64_t index = layout.scale_index(place, group);
-      int64_t panel_scales = layout.scales_offset() + (index - lane) * layout.scale_bytes();
-      Vec scales[1];
-      layout.load_scales(packed + panel_scales, scales);
-      int zero = layout.symmetric ? 1 << (layout.bits - 1) : packed[layout.zeros_offset() + index];
-      for (; k < std::min(out.columns, (group + 1) * group_size); ++k)
-        target[layout.input_of(packed, k)] = (code_at(codes, k) - zero) * scales[0][lane];
-    }
-  }
-
-  int code_at(const uint8_t* codes, int64_t k) const {
+inline void unpack_row(const QuantizedLayout& layout, const uint8_t* packed, int64_t feature,
+                       float* target) {
+  const Strips::Place place = layout.place_of(feature);
+  const uint8_t* codes = packed + layout.codes_offset(place);
+  auto code_at = [&](int64_t k) -> int {
     if (layout.bits == 8) return codes[k / 4 * sizeof(Words) + k % 4];
     return codes[k / 8 * sizeof(Words) + k % 4] >> (k & 4) & 15;
+  };
+  const int64_t group_size = layout.group_steps * kStepInputs, lane = place.column % kLanes;
+  for (int64_t group = 0, k = 0; group < layout.groups(); ++group) {
+    int64_t index = layout.scale_index(place, group);
+    int64_t panel_scales = layout.scales_offset() + (index - lane) * layout.scale_bytes();
+    Vec scales[1];
+    layout.load_scales(packed + panel_scales, scales);
+    int zero = layout.symmetric ? 1 << (layout.bits - 1) : packed[layout.zeros_offset() + index];
+    for (; k < std::min(layout.in_features, (group + 1) * group_size); ++k)
+      target[layout.input_of(packed, k)] = (code_at(k) - zero) * scales[0][lane];
   }
-};
+}
 
 }  // namespace polyrail
