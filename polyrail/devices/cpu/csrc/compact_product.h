@@ -16,7 +16,7 @@ class CompactMultiplier : public FloatRows<BFloat16> {
 
   // A few tiles must find the expanded chunk in the L1 cache. Many gain more from long passes.
   static int64_t chunk_bytes(int64_t tiles) {
-    return tiles > 1 && tiles <= kFewTiles ? kShortChunkBytes : kLongChunkBytes;
+    return tiles > 1 && tiles <= kFewTiles && !kPrefersL2 ? kShortChunkBytes : kLongChunkBytes;
   }
   static int64_t memory_bytes(const Layout& layout, int64_t rows) {
     return kExpandedBytes + FloatRows::memory_bytes(layout, rows);
@@ -57,8 +57,11 @@ class CompactMultiplier : public FloatRows<BFloat16> {
     pass.first_step > 0 ? tile.read(pass.sums, kStripColumns) : tile.clear();
     for (int64_t left = pass.steps; left > 0; --left, ahead += pace) {
       auto fetch = [&](int line) __attribute__((always_inline)) {
-        for (int panel = 0; panel < kStripPanels; ++panel)
-          prefetch_weights<Rows, kIntoL1>(ahead + panel * stream + line * kCacheLine);
+        for (int panel = 0; panel < kStripPanels; ++panel) {
+          const uint8_t* address = ahead + panel * stream + line * kCacheLine;
+          As == Role::kOnly ? prefetch_weights<Rows, kIntoL1>(address)
+                            : __builtin_prefetch(address, 0, kIntoL1);
+        }
       };
       fetch(0);  // a step is three lines, which the block's tiles share out
       if (pace > kCacheLine) fetch(1);

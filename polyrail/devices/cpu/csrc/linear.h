@@ -24,8 +24,6 @@ class BlockProduct {
   using Layout = typename Multiplier::Layout;
   using Stored = typename Multiplier::Stored;
 
-  static constexpr int64_t kLoneTileLead = 1024;  // bytes: enough to cover the memory's latency
-
  public:
   BlockProduct(const Layout& layout, Activation activation, int64_t most_rows, Scratch& scratch)
       : layout_(layout),
@@ -57,7 +55,7 @@ class BlockProduct {
     for (int64_t start = 0; start < all_steps; start += chunk_steps) {
       int64_t steps = std::min(chunk_steps, all_steps - start);
       for_each_tile([&](int64_t tile, int64_t row, int64_t tile_rows) {
-        int64_t lead = tiles() == 1 ? kLoneTileLead : steps * (step_bytes + tile * pace);
+        int64_t lead = tiles() == 1 ? lone_tile_lead() : steps * (step_bytes + tile * pace);
         int64_t finished_end = start + steps < all_steps ? row : row + tile_rows;
         for (int64_t i = row; i < finished_end; ++i) claim(strip, output_at(i));
         Pass pass{row, strip, start, steps, lead, pace, sums_ + row * kStripColumns, tiles() == 1};

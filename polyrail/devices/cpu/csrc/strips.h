@@ -52,11 +52,24 @@ struct Pass {
 
 constexpr int kIntoL1 = 3, kIntoL2 = 2, kReadOnce = 0;  // localities, for a prefetch
 
+// Zen 4 shares a build with Zen 5, but it streams weights a quarter faster through its L2 cache
+// than straight into L1, which is also smaller.
+#if defined(__AVX512BF16__)
+inline const bool kPrefersL2 = __builtin_cpu_is("amdfam19h");
+#else
+constexpr bool kPrefersL2 = false;
+#endif
+
+// In bytes: enough to cover the memory's latency.
+inline int64_t lone_tile_lead() { return kPrefersL2 ? 2048 : 1024; }
+
 // A tile of one or two rows is its block's only one, so nothing will read these weights again.
 // Saying so keeps them from pushing the KV cache and the interpreter out of the CPU's caches.
 template <int Rows, int Locality = kIntoL2>
 [[gnu::always_inline]] inline void prefetch_weights(const void* address) {
-  __builtin_prefetch(address, 0, 2 * Rows < kTileRows ? kReadOnce : Locality);
+  constexpr int kLocality = 2 * Rows < kTileRows ? kReadOnce : Locality;
+  if (kLocality != kIntoL2 && kPrefersL2) return __builtin_prefetch(address, 0, kIntoL2);
+  __builtin_prefetch(address, 0, kLocality);
 }
 
 }  // namespace polyrail
