@@ -14,7 +14,8 @@ class CompactMultiplier : public FloatRows<BFloat16> {
   using Layout = CompactLayout;
   using Stored = uint8_t;
 
-  // A few tiles must find the expanded chunk in the L1 cache. Many gain more from long passes.
+  // A few tiles must find the expanded chunk in the L1 cache. Many gain more from long passes,
+  // and on Zen 4 so do a few.
   static int64_t chunk_bytes(int64_t tiles) {
     return tiles > 1 && tiles <= kFewTiles && !kPrefersL2 ? kShortChunkBytes : kLongChunkBytes;
   }
@@ -59,6 +60,7 @@ class CompactMultiplier : public FloatRows<BFloat16> {
       auto fetch = [&](int line) __attribute__((always_inline)) {
         for (int panel = 0; panel < kStripPanels; ++panel) {
           const uint8_t* address = ahead + panel * stream + line * kCacheLine;
+          // Tiles that share a chunk prefetch into L1 even on Zen 4.
           As == Role::kOnly ? prefetch_weights<Rows, kIntoL1>(address)
                             : __builtin_prefetch(address, 0, kIntoL1);
         }
