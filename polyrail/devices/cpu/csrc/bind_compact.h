@@ -5,8 +5,6 @@
 
 // Where weights must be widened to be multiplied, a batch has no time to spare for expanding them.
 #if defined(__AVX512BF16__)
-#include "compact_product.h"
-
 namespace polyrail {
 
 inline std::optional<int64_t> compact_size(Tensor weight, bool gated) {
@@ -32,13 +30,13 @@ inline Call pack_compact(Tensor weight, bool gated, Tensor packed) {
 inline Call lookup_compact(Tensor ids, Tensor packed, int64_t out_features, bool gated,
                            Tensor out) {
   Strips strips{matrix("out", out).columns, out_features, gated};
-  return lookup_by<CompactMultiplier>(layout_of(packed, strips), ids, packed, out);
+  return lookup_by<ForCompact>(layout_of(packed, strips), ids, packed, out);
 }
 
 inline Call compact_linear(Tensor x, Tensor packed, MaybeTensor bias,
                            const ActivationName& activation, bool gated, Tensor out) {
   Strips strips{matrix("x", x).columns, matrix("out", out).columns * (gated ? 2 : 1), gated};
-  return linear_by<CompactMultiplier>(layout_of(packed, strips), x, packed, bias, activation, out);
+  return linear_by<ForCompact>(layout_of(packed, strips), x, packed, bias, activation, out);
 }
 
 inline void define_compact(nb::module_& module) {

@@ -5,9 +5,9 @@
 #include <nanobind/stl/string.h>
 
 #include "boundary.h"
-#include "dense.h"
 #include "experts.h"
 #include "lookup.h"
+#include "multipliers.h"
 #include "quantized_product.h"
 
 namespace polyrail {
@@ -86,16 +86,15 @@ inline Call pack_linear(Tensor weight, bool gated, Tensor packed) {
 
 inline Call lookup_linear(Tensor ids, Tensor packed, int64_t out_features, bool gated, Tensor out) {
   Strips strips{matrix("out", out).columns, out_features, gated};
-  return with_type_of(packed, [&]<class W>(W) {
-    return lookup_by<DenseMultiplier<W>>({strips}, ids, packed, out);
-  });
+  return with_type_of(
+      packed, [&]<class W>(W) { return lookup_by<ForDense<W>>({strips}, ids, packed, out); });
 }
 
 inline Call linear(Tensor x, Tensor packed, MaybeTensor bias, const ActivationName& activation,
                    bool gated, Tensor out) {
   Strips strips{matrix("x", x).columns, matrix("out", out).columns * (gated ? 2 : 1), gated};
   return with_type_of(packed, [&]<class W>(W) {
-    return linear_by<DenseMultiplier<W>>({strips}, x, packed, bias, activation, out);
+    return linear_by<ForDense<W>>({strips}, x, packed, bias, activation, out);
   });
 }
 
@@ -104,8 +103,8 @@ inline Call experts(Tensor x, Tensor scores, Tensor up, Tensor down, int64_t inn
   int64_t width = matrix("x", x).columns;
   return with_type_of(up, [&]<class W>(W) {
     DenseLayout<W> ups{{width, 2 * inner, true}}, downs{{inner, width, false}};
-    return experts_by<DenseMultiplier<W>>(ups, downs, x, scores, up, down, chosen, renormalised,
-                                          activation, out);
+    return experts_by<ForDense<W>>(ups, downs, x, scores, up, down, chosen, renormalised,
+                                   activation, out);
   });
 }
 

@@ -4,7 +4,11 @@
 #include <string>
 #include <vector>
 
-#if defined(__aarch64__) && defined(__linux__)
+#if defined(__x86_64__) && defined(__linux__)
+#include <cpuid.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+#elif defined(__aarch64__) && defined(__linux__)
 #include <sys/auxv.h>
 #elif defined(__aarch64__) && defined(__APPLE__)
 #include <sys/sysctl.h>
@@ -12,7 +16,17 @@
 
 namespace polyrail {
 
-#if defined(__aarch64__) && defined(__linux__)
+#if defined(__x86_64__) && defined(__linux__)
+// A process faults on AMX unless it has asked Linux first, and Linux before 5.16 refuses.
+inline bool obtain_amx() {
+  constexpr int kBf16Bit = 22, kRequestPermission = 0x1023, kTileData = 18;
+  unsigned a, b, c, d;
+  return __get_cpuid_count(7, 0, &a, &b, &c, &d) && d >> kBf16Bit & 1 &&
+         syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
+}
+#elif defined(__x86_64__)
+inline bool obtain_amx() { return false; }
+#elif defined(__aarch64__) && defined(__linux__)
 // HWCAP_ASIMDDP and HWCAP2_BF16, which older systems' headers lack.
 inline bool has_dotprod() { return getauxval(AT_HWCAP) >> 20 & 1; }
 inline bool has_bf16() { return getauxval(AT_HWCAP2) >> 14 & 1; }
@@ -37,7 +51,9 @@ inline std::vector<std::string> runnable_builds() {
   bool avx512 = avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
                 __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl") &&
                 __builtin_cpu_supports("avx512vnni");
-  if (avx512 && __builtin_cpu_supports("avx512bf16")) builds.push_back("avx512_bf16");
+  bool bf16 = avx512 && __builtin_cpu_supports("avx512bf16");
+  if (bf16 && obtain_amx()) builds.push_back("amx_bf16");
+  if (bf16) builds.push_back("avx512_bf16");
   if (avx512) builds.push_back("avx512");
   if (avx2) builds.push_back("avx2");
 #elif defined(__aarch64__)

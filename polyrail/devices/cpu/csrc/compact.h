@@ -16,6 +16,10 @@ static_assert(Product<BFloat16>::kDepth == 2, "a lane holds a pair of one output
 
 using Shorts = uint16_t __attribute__((vector_size(4 * kLanes)));
 
+// A strip's weights for two inputs, and for the eight of a step.
+using StripPair = Shorts[kStripPanels];
+using ExpandedStep = StripPair[4];
+
 // One panel's weights for kInputs inputs. Three vectors hold their own codes in place, and the
 // fourth one's codes in the 4 bits that each leaves free under its signs.
 struct CompactStep {
@@ -42,11 +46,11 @@ struct CompactStep {
   }
 
   // It takes a copy, which the compiler need not read again after each store.
-  friend void expand(CompactStep step, Shorts floors, Expanded& weights) {
-    weights[0] = (step.a & kCode) + floors;
-    weights[1] = (step.b & kCode) + floors;
-    weights[2] = (step.c & kCode) + floors;
-    weights[3] = (step.fourth() & kCode) + floors;
+  friend void expand(CompactStep step, Shorts floors, ExpandedStep& weights, int panel) {
+    weights[0][panel] = (step.a & kCode) + floors;
+    weights[1][panel] = (step.b & kCode) + floors;
+    weights[2][panel] = (step.c & kCode) + floors;
+    weights[3][panel] = (step.fourth() & kCode) + floors;
   }
 
   // The floor, as the bits of a weight, for outputs whose highest exponent has those bits.
@@ -55,9 +59,6 @@ struct CompactStep {
     return highest > kReach ? highest - kReach : 0;
   }
 };
-
-// One step of all of a strip's panels.
-using ExpandedStep = CompactStep::Expanded[kStripPanels];
 
 struct Stray {
   int32_t step;    // they are listed by step, and the list ends with one of kNever
@@ -97,10 +98,14 @@ struct CompactLayout : Strips {
 };
 
 // Expands a strip's steps, in order.
-class StripReader {
+class CompactReader {
  public:
-  StripReader() = default;
-  StripReader(const CompactLayout& layout, const uint8_t* packed, int64_t strip)
+  using Layout = CompactLayout;
+  using Stored = uint8_t;
+  using Step = ExpandedStep;
+
+  CompactReader() = default;
+  CompactReader(const CompactLayout& layout, const uint8_t* packed, int64_t strip)
       : steps_(packed + layout.step_offset(strip, 0)),
         stream_(layout.stream_size()),
         floors_(reinterpret_cast<const Shorts*>(packed + layout.notes_offset(strip))),
@@ -112,7 +117,7 @@ class StripReader {
 #pragma GCC unroll 4
     for (int panel = first_panel; panel < first_panel + panels; ++panel)
       expand(*reinterpret_cast<const CompactStep*>(steps_ + panel * stream_), floors_[panel],
-             weights[panel]);
+             weights, panel);
     for (; stray_->step == step_; ++stray_) [[unlikely]]
       std::memcpy(reinterpret_cast<BFloat16*>(weights) + stray_->place, &stray_->bits, 2);
     steps_ += sizeof(CompactStep), ++step_;
@@ -187,8 +192,9 @@ struct PackCompact {
     int64_t count = 0;
     for (int32_t step = 0; step < layout.steps(); ++step)
       for (int vector = 0; vector < 4 * kStripPanels; ++vector) {
-        Shorts weights = dense[vector / 4 * layout.steps() + step][vector % 4];
-        auto under = (weights & CompactStep::kExponent) < floors[vector / 4];
+        int pair = vector / kStripPanels, panel = vector % kStripPanels;
+        Shorts weights = dense[panel * layout.steps() + step][pair];
+        auto under = (weights & CompactStep::kExponent) < floors[panel];
         if (lanes_above(Vec(Ints(under) != 0), 0) == 0) continue;  // a true lane is a NaN
         for (int i = 0; i < 2 * kLanes; ++i)
           if (under[i] && worker.in_range(count, layout.stray_room(), "packed is too small"))
@@ -202,12 +208,12 @@ inline void unpack_row(const CompactLayout& layout, const uint8_t* packed, int64
                        float* target) {
   auto [strip, column] = layout.place_of(feature);
   const int panel = column / kLanes, lane = column % kLanes;
-  StripReader reader(layout, packed, strip);
+  CompactReader reader(layout, packed, strip);
   ExpandedStep weights;
   for (int64_t k = 0; k < layout.in_features; k += CompactStep::kInputs) {
     reader.read(weights, panel, 1);
     for (int i = 0; i < CompactStep::kInputs; ++i)
-      target[k + i] = std::bit_cast<float>(weights[panel][i / 2][2 * lane + i % 2] << 16);
+      target[k + i] = std::bit_cast<float>(weights[i / 2][panel][2 * lane + i % 2] << 16);
   }
 }
 

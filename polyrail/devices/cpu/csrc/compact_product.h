@@ -9,7 +9,7 @@
 
 namespace polyrail {
 
-class CompactMultiplier : public FloatRows<BFloat16> {
+class CompactMultiplier : public FloatRows<BFloat16>, public VectorTiles {
  public:
   using Layout = CompactLayout;
   using Stored = uint8_t;
@@ -52,7 +52,7 @@ class CompactMultiplier : public FloatRows<BFloat16> {
     const int64_t pace = As == Role::kOnly ? sizeof(CompactStep) : pass.pace;
     const uint8_t* ahead = packed + layout_.step_offset(pass.strip, pass.first_step) + pass.lead;
     const Input* input = row(pass.first_row) + pass.first_step * CompactStep::kInputs;
-    StripReader reader = reader_;  // a copy can stay in registers
+    CompactReader reader = reader_;  // a copy can stay in registers
     ExpandedStep* weights = expanded_;
     Tile<BFloat16, Rows, kStripPanels> tile;
     pass.first_step > 0 ? tile.read(pass.sums, kStripColumns) : tile.clear();
@@ -72,7 +72,7 @@ class CompactMultiplier : public FloatRows<BFloat16> {
 #pragma GCC unroll 4
       for (int pair = 0; pair < CompactStep::kInputs / 2; ++pair, input += 2)
         tile.step(input, stride, [&](int panel) {
-          return reinterpret_cast<const BFloat16*>(&(*weights)[panel][pair]);
+          return reinterpret_cast<const BFloat16*>(&(*weights)[pair][panel]);
         });
       if constexpr (As != Role::kOnly) ++weights;
     }
@@ -83,7 +83,7 @@ class CompactMultiplier : public FloatRows<BFloat16> {
   const Layout layout_;
   const int64_t stream_ = layout_.stream_size();
   ExpandedStep* const expanded_;
-  StripReader reader_;
+  CompactReader reader_;
 };
 
 }  // namespace polyrail

@@ -122,7 +122,7 @@ class FloatRows {
 };
 
 template <class W>
-class DenseMultiplier : public FloatRows<W> {
+class DenseMultiplier : public FloatRows<W>, public VectorTiles {
   using Input = typename Product<W>::Input;
 
  public:

@@ -1,6 +1,6 @@
 // Linear layers, for one row or many, with the bias and the activation fused.
 //
-// A Multiplier knows one kind of weight: see dense.h, compact_product.h and quantized_product.h.
+// A Multiplier knows one kind of weight: see multipliers.h and quantized_product.h.
 #pragma once
 
 #include <utility>
@@ -48,7 +48,7 @@ class BlockProduct {
     int64_t all_steps = layout_.steps(), step_bytes = layout_.step_bytes();
     int64_t chunks =
         ceil_div(all_steps * step_bytes * kStripPanels, Multiplier::chunk_bytes(tiles()));
-    int64_t chunk_steps = ceil_div(all_steps, chunks);
+    int64_t chunk_steps = round_up(ceil_div(all_steps, chunks), Multiplier::kJointSteps);
     // Each tile fetches its share of the next chunk, so memory and arithmetic overlap.
     int64_t pace = ceil_div(step_bytes, tiles());
     if (bias) fetch_bias(bias, strip);
@@ -59,7 +59,7 @@ class BlockProduct {
         int64_t finished_end = start + steps < all_steps ? row : row + tile_rows;
         for (int64_t i = row; i < finished_end; ++i) claim(strip, output_at(i));
         Pass pass{row, strip, start, steps, lead, pace, sums_ + row * kStripColumns, tiles() == 1};
-        with_constant<kTileRows>(
+        with_constant<Multiplier::kMostRows>(
             tile_rows, [&](auto rows) { multiplier_.template multiply<rows>(packed, pass); });
         for (int64_t i = row; i < finished_end; ++i)
           finish(sums_ + i * kStripColumns, bias, strip, output_at(i));
@@ -68,7 +68,7 @@ class BlockProduct {
   }
 
  private:
-  int64_t tiles() const { return ceil_div(rows_, kTileRows); }
+  int64_t tiles() const { return ceil_div(rows_, Multiplier::kMostRows); }
 
   template <class Run>
   void for_each_tile(Run run) const {

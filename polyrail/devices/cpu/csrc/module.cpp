@@ -201,6 +201,9 @@ Call chain(std::vector<Call> calls) {
 }
 
 void define(nb::module_& module) {
+#if defined(__AMX_BF16__)
+  obtain_amx();  // whoever imports this build may not have asked which ones run
+#endif
   nb::class_<Call>(module, "Call");
   nb::class_<Team>(module, "Team")
       .def(nb::init<int>())

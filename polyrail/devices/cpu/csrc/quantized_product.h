@@ -62,7 +62,7 @@ struct CodeTile {
 };
 
 // Holds a block of rows, rounded, as [tile][term][step][row of the tile].
-class QuantizedMultiplier {
+class QuantizedMultiplier : public VectorTiles {
  public:
   using Layout = QuantizedLayout;
   using Stored = uint8_t;

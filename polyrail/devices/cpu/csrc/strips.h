@@ -42,6 +42,12 @@ struct Strips {
 // A block of rows meets a chunk of a strip. The chunk, and the next one, stay in the L2 cache.
 constexpr int64_t kChunkBytes = 128 << 10;
 
+// What a Multiplier takes at once, if it works in vector registers.
+struct VectorTiles {
+  static constexpr int kMostRows = kTileRows;
+  static constexpr int kJointSteps = 1;  // a chunk starts at a multiple of this
+};
+
 // One tile of rows meeting some steps of a strip.
 struct Pass {
   int64_t first_row, strip, first_step, steps;

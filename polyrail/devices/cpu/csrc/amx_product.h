@@ -1,0 +1,181 @@
+// How Intel's matrix unit, AMX, multiplies by bfloat16 weights, dense or compact.
+//
+// One instruction takes up to 16 rows and a square of weights: 32 inputs of one panel. It rounds
+// unlike the vector instructions, so it takes every product, even of a single row. Squares start at
+// multiples of 32, and so an output still does not depend on the rows beside it.
+#pragma once
+
+#include "compact.h"
+
+namespace polyrail {
+
+// Copies a strip's steps, in order, as a CompactReader expands them.
+class DenseReader {
+ public:
+  using Layout = DenseLayout<BFloat16>;
+  using Stored = BFloat16;
+  using Step = StripPair;
+
+  DenseReader() = default;
+  DenseReader(const Layout& layout, const BFloat16* packed, int64_t strip)
+      : steps_(packed + strip * layout.steps() * Layout::kStepSize),
+        stream_(layout.stream_size()) {}
+
+  [[gnu::always_inline]] void read(Step& weights) {
+    for (int panel = 0; panel < kStripPanels; ++panel)
+      weights[panel] = load_bits<Shorts>(steps_ + panel * stream_);
+    steps_ += Layout::kStepSize;
+  }
+
+ private:
+  const BFloat16* steps_;
+  int64_t stream_;
+};
+
+// Registers 0 to 3 hold the panels' sums, 4 the inputs, and 5 to 7 take turns with the weights.
+// The intrinsics want those numbers as literals.
+class AmxTile {
+ public:
+  static constexpr int kRows = 16, kPairs = 16, kInputs = 2 * kPairs;
+  using Squares = StripPair[kPairs];  // one for each panel
+
+  static_assert(kStripPanels == 4 && sizeof(Shorts) == 64);
+
+  // The sums start at zero.
+  explicit AmxTile(int rows) {
+    struct alignas(kCacheLine) {
+      uint8_t palette = 1, reserved[15] = {};
+      uint16_t row_bytes[16] = {64, 64, 64, 64, 64, 64, 64, 64};
+      uint8_t rows[16] = {0, 0, 0, 0, 0, kPairs, kPairs, kPairs};
+    } shapes;
+    std::fill_n(shapes.rows, 5, rows);
+    publish(&shapes);
+    _tile_loadconfig(&shapes);
+  }
+
+  void read(const float* sums) {
+    publish(sums);
+    _tile_loadd(0, sums, kSumsStride);
+    _tile_loadd(1, sums + kLanes, kSumsStride);
+    _tile_loadd(2, sums + 2 * kLanes, kSumsStride);
+    _tile_loadd(3, sums + 3 * kLanes, kSumsStride);
+  }
+
+  void write(float* sums) {
+    _tile_stored(0, sums, kSumsStride);
+    _tile_stored(1, sums + kLanes, kSumsStride);
+    _tile_stored(2, sums + 2 * kLanes, kSumsStride);
+    _tile_stored(3, sums + 3 * kLanes, kSumsStride);
+    publish(sums);
+  }
+
+  void add(const BFloat16* inputs, int64_t stride, const Squares& weights) {
+    publish(weights);
+    _tile_loadd(4, inputs, stride * sizeof(BFloat16));
+    _tile_loadd(5, &weights[0][0], sizeof(StripPair));
+    _tile_dpbf16ps(0, 4, 5);
+    _tile_loadd(6, &weights[0][1], sizeof(StripPair));
+    _tile_dpbf16ps(1, 4, 6);
+    _tile_loadd(7, &weights[0][2], sizeof(StripPair));
+    _tile_dpbf16ps(2, 4, 7);
+    _tile_loadd(5, &weights[0][3], sizeof(StripPair));
+    _tile_dpbf16ps(3, 4, 5);
+  }
+
+ private:
+  static constexpr int64_t kSumsStride = kStripColumns * sizeof(float);
+
+  // GCC's intrinsics do not tell it which memory they touch.
+  static void publish(const void* memory) { asm volatile("" : : "r"(memory) : "memory"); }
+};
+
+// A block's first tile lays a chunk out in squares, and the others read what it left.
+template <class Reader>
+class AmxMultiplier : public FloatRows<BFloat16> {
+  using Step = typename Reader::Step;
+  using Squares = AmxTile::Squares;
+
+ public:
+  using Layout = typename Reader::Layout;
+  using Stored = typename Reader::Stored;
+
+  static constexpr int kMostRows = AmxTile::kRows;
+  static constexpr int kJointSteps = sizeof(Squares) / sizeof(Step);
+
+  static int64_t chunk_bytes(int64_t) { return kChunkBytes; }
+  static int64_t memory_bytes(const Layout& layout, int64_t rows) {
+    return kSquaresBytes + FloatRows::memory_bytes(layout, rows);
+  }
+
+  AmxMultiplier(const Layout& layout, void* memory)
+      : FloatRows(layout, static_cast<uint8_t*>(memory) + kSquaresBytes),
+        layout_(layout),
+        squares_(static_cast<Squares*>(memory)) {}
+
+  // Or the system would save and restore the registers whenever it switches from this thread.
+  ~AmxMultiplier() { _tile_release(); }
+
+  template <class RowAt>
+  void load_tile(const void* packed, int64_t first_row, int64_t rows, RowAt row_at) const {
+    FloatRows::load_tile(packed, first_row, rows, row_at);
+    int64_t width = layout_.in_features;
+    for (int64_t i = first_row; i < first_row + rows; ++i)
+      std::fill(row(i) + width, row(i) + round_up(width, AmxTile::kInputs), BFloat16{});
+  }
+
+  template <int Rows>
+  void multiply(const Stored* packed, const Pass& pass) {
+    add_steps(packed, pass, Rows);
+  }
+
+ private:
+  static constexpr int64_t kSquaresBytes = 2 * kChunkBytes;  // a compact chunk grows by a third
+
+  [[gnu::noinline]] void add_steps(const Stored* packed, const Pass& pass, int rows) {
+    const bool first = pass.first_row == 0;
+    const int64_t count = ceil_div(pass.steps, kJointSteps), stride = this->stride();
+    const Input* inputs = row(pass.first_row) + pass.first_step / kJointSteps * AmxTile::kInputs;
+    // A tile that is alone keeps only the latest few, which stay in the L1 cache.
+    auto squares = [&](int64_t i) -> Squares& { return squares_[pass.alone ? i % 4 : i]; };
+    auto lay_out_squares = [&](int64_t i) { lay_out(squares(i), pass.steps - i * kJointSteps); };
+
+    if (first && pass.first_step == 0) reader_ = {layout_, packed, pass.strip};
+    if (first) lay_out_squares(0);
+    AmxTile tile(rows);
+    if (pass.first_step > 0) tile.read(pass.sums);
+    for (int64_t i = 0; i < count; ++i) {
+      fetch(packed, pass, i * kJointSteps);
+      // One ahead, since AMX must wait for a store to finish before it can read it.
+      if (first && i + 1 < count) lay_out_squares(i + 1);
+      tile.add(inputs + i * AmxTile::kInputs, stride, squares(i));
+    }
+    tile.write(pass.sums);
+  }
+
+  [[gnu::always_inline]] void fetch(const Stored* packed, const Pass& pass, int64_t step) const {
+    const int64_t stream = layout_.stream_size() * sizeof(Stored);
+    const int64_t start = (pass.strip * layout_.steps() + pass.first_step) * layout_.step_bytes();
+    const char* ahead = reinterpret_cast<const char*>(packed) + start + pass.lead +
+                        (kJointSteps + step) * pass.pace;
+    for (int64_t line = 0; line < kJointSteps * pass.pace; line += kCacheLine)
+      for (int panel = 0; panel < kStripPanels; ++panel)
+        pass.alone ? __builtin_prefetch(ahead + panel * stream + line, 0, kIntoL1)
+                   : __builtin_prefetch(ahead + panel * stream + line, 0, kIntoL2);
+  }
+
+  // Zeros follow a strip's last step.
+  [[gnu::always_inline]] void lay_out(Squares& squares, int64_t steps_left) {
+    Reader reader = reader_;  // a copy can stay in registers
+    auto* steps = reinterpret_cast<Step*>(squares);
+    const int64_t count = std::min<int64_t>(steps_left, kJointSteps);
+    for (int64_t step = 0; step < count; ++step) reader.read(steps[step]);
+    if (count < kJointSteps) std::memset(steps + count, 0, (kJointSteps - count) * sizeof(Step));
+    reader_ = reader;
+  }
+
+  const Layout layout_;
+  Squares* const squares_;
+  Reader reader_;
+};
+
+}  // namespace polyrail

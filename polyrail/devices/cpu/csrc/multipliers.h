@@ -1,0 +1,27 @@
+// Which Multiplier this build has for each kind of floating-point weight.
+#pragma once
+
+#include "dense.h"
+
+#if defined(__AMX_BF16__)
+#include "amx_product.h"
+#elif defined(__AVX512BF16__)
+#include "compact_product.h"
+#endif
+
+namespace polyrail {
+
+#if defined(__AMX_BF16__)
+template <class W>
+using ForDense =
+    std::conditional_t<std::is_same_v<W, BFloat16>, AmxMultiplier<DenseReader>, DenseMultiplier<W>>;
+using ForCompact = AmxMultiplier<CompactReader>;
+#else
+template <class W>
+using ForDense = DenseMultiplier<W>;
+#if defined(__AVX512BF16__)
+using ForCompact = CompactMultiplier;
+#endif
+#endif
+
+}  // namespace polyrail
