@@ -11,10 +11,18 @@ special_build sanitizers "$sanitized"
 test_sanitized tests/ops tests/devices/test_cpu_kernels.py tests/devices/test_cpu_quantized.py \
   tests/core/test_same_answer.py tests/core/test_capture.py -k "not identical_rows"
 
-# Only this build has compact weights. Emulated and sanitized at once, it takes too long to compile.
+# Only these builds have compact weights. Emulated and sanitized at once, they take too long to compile.
 if grep -qw avx512_bf16 /proc/cpuinfo; then
   special_build sanitizers-bf16 "$sanitized -march=cooperlake"
   test_sanitized tests/devices/test_cpu_compact.py
 else
   echo "Compact weights were not sanitized: this CPU lacks avx512_bf16."
+fi
+
+# The sanitizers see the code around AMX's instructions, but not what those read and write.
+if grep -qw amx_bf16 /proc/cpuinfo; then
+  special_build sanitizers-amx "$sanitized -march=cooperlake -mamx-tile -mamx-bf16"
+  test_sanitized tests/devices/test_cpu_{kernels,compact}.py -k "not identical_rows"
+else
+  echo "The AMX build was not sanitized: this CPU lacks amx_bf16."
 fi

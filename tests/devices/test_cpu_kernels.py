@@ -156,3 +156,20 @@ def test_the_best_come_in_the_order_of_a_stable_sort(devices, k):
     ids, values = bind(devices, ops.TopK())[0](scores, k)
     assert ids.tolist() == expected.indices[:, :k].tolist()
     assert same_bits(values, scores.gather(1, ids.long()))
+
+
+@pytest.mark.parametrize("inputs", [7, 40, 1031, 1416, 4503])
+def test_a_product_is_exact_whatever_ran_before_it(devices, inputs):
+    def multiply(x, weight):
+        linear = ops.Linear(in_features=weight.shape[1], out_features=len(weight))
+        op = bind(devices, linear, torch.bfloat16)[1]
+        return op(x, op.pack("weight", weight.bfloat16()), None)
+
+    # Small whole numbers add up exactly, in any order. Zeros would keep the weight dense.
+    weight = torch.randint(1, 9, (70, inputs)) * torch.randn(70, inputs).sign()
+    for rows in (1, 16, 17, 50):
+        x = torch.randint(-8, 9, (rows, inputs)).float()
+        multiply(torch.full((64, 8192), math.nan), torch.full((64, 8192), math.nan))
+        # torch's own product may leave AMX's registers in another shape.
+        torch.ones(40, 64).bfloat16() @ torch.ones(64, 48).bfloat16()
+        assert torch.equal(multiply(x, weight), x @ weight.T)

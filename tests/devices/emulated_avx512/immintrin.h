@@ -1,10 +1,11 @@
-// The AVX-512 intrinsics that the kernels use, lane by lane, for hosts that have only AVX2.
+// The AVX-512 and AMX intrinsics that the kernels use, lane by lane, for hosts that have only AVX2.
 // It exercises the 16-lane tiles and the paired bfloat16 layouts, not the instructions themselves.
 #pragma once
 
 #include <bit>
 #include <cmath>
 #include <cstdint>
+#include <cstring>
 
 #define __AVX512F__ 1
 
@@ -80,4 +81,45 @@ inline __m512 _mm512_dpbf16_ps(__m512 sums, __m512bh a, __m512bh b) {
   auto upper = [](__m512bh x) { return __m512(flushed(__m512i(x) & 0xffff0000)); };
   auto lower = [](__m512bh x) { return __m512(flushed(__m512i(x) << 16)); };
   return _mm512_fmadd_ps(lower(a), lower(b), _mm512_fmadd_ps(upper(a), upper(b), sums));
+}
+
+// AMX's registers, where each row is 64 bytes. With no shapes loaded, an instruction faults.
+struct EmulatedTiles {
+  uint8_t rows[8];
+  __m512i values[8][16];
+
+  int rows_of(int tile) const {
+    if (rows[tile] == 0 || rows[tile] > 16) __builtin_trap();
+    return rows[tile];
+  }
+};
+inline thread_local EmulatedTiles emulated_tiles;
+
+inline void _tile_release() { emulated_tiles = {}; }
+
+inline void _tile_loadconfig(const void* shapes) {
+  _tile_release();
+  std::memcpy(emulated_tiles.rows, static_cast<const char*>(shapes) + 48, 8);
+}
+
+inline void _tile_loadd(int tile, const void* source, long stride) {
+  for (int i = 0; i < emulated_tiles.rows_of(tile); ++i)
+    std::memcpy(&emulated_tiles.values[tile][i], static_cast<const char*>(source) + i * stride, 64);
+}
+
+inline void _tile_stored(int tile, void* target, long stride) {
+  for (int i = 0; i < emulated_tiles.rows_of(tile); ++i)
+    std::memcpy(static_cast<char*>(target) + i * stride, &emulated_tiles.values[tile][i], 64);
+}
+
+// The products are added up among themselves first, so it matters where a square starts.
+inline void _tile_dpbf16ps(int sums, int a, int b) {
+  auto& values = emulated_tiles.values;
+  for (int row = 0; row < emulated_tiles.rows_of(sums); ++row) {
+    __m512 total = {};
+    for (int k = 0; k < emulated_tiles.rows_of(b); ++k)
+      total =
+          _mm512_dpbf16_ps(total, __m512bh(__m512i{} + values[a][row][k]), __m512bh(values[b][k]));
+    values[sums][row] = __m512i(__m512(values[sums][row]) + total);
+  }
 }
