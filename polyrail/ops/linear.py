@@ -33,7 +33,8 @@ class Linear(Projection):
 
     def __call__(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         """[tokens, in_features] -> [tokens, output_width]."""
-        y = functional.linear(x.to(weight.dtype), weight, bias).to(x.dtype)
+        # With AMX, torch reads past the end of a row, so a NaN beside a view would get in.
+        y = functional.linear(x.to(weight.dtype).contiguous(), weight, bias).to(x.dtype)
         return y if self.activation is None else self.activation(y)
 
     def lookup(self, ids: Tensor, weight: Tensor) -> Tensor:
