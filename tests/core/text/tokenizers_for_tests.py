@@ -5,7 +5,7 @@ from functools import cache
 from pathlib import Path
 
 import tokenizers
-from huggingface_hub import snapshot_download
+from huggingface_hub import hf_hub_download, model_info
 from tokenizers import decoders, models, pre_tokenizers, processors, trainers
 from transformers import AutoTokenizer
 
@@ -57,7 +57,10 @@ def assert_loads_as_in_transformers(folder):
 
 @cache
 def download_tokenizer(name: str) -> Path:
-    return Path(snapshot_download(name, allow_patterns=TOKENIZER_FILES))
+    # File by file, since a snapshot needs a listing that not every mirror has.
+    offered = {file.rfilename for file in model_info(name).siblings}
+    paths = [hf_hub_download(name, file) for file in TOKENIZER_FILES if file in offered]
+    return Path(paths[0]).parent
 
 
 def write_sentencepiece_style(folder: Path) -> None:
