@@ -16,8 +16,8 @@ from typing import Any
 from workloads import PLAIN_IDS, SMOL, generating, open_engine, print_row
 
 from polyrail import Engine
-from polyrail.core.text import TextStream
 from polyrail.devices.cpu.native import chosen_build
+from polyrail.text.stream import TextStream
 
 FIRST_TOKEN = f"""
 import sys, time, torch

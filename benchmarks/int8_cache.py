@@ -32,7 +32,9 @@ def round_of(op: ops.Attention, queries: int, keys: int) -> Callable[[], object]
     op.write(cache, k, k, ints(range(keys)))
     layers = max(1, DECODED_VALUES // k.numel()) if queries == 1 else 1
     caches = [cache.clone() for _ in range(layers)]
-    rows = ops.Rows(ints([0, queries]), ints([keys]), [0, queries], [keys], ints([range(blocks)]))
+    rows = ops.AttentionMetadata(
+        ints([0, queries]), ints([keys]), [0, queries], [keys], ints([range(blocks)])
+    )
     return lambda: [op(q, cache, rows) for cache in caches]
 
 

@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 from polyrail.core.options import EngineOptions
-from polyrail.core.text import Tokenizer
 from polyrail.evaluate.divergence import Windows, compare, predict
-from polyrail.models.hub import fetch
+from polyrail.models.loading.hub import fetch
+from polyrail.text.tokenizer import Tokenizer
 
 WINDOWS, LENGTH = 8, 512
 

@@ -15,8 +15,8 @@ from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, DataCollatorWithFlattening
 from workloads import print_row, ratio
 
-from polyrail.core.parallel.place import Place
-from polyrail.models.hub import fetch
+from polyrail.core.distributed.topology import Topology
+from polyrail.models.loading.hub import fetch
 from polyrail.train.data.examples import Example
 from polyrail.train.output import Output
 from polyrail.train.ranks import joined
@@ -125,7 +125,7 @@ def main() -> None:
             batch_size=BATCH,
             learning_rate=RATE,
         )
-        with joined(settings, Place.find(settings.engine)) as ranks:
+        with joined(settings, Topology.find(settings.engine)) as ranks:
             run = Run("sft", settings, ranks, Output(settings))
             folder, dtype = (
                 fetch(given.model, settings.hub, weights=True),

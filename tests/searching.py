@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 
-from polyrail.models.hub import fetch
+from polyrail.models.loading.hub import fetch
 
 BART_SIZES = {
     "d_model": 48,

@@ -9,7 +9,7 @@ from unittest import mock
 
 import torch
 
-from polyrail.models.hub import fetch
+from polyrail.models.loading.hub import fetch
 
 
 def random_ids(length, seed=0, vocabulary=256):

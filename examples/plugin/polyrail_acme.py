@@ -59,7 +59,7 @@ class Attention(ops.Attention):
     def copy_blocks(self, cache: Tensor, sources: Tensor, targets: Tensor) -> None:
         cache[targets] = cache[sources]
 
-    def __call__(self, q: Tensor, cache: Tensor, rows: ops.Rows) -> Tensor:
+    def __call__(self, q: Tensor, cache: Tensor, rows: ops.AttentionMetadata) -> Tensor:
         assert rows.block_tables is not None
         spans = pairwise(rows.host_query_starts)
         prefixes = rows.prefixes if self.prefixed else torch.zeros_like(rows.lengths)

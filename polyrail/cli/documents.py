@@ -8,10 +8,10 @@ from itertools import chain
 from pathlib import Path
 from typing import TextIO
 
-from polyrail.core.lines import LONGEST, UNDECODABLE, is_json_lines, open_text, parsed
-from polyrail.core.text.messages import check_characters, plain_messages
 from polyrail.errors import OptionError, RequestError
 from polyrail.quantize.windows import Document
+from polyrail.text.lines import LONGEST, UNDECODABLE, is_json_lines, open_text, parsed
+from polyrail.text.messages import check_characters, plain_messages
 
 PASSAGE = 4000
 """Characters. A longer text is cut into passages, so that the sample comes from all over it."""

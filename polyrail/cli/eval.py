@@ -14,7 +14,7 @@ from polyrail.errors import OptionError, suggest
 from polyrail.evaluate.benchmarks import benchmark_named
 from polyrail.evaluate.dataset import Task, load_tasks, subjects_named
 from polyrail.evaluate.exam import Answer, sit
-from polyrail.evaluate.layout import DataFile, find_files
+from polyrail.evaluate.file_names import DataFile, find_files
 from polyrail.evaluate.methods import Generation, Likelihood, Method, ReplyLikelihood
 from polyrail.evaluate.prompts import Prompter
 from polyrail.evaluate.scores import COLUMNS, Score, by_subject, check_writable, overall, save_csv
@@ -82,7 +82,7 @@ def evaluate(
     if output_csv is not None and data_dir is not None:
         _protect_data(output_csv, find_files(data_dir, benchmark, splits[0]))
 
-    from polyrail.core.engine import Engine
+    from polyrail.core.api.engine import Engine
 
     with Engine(model, **vars(engine)) as loaded:
         prompter = Prompter(loaded, benchmark)

@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, get_type_hints
 
 from cyclopts import Group, Parameter, Token
 
-from polyrail.core.lines import read_whole
 from polyrail.core.options import EngineOptions
 from polyrail.core.params import SamplingParams
 from polyrail.errors import OptionError
+from polyrail.text.lines import read_whole
 
 
 def _integer(text: str) -> int:

@@ -8,8 +8,8 @@ from cyclopts import Group
 
 from polyrail.cli.flags import DEFAULT_ENGINE, EngineFlags, Model, as_flags
 from polyrail.cli.terminal import note
-from polyrail.collector import collector_paused
 from polyrail.core.parallel import follow_if_launched
+from polyrail.gc_pause import gc_paused
 from polyrail.server.options import API_KEY_VARIABLE, ServerOptions
 
 if TYPE_CHECKING:
@@ -25,7 +25,7 @@ def serve(
 ) -> None:
     """Serve a model over HTTP, with OpenAI's API."""
     follow_if_launched(model, engine)  # the port is rank 0's
-    with collector_paused():
+    with gc_paused():
         from polyrail.server.run import run
 
     if server.api_key is None:

@@ -14,9 +14,9 @@ from cyclopts import Group, Parameter
 from polyrail.cli.flags import Switch, as_flags
 from polyrail.cli.spellings import COMMAND_SYNONYMS, SYNONYMS
 from polyrail.cli.terminal import progress, show, show_json
-from polyrail.collector import collector_paused
-from polyrail.core.lines import read_whole
 from polyrail.errors import OptionError, first_line
+from polyrail.gc_pause import gc_paused
+from polyrail.text.lines import read_whole
 from polyrail.train.settings import Kind, Settings
 
 if TYPE_CHECKING:
@@ -49,7 +49,7 @@ def train(
     if tuple(map(int, (found := version("torch")).split(".")[:2])) < OLDEST_TORCH:
         raise OptionError(f"Training needs torch 2.8 or later, and this is {found}.")
     given = _overruled(_read_config(config.expanduser()) if config else {}, flags)
-    with collector_paused():
+    with gc_paused():
         from polyrail.train.output import stored_settings
 
     if given.get("resume") is True and isinstance(folder := given.get("output_dir"), str):
@@ -57,7 +57,7 @@ def train(
             raise OptionError(f"{folder} holds no run to resume. Check the output_dir.")
         given = _overruled(stored, given)
     settings = Settings.named(_with_absolute_paths(given))
-    with collector_paused():
+    with gc_paused():
         from polyrail.train.launch import launch
 
     if (report := launch(kind, settings, progress)) is None:

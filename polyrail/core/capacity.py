@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from math import ceil
 
 from polyrail.errors import RequestError
-from polyrail.models.layout import Layout
+from polyrail.models.prompt_inputs import PromptInputs
 
 MORE_CACHE = "raise kv_cache_memory or num_blocks"
 
@@ -23,14 +23,14 @@ class Capacity:
     def max_length(self) -> int:
         return min(self.context_length, self.blocks * self.block_size)
 
-    def room(self, layout: Layout, beams: int = 1) -> int:
+    def room(self, layout: PromptInputs, beams: int = 1) -> int:
         """The tokens that each beam can gain, even if they share only the prompt's full blocks."""
         size, prompt = self.block_size, len(layout.tokens)
         shared = prompt // size
         each = (self.blocks - ceil(len(layout.source) / size) - shared) // beams
         return min(self.context_length, (shared + each) * size) - prompt
 
-    def widest(self, layout: Layout, output: int) -> int:
+    def widest(self, layout: PromptInputs, output: int) -> int:
         """The most draws that can run together to so long an output."""
         size, prompt = self.block_size, len(layout.tokens)
         shared = (prompt - 1) // size  # each runs the prompt's last token itself
@@ -72,12 +72,12 @@ class Capacity:
             f"Shorten it or set truncate{cure}."
         )
 
-    def output_length(self, layout: Layout, wanted: int | None) -> int:
+    def output_length(self, layout: PromptInputs, wanted: int | None) -> int:
         """The cache has no say in it, or its size would change answers."""
         left = self.context_length - len(layout.tokens)
         return min(wanted or left, left)
 
-    def check_beams(self, layout: Layout, beams: int, wanted: int | None) -> None:
+    def check_beams(self, layout: PromptInputs, beams: int, wanted: int | None) -> None:
         if beams > self.rows:
             raise RequestError(
                 f"num_beams is {beams}, and a step runs at most {self.rows} sequences. "

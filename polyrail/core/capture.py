@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from polyrail.devices import Recorder
 from polyrail.models.batch import Batch
-from polyrail.models.layers import Layer
+from polyrail.models.layers.basic import Layer
 from polyrail.ops import Op
 
 KEPT_RECORDINGS = 32

@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from polyrail.core.checks import Checks, is_integer
+from polyrail.checks import Checks, is_integer
 from polyrail.core.params import FILTERS, OFF, SamplingParams
 from polyrail.errors import ModelError, RequestError
 from polyrail.models.files import config_path, read_json

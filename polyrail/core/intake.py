@@ -5,18 +5,20 @@ from dataclasses import dataclass, field, replace
 from itertools import count
 from typing import Any
 
+from polyrail.checks import is_integer
 from polyrail.core.capacity import Capacity
-from polyrail.core.chat import Chat
-from polyrail.core.checks import is_integer
 from polyrail.core.defaults import GenerationDefaults
 from polyrail.core.params import SamplingParams
 from polyrail.core.request import Request
 from polyrail.core.rules import Rules, forced_tokens
 from polyrail.core.structure import Compiler, grammar_of, unforced
-from polyrail.core.text import Conversation, Encoded, Tokenizer
 from polyrail.errors import RequestError
 from polyrail.models.decoder import Decoder
-from polyrail.models.layout import Layout
+from polyrail.models.prompt_inputs import PromptInputs
+from polyrail.text.chat import Chat
+from polyrail.text.messages import Conversation
+from polyrail.text.scheme import Encoded
+from polyrail.text.tokenizer import Tokenizer
 
 Prompt = str | Sequence[int] | Conversation
 
@@ -89,7 +91,9 @@ class Intake:
             raise RequestError(f"{what_needs} a tokenizer, and the model has none.")
         return self.tokenizer
 
-    def _started(self, layout: Layout, params: SamplingParams) -> tuple[Layout, SamplingParams]:
+    def _started(
+        self, layout: PromptInputs, params: SamplingParams
+    ) -> tuple[PromptInputs, SamplingParams]:
         """Gives an encoder-decoder the token that it starts from, and its target language."""
         if not layout.source:
             if params.target_language is not None:
@@ -112,7 +116,7 @@ class Intake:
         self._check_ids("decoder_start_token_id", tokens)
         return replace(layout, tokens=tokens), params
 
-    def _rules(self, layout: Layout, asked: SamplingParams) -> Rules:
+    def _rules(self, layout: PromptInputs, asked: SamplingParams) -> Rules:
         defaults, length = self.defaults, len(layout.tokens)
         wanted, beams = defaults.max_tokens(asked, length), asked.num_beams or 1
         if beams > 1:

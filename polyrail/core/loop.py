@@ -10,7 +10,6 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from polyrail.collector import collector_paused
 from polyrail.core.capacity import Capacity
 from polyrail.core.defaults import GenerationDefaults
 from polyrail.core.intake import Intake, Prompt
@@ -31,11 +30,12 @@ from polyrail.core.speculation import (
     check_draft,
     draft_runner,
 )
-from polyrail.core.text import Tokenizer
 from polyrail.devices import Device, open_device
 from polyrail.errors import ModelError, PolyrailError, RequestError
+from polyrail.gc_pause import gc_paused
 from polyrail.models.decoder import EncoderDecoder
-from polyrail.models.loader import ModelSource
+from polyrail.models.loading.loader import ModelSource
+from polyrail.text.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
 
@@ -53,7 +53,7 @@ class Loop:
 
         return super().__new__(Router if options.dp > 1 else Leader)
 
-    @collector_paused()
+    @gc_paused()
     @torch.inference_mode()
     def __init__(self, model: str, options: EngineOptions) -> None:
         self.options = options

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from typing import Any, Literal, Self
 
-from polyrail.core.checks import Checks, is_integer, make_numbers_plain
+from polyrail.checks import Checks, is_integer, make_numbers_plain
 from polyrail.errors import OptionError
 
 DTYPES = ("float32", "bfloat16", "float16")

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from polyrail.core.checks import Checks, is_integer, make_numbers_plain
+from polyrail.checks import Checks, is_integer, make_numbers_plain
 from polyrail.core.schemas import plain_schema
 from polyrail.errors import RequestError
 

@@ -7,10 +7,12 @@ from polyrail.core.beams import BeamSearch, Hypothesis, Ranking, Regroup
 from polyrail.core.outputs import Delta, FinishReason, Output, RequestOutput
 from polyrail.core.rules import Rules
 from polyrail.core.sequence import Group, Sequence
-from polyrail.core.text import Encoded, TextStream, Tokenizer
 from polyrail.errors import PolyrailError, RequestError
-from polyrail.models.layout import Layout
+from polyrail.models.prompt_inputs import PromptInputs
 from polyrail.ops import NO_TOKEN
+from polyrail.text.scheme import Encoded
+from polyrail.text.stream import TextStream
+from polyrail.text.tokenizer import Tokenizer
 
 
 class Picks(NamedTuple):
@@ -24,7 +26,7 @@ class Request:
     def __init__(
         self,
         prompt: Encoded,
-        layout: Layout,
+        layout: PromptInputs,
         rules: Rules,
         tokenizer: Tokenizer | None,
         vocab_size: int,

@@ -15,8 +15,8 @@ from polyrail.devices import Device
 from polyrail.errors import DeviceError, OptionError
 from polyrail.models.batch import Batch
 from polyrail.models.decoder import Decoder, EncoderDecoder
-from polyrail.models.layers import Layer
-from polyrail.models.loader import ModelSource, load, sizes
+from polyrail.models.layers.basic import Layer
+from polyrail.models.loading.loader import ModelSource, load, sizes
 from polyrail.models.quantized.swap import swap_ops
 
 
@@ -110,7 +110,7 @@ class Runner:
 
     def _remember(self, sources: Batch) -> Tensor:
         assert isinstance(self.model, EncoderDecoder)
-        return self.model.remember(sources)
+        return self.model.encode(sources)
 
     def _weigh(self) -> dict[str, int]:
         """The bytes of each weight that a decoding step reads, once it is sure that all fit."""

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from hashlib import blake2b
 from typing import NamedTuple
 
-from polyrail.models.layout import Layout
+from polyrail.models.prompt_inputs import PromptInputs
 
 
 @dataclass(eq=False)
@@ -26,7 +26,7 @@ class Group:
     """Sequences with one prompt, which are admitted, preempted and given tokens together."""
 
     sequences: list[Sequence]
-    layout: Layout
+    layout: PromptInputs
     logits_from: int | None = None
     """The first prompt position whose logits are still wanted. The cache cannot stand in for it."""
     grows_to: int = 0

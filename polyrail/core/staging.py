@@ -10,7 +10,7 @@ from polyrail.core.kv_cache import KvCache
 from polyrail.core.sequence import Chunk, Group, Step
 from polyrail.devices import Device
 from polyrail.models.batch import Batch
-from polyrail.ops import Rows
+from polyrail.ops import AttentionMetadata
 
 
 class Staging:
@@ -42,7 +42,7 @@ class Staging:
 
         starts = [0, *accumulate([chunk.end - chunk.start for chunk in chunks] + ones)]
         lengths = [chunk.end for chunk in chunks] + ones
-        rows = Rows(
+        rows = AttentionMetadata(
             query_starts=self._query_starts.holding(starts),
             lengths=self._lengths.holding(lengths),
             host_query_starts=starts,
@@ -59,7 +59,7 @@ class Staging:
         if layouts[0].source:
             lengths = [len(layout.source) for layout in layouts] + ones
             blocks = [chunk.group.cross_blocks for chunk in chunks] + spares
-            batch.cross = Rows(
+            batch.cross = AttentionMetadata(
                 query_starts=rows.query_starts,
                 lengths=self._source_lengths.holding(lengths),
                 host_query_starts=starts,
@@ -83,7 +83,9 @@ class Staging:
         def placed(values: list[int]) -> Tensor:
             return self._device.upload(values, torch.int32)
 
-        rows = Rows(placed(starts), placed(lengths), starts, lengths, slots=placed(slots))
+        rows = AttentionMetadata(
+            placed(starts), placed(lengths), starts, lengths, slots=placed(slots)
+        )
         return Batch(placed(ids), placed(positions), rows, self._cache.tensors)
 
     def _slots_in(self, blocks: list[int], start: int, end: int) -> list[int]:

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from polyrail import ops
-from polyrail.collector import collector_paused
 from polyrail.devices.contract import Claim, Device
+from polyrail.gc_pause import gc_paused
 from polyrail.ops import Op
 
 _ONE_CAPTURE = threading.Lock()
@@ -83,7 +83,7 @@ class GraphRecorder:
         with ExitStack() as capture:
             capture.enter_context(_ONE_CAPTURE)
             # Collecting another engine's graph now would spoil the capture.
-            capture.enter_context(collector_paused())
+            capture.enter_context(gc_paused())
             capture.enter_context(self._runtime.graph(self._graph, pool=pool, **self._options))
             self._capture = capture.pop_all()
 
@@ -134,6 +134,9 @@ class TopK(ServedByTorch, ops.TopK): ...
 
 
 class EditLogits(ServedByTorch, ops.EditLogits): ...
+
+
+class ApplyPenalties(ServedByTorch, ops.ApplyPenalties): ...
 
 
 class LogProbs(ServedByTorch, ops.LogProbs): ...

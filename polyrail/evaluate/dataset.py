@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from polyrail.errors import OptionError
 from polyrail.evaluate.benchmarks import Benchmark
-from polyrail.evaluate.layout import POOLED, DataFile, find_files
+from polyrail.evaluate.file_names import POOLED, DataFile, find_files
 from polyrail.evaluate.questions import Question, check_subjects, subject_key, to_question
 from polyrail.evaluate.tables import read_rows
 

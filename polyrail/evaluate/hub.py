@@ -5,12 +5,12 @@ from pathlib import Path
 
 from polyrail.errors import ModelError, OptionError
 from polyrail.evaluate.benchmarks import Benchmark
-from polyrail.evaluate.layout import POOLED, DataFile, describe
+from polyrail.evaluate.file_names import POOLED, DataFile, describe
 from polyrail.evaluate.questions import check_subjects
 from polyrail.evaluate.tables import require_pyarrow
-from polyrail.models.hub import failures
-from polyrail.models.hub.download import ask, bring, hushed
-from polyrail.models.hub.huggingface import HuggingFace
+from polyrail.models.loading.hub import failures
+from polyrail.models.loading.hub.download import ask, bring, hushed
+from polyrail.models.loading.hub.huggingface import HuggingFace
 
 LOCAL_ROUTE = "--data-dir takes a local copy of the data set."
 

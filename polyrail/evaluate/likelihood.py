@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 from polyrail.core.params import OFF, SamplingParams
 
 if TYPE_CHECKING:
-    from polyrail.core.engine import Engine
+    from polyrail.core.api.engine import Engine
 
 ALTERNATIVES = 20
 

@@ -12,7 +12,7 @@ from polyrail.evaluate.prompts import Prompter
 from polyrail.evaluate.questions import LETTERS
 
 if TYPE_CHECKING:
-    from polyrail.core.engine import Engine
+    from polyrail.core.api.engine import Engine
 
 # Not \b: Chinese puts no space beside a letter. A small letter must stand alone, as "a" is a word.
 LETTER = re.compile(r"^\W*([a-d])(?:[.):]\s|\W*$)|(?<![A-Za-z0-9])([A-D])(?![A-Za-z0-9])")

@@ -14,11 +14,11 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
-from polyrail.core.interrupts import deferred_interrupt
 from polyrail.errors import OptionError, first_line
-from polyrail.models.checkpoint import INDEX, WEIGHTS
+from polyrail.interrupts import deferred_interrupt
+from polyrail.models.checkpoints.checkpoint import INDEX, WEIGHTS
 from polyrail.models.files import CONFIG, CONFIGS, list_folder, reading
-from polyrail.models.hub.files import small_files
+from polyrail.models.loading.hub.files import small_files
 
 SHARD_BYTES = 10**9
 """A shard waits in memory until it is full."""
@@ -37,7 +37,7 @@ def check_vacant(target: Path, but_for: Path | None = None) -> None:
 
 
 @contextmanager
-def drafting(target: Path, expected_bytes: int) -> Iterator["Draft"]:
+def drafting(target: Path, expected_bytes: int) -> Iterator["StagedFolder"]:
     """A draft that becomes `target` if all goes well, and else is removed."""
     check_vacant(target)
     # A folder that exists may be a mount point, which no other can be renamed over.
@@ -52,7 +52,7 @@ def drafting(target: Path, expected_bytes: int) -> Iterator["Draft"]:
                 f"The checkpoint will take {expected_bytes / 1e9:.3g} GB, and the disk of {target} "
                 f"has {free / 1e9:.3g} GB free. Make room, or give another folder."
             )
-        yield (draft := Draft(folder, target))
+        yield (draft := StagedFolder(folder, target))
         draft.close()
     except BaseException:
         with deferred_interrupt():
@@ -62,7 +62,7 @@ def drafting(target: Path, expected_bytes: int) -> Iterator["Draft"]:
         _publish(folder, target)
 
 
-class Draft:
+class StagedFolder:
     def __init__(self, folder: Path, target: Path) -> None:
         self._folder, self._target = folder, target
         self._waiting: dict[str, Tensor] = {}

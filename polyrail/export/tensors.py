@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 import torch
 from torch import Tensor
 
-from polyrail.models.names import Part
+from polyrail.models.weight_names import Part
 
 Tensors = Iterator[tuple[str, Tensor]]
 

@@ -1,12 +1,12 @@
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import accumulate
 
 import torch
 from torch import Tensor, nn
 
-from polyrail.models.layout import Layout
-from polyrail.ops import Rows
+from polyrail.models.prompt_inputs import PromptInputs
+from polyrail.ops import AttentionMetadata
 
 
 @dataclass
@@ -15,18 +15,25 @@ class Batch:
 
     ids: Tensor
     positions: Tensor
-    rows: Rows
+    rows: AttentionMetadata
     caches: Mapping[nn.Module, Tensor] | None = None
     """Each attention layer's KV cache. Without them, a batch must hold whole sequences."""
     marks: Mapping[str, Tensor] = field(default_factory=dict)
-    """[tokens] for each mark of the family's `Layout`."""
-    cross: Rows | None = None
+    """[tokens] for each mark of the family's `PromptInputs`."""
+    cross: AttentionMetadata | None = None
     """The same queries, over the keys of each sequence's source."""
     handed: Tensor | None = None
     """[tokens, width]: what the previous stage of a pipeline made of these tokens."""
+    paging: Mapping[nn.Module, tuple[Tensor, Tensor]] = field(default_factory=dict)
+    """The block tables and slots of each attention layer outside the first KV cache group."""
+
+    def metadata_for(self, layer: nn.Module) -> AttentionMetadata:
+        if (paging := self.paging.get(layer)) is None:
+            return self.rows
+        return replace(self.rows, block_tables=paging[0], slots=paging[1])
 
 
-def whole_sequences(layouts: Sequence[Layout], on: torch.device) -> Batch:
+def whole_sequences(layouts: Sequence[PromptInputs], on: torch.device) -> Batch:
     """For a model with no cache."""
 
     def placed(values: object, dtype: torch.dtype = torch.int32) -> Tensor:
@@ -40,5 +47,5 @@ def whole_sequences(layouts: Sequence[Layout], on: torch.device) -> Batch:
         for name, mark in layouts[0].marks.items()
     }
     ids = placed([token for layout in layouts for token in layout.tokens])
-    rows = Rows(placed(starts), placed(lengths), starts, lengths)
+    rows = AttentionMetadata(placed(starts), placed(lengths), starts, lengths)
     return Batch(ids, placed([at for _, at in places]), rows, marks=marks)

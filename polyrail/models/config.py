@@ -21,7 +21,7 @@ ACTIVATIONS: dict[str, ActivationKind] = {
 
 
 @dataclass(frozen=True, kw_only=True)
-class Dialect:
+class ConfigSchema:
     """How a family's configs differ from what its code reads."""
 
     defaults: Mapping[str, Any] = field(default_factory=dict)
@@ -31,8 +31,10 @@ class Dialect:
     fixed: Mapping[str, Any] = field(default_factory=dict)
     """Settings that change the maths, each with the only value that is implemented."""
 
-    def __or__(self, other: "Dialect") -> "Dialect":
-        return Dialect(**{part: {**mine, **vars(other)[part]} for part, mine in vars(self).items()})
+    def __or__(self, other: "ConfigSchema") -> "ConfigSchema":
+        return ConfigSchema(
+            **{part: {**mine, **vars(other)[part]} for part, mine in vars(self).items()}
+        )
 
 
 class Config:
@@ -49,7 +51,7 @@ class Config:
         config._spelt = self._spelt
         return config
 
-    def read_in(self, dialect: Dialect) -> "Config":
+    def read_in(self, dialect: ConfigSchema) -> "Config":
         spelt = {
             key: spelling
             for key, spellings in dialect.spellings.items()

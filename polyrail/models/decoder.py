@@ -6,11 +6,11 @@ from typing import ClassVar
 from torch import Tensor, nn
 
 from polyrail.models.batch import Batch
-from polyrail.models.blocks import CrossAttention
-from polyrail.models.config import Config, Dialect
-from polyrail.models.layers import Attention, Embedding, Linear
-from polyrail.models.layout import Layout
-from polyrail.models.names import Stored, WeightNames, several
+from polyrail.models.config import Config, ConfigSchema
+from polyrail.models.layers.basic import Attention, Embedding, Linear
+from polyrail.models.layers.blocks import CrossAttention
+from polyrail.models.prompt_inputs import PromptInputs
+from polyrail.models.weight_names import Stored, WeightNames, several
 
 Annotations = Mapping[str, Sequence[int]]
 """What a tokenizer knows of each token of a prompt beyond its id, such as its speaker."""
@@ -22,7 +22,7 @@ class Decoder(nn.Module):
     Both hold only layers and views and never read a value, so they can be captured.
     """
 
-    dialect: ClassVar[Dialect] = Dialect()
+    dialect: ClassVar[ConfigSchema] = ConfigSchema()
     names: WeightNames
     blocks: nn.ModuleList
     context_length: int
@@ -45,8 +45,8 @@ class Decoder(nn.Module):
         with self.head.weight.device:
             self.embedding = Embedding(*self.head.weight.shape)
 
-    def layout(self, ids: list[int], annotations: Annotations) -> Layout:
-        return Layout(ids)
+    def layout(self, ids: list[int], annotations: Annotations) -> PromptInputs:
+        return PromptInputs(ids)
 
     def embed(self, ids: Tensor) -> Tensor:
         return self.head.lookup(ids) if self.embedding is None else self.embedding.forward(ids)
@@ -90,9 +90,9 @@ class EncoderDecoder(Decoder):
             for ours, stored in names.items()
         }
 
-    def layout(self, ids: list[int], annotations: Annotations) -> Layout:
+    def layout(self, ids: list[int], annotations: Annotations) -> PromptInputs:
         """Where the config names no start token, the request must."""
-        return Layout(self._start, source=ids)
+        return PromptInputs(self._start, source=ids)
 
     def cached_layers(self) -> list[list[Attention]]:
         return _attention_by_block(self.decoder)
@@ -101,12 +101,12 @@ class EncoderDecoder(Decoder):
         crosses = (layer for layer in self.modules() if isinstance(layer, CrossAttention))
         return [*super().idle_layers(), self.encoder, *(cross.kv for cross in crosses)]
 
-    def remember(self, sources: Batch) -> Tensor:
+    def encode(self, sources: Batch) -> Tensor:
         """Gives the encoder's output, having put its cross-attention KV in the sources' slots."""
         encoded: Tensor = self.encoder(self.embed(sources.ids), sources)
         for cross in self.decoder.modules():
             if isinstance(cross, CrossAttention):
-                cross.remember(encoded, sources)
+                cross.encode(encoded, sources)
         return encoded
 
     def forward(self, batch: Batch) -> Tensor:

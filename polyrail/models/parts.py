@@ -1,19 +1,23 @@
 """The public names that an outside package writes a family with."""
 
 from polyrail.models.batch import Batch
-from polyrail.models.blocks import Block, Mlp, SelfAttention
-from polyrail.models.catalogue import hookimpl
-from polyrail.models.config import Config, Dialect
+from polyrail.models.config import Config, ConfigSchema
 from polyrail.models.decoder import Decoder
 from polyrail.models.families.llama import Llama
-from polyrail.models.layers import Add, Embedding, Linear, Norm, Scale
-from polyrail.models.names import WeightNames
+from polyrail.models.layers.basic import Add, Embedding, Linear, Norm, Scale
+from polyrail.models.layers.blocks import Block, Mlp, SelfAttention
+from polyrail.models.registry import hookimpl
+from polyrail.models.weight_names import WeightNames
+
+Dialect = ConfigSchema
+"""The name under which it was first released."""
 
 __all__ = [
     "Add",
     "Batch",
     "Block",
     "Config",
+    "ConfigSchema",
     "Decoder",
     "Dialect",
     "Embedding",

@@ -1,7 +1,7 @@
 """Each op's contract and torch reference, and the registry that binds it to a device's kernel."""
 
 from polyrail.ops.activation import Activation, ActivationKind
-from polyrail.ops.attention import Attention, Rows
+from polyrail.ops.attention import Attention, AttentionMetadata
 from polyrail.ops.base import Op, dtype_name
 from polyrail.ops.collectives import AllGather, AllReduce, Localize, Peers
 from polyrail.ops.elementwise import Add, Scale
@@ -18,7 +18,18 @@ from polyrail.ops.quantized import (
 )
 from polyrail.ops.registry import OpRegistry
 from polyrail.ops.rope import Rope, RopeAngles
-from polyrail.ops.sampling import NO_TOKEN, EditLogits, LogProbs, LogSoftmax, Sample, TopK
+from polyrail.ops.sampling import (
+    NO_TOKEN,
+    ApplyPenalties,
+    EditLogits,
+    LogProbs,
+    LogSoftmax,
+    Sample,
+    TopK,
+)
+
+Rows = AttentionMetadata
+"""The name under which it was first released."""
 
 __all__ = [
     "NO_TOKEN",
@@ -27,7 +38,9 @@ __all__ = [
     "Add",
     "AllGather",
     "AllReduce",
+    "ApplyPenalties",
     "Attention",
+    "AttentionMetadata",
     "EditLogits",
     "Embed",
     "Experts",

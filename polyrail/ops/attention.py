@@ -18,7 +18,7 @@ Reader = Callable[[Tensor], tuple[Tensor, Tensor]]
 
 
 @dataclass
-class Rows:
+class AttentionMetadata:
     """How the flat rows of a step divide into sequences.
 
     A sequence's queries are the last of its `length` positions. A captured step keeps this object:
@@ -70,7 +70,13 @@ class Attention(Op):
     """Applied by `step`. A kernel may fuse it with the write or call it: it is bound too."""
 
     def step(
-        self, q: Tensor, k: Tensor, v: Tensor, angles: Tensor | None, cache: Tensor, rows: Rows
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        angles: Tensor | None,
+        cache: Tensor,
+        rows: AttentionMetadata,
     ) -> Tensor:
         """All that a layer does in a step: turns queries and keys, stores, then attends."""
         assert rows.slots is not None
@@ -105,7 +111,7 @@ class Attention(Op):
         """Copies whole blocks. No block is both a source and a target."""
         cache[:, targets.long()] = cache[:, sources.long()]
 
-    def __call__(self, q: Tensor, cache: Tensor, rows: Rows) -> Tensor:
+    def __call__(self, q: Tensor, cache: Tensor, rows: AttentionMetadata) -> Tensor:
         """[tokens, heads * head_dim] -> the same shape. The step's keys are already written."""
         assert self.block_size is not None
         assert rows.block_tables is not None
@@ -114,7 +120,7 @@ class Attention(Op):
         slots = blocks * self.block_size + position % self.block_size
         return self._attend(q, partial(self._read, cache), slots, rows)
 
-    def uncached(self, q: Tensor, k: Tensor, v: Tensor, rows: Rows) -> Tensor:
+    def uncached(self, q: Tensor, k: Tensor, v: Tensor, rows: AttentionMetadata) -> Tensor:
         """Attention over keys and values that lie end to end, `lengths` of them a sequence."""
         position = torch.arange(max(rows.host_lengths), device=q.device)
         key_starts = rows.lengths.cumsum(0) - rows.lengths
@@ -138,7 +144,7 @@ class Attention(Op):
         k, v = stored[:, slots] if scales is None else stored[:, slots] * scales[:, slots, :, None]
         return k, v
 
-    def _attend(self, q: Tensor, read: Reader, key_rows: Tensor, rows: Rows) -> Tensor:
+    def _attend(self, q: Tensor, read: Reader, key_rows: Tensor, rows: AttentionMetadata) -> Tensor:
         """`key_rows[sequence, position]` is what `read` takes."""
         spare_row = len(q)  # receives what the padding computes
         out = q.new_zeros(len(q) + 1, q.shape[1])
@@ -155,7 +161,13 @@ class Attention(Op):
         return out[:spare_row]
 
     def _padded(
-        self, q: Tensor, k: Tensor, v: Tensor, query_positions: Tensor, rows: Rows, chosen: Tensor
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        query_positions: Tensor,
+        rows: AttentionMetadata,
+        chosen: Tensor,
     ) -> Tensor:
         """Indices: b sequence, q query, k key, h KV head, g head within its group, d depth."""
         key_positions = torch.arange(k.shape[1], device=q.device)
@@ -198,7 +210,7 @@ def round_heads(x: Tensor) -> tuple[Tensor, Tensor]:
     return codes.round().to(torch.int8), scales
 
 
-def _similar_sequences(rows: Rows) -> list[tuple[list[int], int]]:
+def _similar_sequences(rows: AttentionMetadata) -> list[tuple[list[int], int]]:
     """Sequences whose query counts are within a factor of two, and the largest of those counts.
 
     Padding a step's decoding sequences to the length of its one prompt would take gigabytes.

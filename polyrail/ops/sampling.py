@@ -1,6 +1,7 @@
 """From logits to tokens. Logits are [rows, vocabulary], and every row has settings of its own."""
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -27,6 +28,47 @@ class EditLogits(Op):
         biased = logits[rows, tokens].float() + bias
         edited = torch.where(biased < 0, biased * repetition, biased / repetition) - penalty
         return logits.index_put((rows, tokens), edited.to(logits.dtype))
+
+
+@dataclass(frozen=True, kw_only=True)
+class ApplyPenalties(Op):
+    """Repetition, presence and frequency penalties, from token counts that stay on the device.
+
+    `counts` is float32 [slots, vocabulary], with a slot for each sequence that has a penalty. An
+    entry is twice the number of times that the token is in the output, plus 1 if it is in the
+    prompt.
+    """
+
+    name = "apply_penalties"
+    wants_kernel = False  # plugins that are older than this op should not start to warn
+    settings_dtype: ClassVar[torch.dtype] = torch.float32
+    """A kernel may ask for float64, to round a penalty only once."""
+
+    def copy_counts(self, counts: Tensor, copies: Tensor) -> None:
+        """`copies` is [copies, 2]: (source slot, target slot). A source of -1 clears the target.
+
+        No slot is both a source and a target.
+        """
+        sources, targets = copies.long().unbind(-1)
+        copied = counts.index_select(0, sources.clamp(min=0)) * (sources >= 0)[:, None]
+        counts.index_copy_(0, targets, copied)
+
+    def add_counts(self, counts: Tensor, additions: Tensor) -> None:
+        """`additions` is [additions, 3]: (slot, token, amount). An entry may be named twice."""
+        slots, tokens, amounts = additions.long().unbind(-1)
+        counts.view(-1).index_add_(0, slots * counts.shape[1] + tokens, amounts.float())
+
+    def __call__(self, logits: Tensor, counts: Tensor, settings: Tensor) -> Tensor:
+        """`settings` is [rows, 4]: (slot, repetition, presence, frequency).
+
+        A token that was seen is divided by the repetition penalty, or multiplied if its logit is
+        negative. A token of the output then loses `presence + frequency * count`.
+        """
+        slots, repetition, presence, frequency = settings[:, :, None].unbind(1)
+        entries, scores = counts.index_select(0, slots[:, 0].long()), logits.float()
+        repeated = torch.where(scores < 0, scores * repetition, scores / repetition)
+        penalty = (presence + frequency * (entries / 2).floor()) * (entries >= 2)
+        return (torch.where(entries > 0, repeated, scores) - penalty).to(logits.dtype)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from polyrail.ops import QuantizedWeight
 from polyrail.quantize.gram import Sensitivity
-from polyrail.quantize.junctions import Junction
 from polyrail.quantize.rounding import round_matrix
+from polyrail.quantize.scale_groups import Junction
 from polyrail.quantize.scales import best_scales
 
 Storable = Callable[[str, Tensor], Tensor]

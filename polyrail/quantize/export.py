@@ -8,10 +8,10 @@ from torch import Tensor
 
 from polyrail.errors import ModelError
 from polyrail.export.tensors import Tensors, as_stored, stored_order, with_rows
-from polyrail.models.checkpoint import Checkpoint
+from polyrail.models.checkpoints.checkpoint import Checkpoint
 from polyrail.models.decoder import Decoder
-from polyrail.models.names import Part
 from polyrail.models.quantized.awq import NIBBLES
+from polyrail.models.weight_names import Part
 from polyrail.ops import QuantizedWeight
 
 

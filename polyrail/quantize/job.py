@@ -11,21 +11,21 @@ import torch
 from torch import Tensor
 
 from polyrail.core.options import EngineOptions
-from polyrail.core.text import Tokenizer
 from polyrail.devices import open_device
 from polyrail.errors import DeviceError, ModelError, first_line
 from polyrail.evaluate.divergence import Divergence, compare, predict
 from polyrail.export.folder import check_vacant, drafting
 from polyrail.export.tensors import Tensors
-from polyrail.models.blocks import Block
 from polyrail.models.files import config_path, read_json
-from polyrail.models.loader import ModelSource
+from polyrail.models.layers.blocks import Block
+from polyrail.models.loading.loader import ModelSource
 from polyrail.quantize import plan
 from polyrail.quantize.block import fold_scales, round_readers
 from polyrail.quantize.export import Exporter
-from polyrail.quantize.junctions import watching
-from polyrail.quantize.walk import Passage, Walk
+from polyrail.quantize.layerwise import Passage, Walk
+from polyrail.quantize.scale_groups import watching
 from polyrail.quantize.windows import Document, Windows, cut_windows
+from polyrail.text.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
 

@@ -4,11 +4,11 @@ from collections.abc import Iterator
 
 from polyrail.errors import ModelError, OptionError
 from polyrail.export.tensors import is_reversible
-from polyrail.models.blocks import Block
 from polyrail.models.families.llama import Llama
-from polyrail.models.loader import ModelSource
-from polyrail.models.names import Part
-from polyrail.quantize.junctions import has_junctions, matrix_names
+from polyrail.models.layers.blocks import Block
+from polyrail.models.loading.loader import ModelSource
+from polyrail.models.weight_names import Part
+from polyrail.quantize.scale_groups import has_junctions, matrix_names
 
 GROUP_SIZES = (128, 64, 32)
 """Those that other programs' AWQ kernels take, most usual first."""

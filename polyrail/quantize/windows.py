@@ -5,8 +5,9 @@ from collections.abc import Iterable, Iterator
 from itertools import islice, takewhile
 from typing import NamedTuple
 
-from polyrail.core.text import Conversation, Tokenizer
 from polyrail.errors import OptionError, RequestError
+from polyrail.text.messages import Conversation
+from polyrail.text.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
 

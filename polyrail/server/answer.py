@@ -5,7 +5,7 @@ import time
 from abc import ABC, abstractmethod
 from typing import Any, ClassVar
 
-from polyrail.core.driver import News
+from polyrail.core.api.engine_thread import News
 from polyrail.core.outputs import Delta
 from polyrail.core.request import Request
 from polyrail.server.bodies import Generation

@@ -1,6 +1,5 @@
 """`/v1/chat/completions`."""
 
-from polyrail.core.chat import Chat
 from polyrail.core.outputs import Delta
 from polyrail.server.answer import Answer, Json
 from polyrail.server.bodies import ChatBody, Messages, WithTools
@@ -8,6 +7,7 @@ from polyrail.server.errors import ApiError
 from polyrail.server.logprobs import for_chat
 from polyrail.server.replies import Reply, ReplyParser
 from polyrail.server.service import Service
+from polyrail.text.chat import Chat
 
 
 def as_chat(service: Service, body: WithTools, messages: Messages) -> Chat:

@@ -4,8 +4,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from polyrail.core.outputs import Delta
-from polyrail.core.text import Tokenizer
-from polyrail.core.text.spelling import Detokenizer
+from polyrail.text.spelling import Detokenizer
+from polyrail.text.tokenizer import Tokenizer
 
 FLOOR = -9999.0
 """JSON has no infinity, and this is what OpenAI sends for an impossible token."""

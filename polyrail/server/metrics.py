@@ -6,7 +6,7 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessColl
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from polyrail.core.driver import Driver
+from polyrail.core.api.engine_thread import Driver
 
 SECONDS = [scale * 10.0**power for power in range(-3, 3) for scale in (1, 2.5, 5)]
 HUNG_UP = 499  # as nginx logs it

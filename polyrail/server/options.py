@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass, field
 
-from polyrail.core.chat import TOOL_FORMATS
-from polyrail.core.checks import Checks
+from polyrail.checks import Checks
 from polyrail.errors import OptionError
+from polyrail.text.chat import TOOL_FORMATS
 
 API_KEY_VARIABLE = "POLYRAIL_API_KEY"
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import uvicorn
 
-from polyrail.core.async_engine import AsyncEngine
+from polyrail.core.api.async_engine import AsyncEngine
 from polyrail.core.options import EngineOptions
 from polyrail.errors import OptionError, PolyrailError
 from polyrail.server.app import create_app

@@ -6,16 +6,16 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
-from polyrail.core.async_engine import AsyncEngine
-from polyrail.core.calls import prepare_all
+from polyrail.core.api.arguments import prepare_all
+from polyrail.core.api.async_engine import AsyncEngine
 from polyrail.core.params import SamplingParams
 from polyrail.core.request import Request
-from polyrail.core.text import Tokenizer
 from polyrail.errors import RequestError
 from polyrail.server.bodies import Body
 from polyrail.server.errors import ApiError
 from polyrail.server.metrics import Metrics
 from polyrail.server.options import ServerOptions
+from polyrail.text.tokenizer import Tokenizer
 
 LARGE_BODY = 64 * 1024
 

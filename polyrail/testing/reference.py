@@ -10,10 +10,10 @@ from torch import Tensor
 
 from polyrail.devices import Claim, Device, Probe
 from polyrail.models.batch import Batch
-from polyrail.models.blocks import CrossAttention
 from polyrail.models.decoder import EncoderDecoder
-from polyrail.models.loader import ModelSource, load
-from polyrail.ops import Rows
+from polyrail.models.layers.blocks import CrossAttention
+from polyrail.models.loading.loader import ModelSource, load
+from polyrail.ops import AttentionMetadata
 
 
 class Host(Device):
@@ -53,7 +53,7 @@ def _whole(tokens: Sequence[int]) -> Batch:
         HOST.upload(values, torch.int32)
         for values in (tokens, range(length), [0, length], [length])
     )
-    return Batch(ids, positions, Rows(starts, lengths, [0, length], [length]))
+    return Batch(ids, positions, AttentionMetadata(starts, lengths, [0, length], [length]))
 
 
 def _attend_to(model: EncoderDecoder, source: Sequence[int], batch: Batch) -> None:
@@ -65,7 +65,7 @@ def _attend_to(model: EncoderDecoder, source: Sequence[int], batch: Batch) -> No
     sources.caches = batch.caches = {
         layer: torch.zeros(layer.op.cache_shape(blocks)) for layer in crossing
     }
-    model.remember(sources)
+    model.encode(sources)
     batch.cross = replace(
         batch.rows,
         lengths=sources.rows.lengths,

@@ -10,12 +10,12 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
-from polyrail.models.catalogue import skeleton
-from polyrail.models.checkpoint import WEIGHTS
+from polyrail.models.checkpoints.checkpoint import WEIGHTS
 from polyrail.models.config import Config
 from polyrail.models.decoder import Decoder
 from polyrail.models.quantized.rounding import rounded
 from polyrail.models.quantized.swap import quantization_of, swap_ops
+from polyrail.models.registry import skeleton
 from polyrail.ops import Op
 
 VOCABULARY = 331

@@ -38,7 +38,7 @@ class Attention(ops.Attention):
         biased = self.soft_cap is not None or self.alibi_slopes is not None
         return "its scores are capped or biased" if biased else None
 
-    def uncached(self, q: Tensor, k: Tensor, v: Tensor, rows: ops.Rows) -> Tensor:
+    def uncached(self, q: Tensor, k: Tensor, v: Tensor, rows: ops.AttentionMetadata) -> Tensor:
         # Neighbours of one length, as in pretraining, go in one call.
         runs = [(len(list(alike)), length) for length, alike in groupby(rows.host_lengths)]
         sizes = [count * length for count, length in runs]

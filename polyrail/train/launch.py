@@ -11,11 +11,11 @@ from typing import Any
 from torch import multiprocessing
 from torch.multiprocessing.spawn import ProcessException, start_processes
 
-from polyrail.core.interrupts import deferred_interrupt
-from polyrail.core.parallel.place import Place
-from polyrail.core.parallel.world import launchers_store, local_store, new_local_store
+from polyrail.core.distributed.topology import Topology
+from polyrail.core.distributed.world import launchers_store, local_store, new_local_store
 from polyrail.errors import DeviceError, PolyrailError
-from polyrail.models.loader import ModelSource
+from polyrail.interrupts import deferred_interrupt
+from polyrail.models.loading.loader import ModelSource
 from polyrail.train.plan import check_model
 from polyrail.train.ranks import joined
 from polyrail.train.run import Progress, Report, no_progress, train
@@ -28,18 +28,18 @@ Job = tuple[Kind, Settings, Progress]
 
 def launch(kind: Kind, settings: Settings, progress: Progress = no_progress) -> Report | None:
     """A launcher's ranks after the first have nothing to report."""
-    place, job = Place.find(settings.engine), (kind, settings, progress)
-    if place.ranks > 1 and not place.launched:
+    topology, job = Topology.find(settings.engine), (kind, settings, progress)
+    if topology.ranks > 1 and not topology.launched:
         check_model(ModelSource(settings.model, settings.hub), settings)  # before ranks start
-        return _supervise(job, place.ranks)
-    return _run(job, place, launchers_store(place) if place.launched else None)
+        return _supervise(job, topology.ranks)
+    return _run(job, topology, launchers_store(topology) if topology.launched else None)
 
 
-def _run(job: Job, place: Place, store: Any) -> Report | None:
+def _run(job: Job, topology: Topology, store: Any) -> Report | None:
     kind, settings, progress = job
-    if place.rank > 0:
+    if topology.rank > 0:
         logging.getLogger("polyrail").setLevel(logging.ERROR)  # rank 0 gives the same warnings
-    with joined(settings, place, store) as ranks:
+    with joined(settings, topology, store) as ranks:
         return train(kind, settings, ranks, progress)
 
 
@@ -75,7 +75,7 @@ def _rank(rank: int, job: Job, port: int, outcomes: "SimpleQueue[object]") -> No
     os.dup2(2, 1)  # stdout is for results, and some backends chatter
     logging.basicConfig(format="warning: %(message)s")
     try:
-        if report := _run(job, Place.local(job[1].engine, rank), local_store(port)):
+        if report := _run(job, Topology.local(job[1].engine, rank), local_store(port)):
             outcomes.put(report)
     except (PolyrailError, OSError) as error:
         outcomes.put(error)

@@ -7,22 +7,22 @@ import torch
 from torch import Tensor, nn
 
 from polyrail.errors import OptionError, suggest
-from polyrail.models.cuts import Cut
 from polyrail.models.decoder import Decoder
-from polyrail.models.layers import Linear, parameter
-from polyrail.models.names import Part
+from polyrail.models.layers.basic import Linear, parameter
 from polyrail.models.quantized.swap import products
+from polyrail.models.shard_spec import ShardSpec
+from polyrail.models.weight_names import Part
 
 
 class Pair(nn.Module):
     """It is cut as its matrix is: `a` by the inputs, or `b` by the outputs."""
 
-    def __init__(self, part: Part, cut: Cut, rank: int) -> None:
+    def __init__(self, part: Part, cut: ShardSpec, rank: int) -> None:
         super().__init__()
         self.names = dict(zip("ab", pair_names(part), strict=True))
         self.cuts = {
-            "a": Cut((rank, cut.whole[1]), (range(rank),), cut.columns),
-            "b": Cut((cut.whole[0], rank), cut.rows, range(rank)),
+            "a": ShardSpec((rank, cut.whole[1]), (range(rank),), cut.columns),
+            "b": ShardSpec((cut.whole[0], rank), cut.rows, range(rank)),
         }
         self.a, self.b = (parameter(*self.cuts[kind].shape) for kind in "ab")
 
@@ -74,7 +74,7 @@ def choose(model: Decoder, parts: Mapping[str, list[Part]], targets: Sequence[st
 
 def attach(layer: Linear, parts: list[Part], chosen: set[str], rank: int, alpha: float) -> None:
     """After the layer is cut and its op is bound."""
-    whole = layer.cuts.get("weight") or Cut.all_of(layer.weight.shape)
+    whole = layer.cuts.get("weight") or ShardSpec.all_of(layer.weight.shape)
     cuts = list(whole.among(part.shape[0] for part in parts))
     with torch.device("meta"):
         pairs = {

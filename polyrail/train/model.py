@@ -11,14 +11,14 @@ from torch.utils.checkpoint import checkpoint
 
 from polyrail import ops
 from polyrail.errors import DeviceError, OptionError
-from polyrail.models.cuts import Cut
 from polyrail.models.decoder import Decoder
-from polyrail.models.layers import Layer, Linear
+from polyrail.models.layers.basic import Layer, Linear
+from polyrail.models.shard_spec import ShardSpec
 from polyrail.models.sharding import shard, stream_width
 from polyrail.train import lora
 from polyrail.train.batches import MicroBatch
-from polyrail.train.holdings import Holding, chunk_of
 from polyrail.train.kernels import KERNELS
+from polyrail.train.param_shards import ParamShard, chunk_of
 from polyrail.train.plan import Plan
 from polyrail.train.ranks import Ranks
 
@@ -60,7 +60,7 @@ class Scorer(nn.Module):
         return max(len(micro.batch.ids) for micro in self.micro_batches)
 
 
-def build(plan: Plan, ranks: Ranks) -> tuple[Scorer, list[Holding]]:
+def build(plan: Plan, ranks: Ranks) -> tuple[Scorer, list[ParamShard]]:
     """With what it trains. A rank keeps only its own part of each weight."""
     model, dtype = plan.source.model, compute_dtype(plan.settings.engine.dtype, ranks)
     scorer = Scorer(model, dtype, ranks.is_last_stage)
@@ -120,7 +120,7 @@ def _make_trainable(model: Decoder, plan: Plan, dtype: torch.dtype) -> None:
 
 
 @torch.no_grad()
-def _load(model: Decoder, plan: Plan, ranks: Ranks) -> list[Holding]:
+def _load(model: Decoder, plan: Plan, ranks: Ranks) -> list[ParamShard]:
     _check_room(model, ranks)
     buffers = [
         (module, *named)
@@ -135,8 +135,8 @@ def _load(model: Decoder, plan: Plan, ranks: Ranks) -> list[Holding]:
         for kind, parameter in module.named_parameters(recurse=False):
             name = module.names[kind] if isinstance(module, lora.Pair) else f"{path}.{kind}"
             assert isinstance(module, Layer | lora.Pair)
-            cut = module.cuts.get(kind) or Cut.all_of(parameter.shape)
-            holding = Holding(name, parameter, chunk_of(cut, ranks.shard, ranks.fsdp))
+            cut = module.cuts.get(kind) or ShardSpec.all_of(parameter.shape)
+            holding = ParamShard(name, parameter, chunk_of(cut, ranks.shard, ranks.fsdp))
             if holding.cut.shape[0]:
                 plan.fill(name, holding.local(), holding.cut)
             if parameter.requires_grad:

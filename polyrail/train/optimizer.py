@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from polyrail.train.holdings import Holding, Overlaps
+from polyrail.train.param_shards import Overlaps, ParamShard
 from polyrail.train.ranks import Ranks
 from polyrail.train.settings import Settings
 
@@ -24,7 +24,7 @@ def learning_rate(step: int, steps: int, peak: float, settings: Settings) -> flo
 
 
 class Optimizer:
-    def __init__(self, holdings: list[Holding], ranks: Ranks, settings: Settings) -> None:
+    def __init__(self, holdings: list[ParamShard], ranks: Ranks, settings: Settings) -> None:
         self._holdings, self._most = holdings, settings.max_grad_norm
         self._overlaps = Overlaps(holdings, ranks)
         parameters = [one.parameter for one in holdings]
@@ -40,7 +40,7 @@ class Optimizer:
             moments = {name: torch.zeros_like(parameter) for name in MOMENTS}
             self._adam.state[parameter] = {"step": torch.tensor(0.0), **moments}
 
-    def tensors(self) -> Iterator[tuple[str, Holding, Tensor]]:
+    def tensors(self) -> Iterator[tuple[str, ParamShard, Tensor]]:
         """All that a checkpoint holds, by its name there."""
         for one in self._holdings:
             yield f"weight/{one.name}", one, one.local()

@@ -11,7 +11,7 @@ from typing import Any
 
 from polyrail.errors import OptionError
 from polyrail.models.files import ADAPTER_CONFIG, CONFIG
-from polyrail.models.hub.files import SMALL_FILES
+from polyrail.models.loading.hub.files import SMALL_FILES
 from polyrail.train.files import flush, write_json
 from polyrail.train.settings import OF_ONE_START, Settings
 

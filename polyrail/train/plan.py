@@ -10,10 +10,10 @@ from torch import Tensor
 
 from polyrail.errors import ModelError, OptionError
 from polyrail.export.tensors import is_reversible
-from polyrail.models.cuts import Cut
 from polyrail.models.decoder import EncoderDecoder
-from polyrail.models.layers import Attention, Norm
-from polyrail.models.loader import ModelSource
+from polyrail.models.layers.basic import Attention, Norm
+from polyrail.models.loading.loader import ModelSource
+from polyrail.models.shard_spec import ShardSpec
 from polyrail.models.sharding import check_layout
 from polyrail.train import lora
 from polyrail.train.settings import Settings
@@ -56,11 +56,11 @@ class Plan:
         self.adapted = lora.choose(model, self.parts, targets) if settings.lora_rank else []
         self.trained = [name for name in self.parts if not self.adapted and self._can_save(name)]
 
-    def whole(self, name: str) -> Cut:
+    def whole(self, name: str) -> ShardSpec:
         parts = self.parts[name]
-        return Cut.all_of([sum(part.shape[0] for part in parts), *parts[0].shape[1:]])
+        return ShardSpec.all_of([sum(part.shape[0] for part in parts), *parts[0].shape[1:]])
 
-    def fill(self, name: str, target: Tensor, cut: Cut) -> None:
+    def fill(self, name: str, target: Tensor, cut: ShardSpec) -> None:
         if self._stored and name in self.parts:
             self._stored.fill(name, target, cut)
         else:

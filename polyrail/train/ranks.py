@@ -13,8 +13,8 @@ from torch import distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 
 from polyrail import ops
-from polyrail.core.parallel.place import Place
-from polyrail.core.parallel.world import open_rank_device
+from polyrail.core.distributed.topology import Topology
+from polyrail.core.distributed.world import open_rank_device
 from polyrail.devices import Device
 from polyrail.devices.groups import INTERFACE_VARIABLES
 from polyrail.errors import PolyrailError
@@ -87,20 +87,24 @@ class Ranks:
 
 
 @contextmanager
-def joined(settings: Settings, place: Place, store: Any = None) -> Iterator[Ranks]:
+def joined(settings: Settings, topology: Topology, store: Any = None) -> Iterator[Ranks]:
     with ExitStack() as held:
-        device = open_rank_device(place, settings.engine, uses_collectives=place.ranks > 1)
+        device = open_rank_device(topology, settings.engine, uses_collectives=topology.ranks > 1)
         held.enter_context(closing(device))
         held.enter_context(device.confined())
         device.activate()
-        if place.ranks > 1:
+        if topology.ranks > 1:
             backend = device.collective_backend
-            if place.local_ranks == place.ranks and sys.platform == "linux":
+            if topology.local_ranks == topology.ranks and sys.platform == "linux":
                 # Left to itself, a backend would listen where other hosts can reach it.
                 os.environ.setdefault(INTERFACE_VARIABLES.get(backend, "GLOO_SOCKET_IFNAME"), "lo")
             dist.init_process_group(
-                backend, store=store, rank=place.rank, world_size=place.ranks, timeout=PATIENCE
+                backend,
+                store=store,
+                rank=topology.rank,
+                world_size=topology.ranks,
+                timeout=PATIENCE,
             )
-        yield Ranks(settings, place.rank, device)
-        if place.ranks > 1:  # After a failure, it would wait for ranks that are gone.
+        yield Ranks(settings, topology.rank, device)
+        if topology.ranks > 1:  # After a failure, it would wait for ranks that are gone.
             dist.destroy_process_group()

@@ -12,8 +12,8 @@ from safetensors.torch import save_file
 from polyrail import ops
 from polyrail.export.folder import drafting, writing
 from polyrail.export.tensors import Tensors, as_stored, stored_order, with_rows
-from polyrail.models.adapter import WRAPPER
 from polyrail.models.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, config_path, read_json
+from polyrail.models.loading.adapter import WRAPPER
 from polyrail.train.files import flush, write_json
 from polyrail.train.lora import module_of, pair_names
 from polyrail.train.plan import Plan

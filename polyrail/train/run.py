@@ -13,9 +13,9 @@ from typing import Any
 
 import torch
 
-from polyrail.core.interrupts import deferred_interrupt
 from polyrail.errors import DeviceError, OptionError, PolyrailError, first_line
-from polyrail.models.loader import ModelSource
+from polyrail.interrupts import deferred_interrupt
+from polyrail.models.loading.loader import ModelSource
 from polyrail.train import output
 from polyrail.train.batches import Order
 from polyrail.train.checkpoints import Checkpoints, State

@@ -28,9 +28,9 @@ from torch.distributed.checkpoint.state_dict_loader import load
 from torch.distributed.checkpoint.state_dict_saver import save
 
 from polyrail.errors import OptionError, first_line
-from polyrail.train.holdings import Holding
+from polyrail.train.param_shards import ParamShard
 
-Held = Iterable[tuple[str, Holding, Tensor]]
+Held = Iterable[tuple[str, ParamShard, Tensor]]
 Pieces = dict[MetadataIndex, Tensor]
 
 

@@ -9,8 +9,8 @@ import pytest
 from polyrail import Engine, SamplingParams
 from polyrail.cli.terminal import show, show_json, standard_streams
 from polyrail.core.loop import Loop
-from tests.core.text.mbart_tokenizers import VOCAB_SIZE, write_mbart_tokenizer
 from tests.searching import write_encoder_decoder
+from tests.text.mbart_tokenizers import VOCAB_SIZE, write_mbart_tokenizer
 
 QUESTION = [{"role": "user", "content": "Why?"}]
 ENDLESS = ("--prompt", "Why?", "--logit-bias", '{"97": 100}')

@@ -5,8 +5,8 @@ import pytest
 
 from polyrail import Engine, SamplingParams
 from polyrail.core.loop import Loop
-from tests.core.text.mbart_tokenizers import VOCAB_SIZE, write_mbart_tokenizer
 from tests.searching import write_encoder_decoder
+from tests.text.mbart_tokenizers import VOCAB_SIZE, write_mbart_tokenizer
 
 
 @pytest.fixture

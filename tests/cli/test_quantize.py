@@ -4,7 +4,7 @@ import shutil
 import pytest
 
 from polyrail import Engine, SamplingParams
-from polyrail.models import loader
+from polyrail.models.loading import loader
 from tests.support import edit_json
 
 SMALL = ("--num-samples", 4, "--sample-length", 64, "--threads", 1)

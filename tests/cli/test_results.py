@@ -5,8 +5,8 @@ import pytest
 
 from polyrail.cli.jobs.results import open_results
 from polyrail.cli.jobs.rows import read_rows
-from polyrail.core.lines import open_text
 from polyrail.errors import OptionError
+from polyrail.text.lines import open_text
 
 ROWS = '{"id": "鲸", "prompt": "a"}\n\nbroken\n{"id": "\\ud800", "prompt": "c"}\n'
 

@@ -6,9 +6,9 @@ import pytest
 
 from polyrail.cli.jobs import rows
 from polyrail.cli.jobs.rows import read_rows
-from polyrail.core import lines
-from polyrail.core.lines import open_text
 from polyrail.errors import OptionError, RequestError
+from polyrail.text import lines
+from polyrail.text.lines import open_text
 
 SAMPLES = {
     "in.txt": "Why, 1?\n  鲸鱼 🐳\u2028\ufffd\n42\n",

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 from polyrail import Engine, ModelError, RequestError, SamplingParams
-from polyrail.models.layout import Layout
-from tests.core.text.tokenizers_for_tests import write_sentencepiece_style
+from polyrail.models.prompt_inputs import PromptInputs
 from tests.support import edit_json
+from tests.text.tokenizers_for_tests import write_sentencepiece_style
 from tests.tiny import EOS, write_tiny
 
 SEARCHING = {"num_beams": 4, "length_penalty": 2.0, "early_stopping": True}
@@ -103,7 +103,7 @@ def test_an_output_that_the_cache_cuts_short_does_not_pass_for_complete(tiny):
 
 
 def test_a_layout_that_fills_the_context_is_refused(engine, monkeypatch):
-    filled = Layout([1] * engine.max_length)
+    filled = PromptInputs([1] * engine.max_length)
     monkeypatch.setattr(engine._loop.runner.model, "layout", lambda *_: filled)
     with pytest.raises(RequestError, match="no room"):
         engine.generate("Hi")

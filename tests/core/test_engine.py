@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from polyrail import Engine, PolyrailError, RequestError, SamplingParams
-from polyrail.models.hub import fetch
+from polyrail.models.loading.hub import fetch
 from tests.support import random_ids, run_python
 from tests.tiny import SMOL, TURN
 

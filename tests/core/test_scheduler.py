@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from polyrail.core.block_pool import BlockPool
 from polyrail.core.scheduler import Scheduler
 from polyrail.core.sequence import Group, Sequence
-from polyrail.models.layout import Layout, listed
+from polyrail.models.prompt_inputs import PromptInputs, listed
 
 
 class Simulation:
@@ -34,7 +34,9 @@ class Simulation:
         ):
             return
         sequences = [Sequence(prompt.copy()) for _ in range(width)]
-        group = Group(sequences, Layout(prompt, [7] * cross, bidirectional, {"r": listed(roles)}))
+        group = Group(
+            sequences, PromptInputs(prompt, [7] * cross, bidirectional, {"r": listed(roles)})
+        )
         self.goals[group] = longest
         scheduler.add(group)
 
@@ -143,8 +145,8 @@ def test_no_block_leaks_and_every_request_ends():
 def test_decoding_shares_a_step_with_the_chunks_of_a_long_prompt():
     scheduler = Scheduler(100, 4, max_sequences=4, max_tokens=10, caching=False)
     short, long = Sequence([1, 2]), Sequence([3] * 20)
-    scheduler.add(Group([short], Layout(short.tokens)))
-    scheduler.add(Group([long], Layout(long.tokens)))
+    scheduler.add(Group([short], PromptInputs(short.tokens)))
+    scheduler.add(Group([long], PromptInputs(long.tokens)))
     spans = []
     for _ in range(3):
         step = scheduler.schedule()

@@ -4,8 +4,8 @@ import pytest
 from transformers import AutoTokenizer
 
 from polyrail import Engine, SamplingParams
-from tests.core.text.tokenizers_for_tests import write_sentencepiece_style
 from tests.support import edit_json, scripted
+from tests.text.tokenizers_for_tests import write_sentencepiece_style
 from tests.tiny import EOS, write_tiny
 
 

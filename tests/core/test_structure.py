@@ -7,13 +7,13 @@ import jsonschema
 import pytest
 
 from polyrail import Engine, RequestError, SamplingParams
-from polyrail.core.chat import TOOL_FORMATS, Chat
 from polyrail.core.structure import trial
 from polyrail.server.replies import ReplyParser
-from tests.core.text import chinese_tokenizers
-from tests.core.text.legacy_tokenizers import VOCAB_SIZE, WRITERS
-from tests.core.text.tokenizers_for_tests import write_sentencepiece_style
+from polyrail.text.chat import TOOL_FORMATS, Chat
 from tests.support import edit_json, random_ids, scripted
+from tests.text import chinese_tokenizers
+from tests.text.legacy_tokenizers import VOCAB_SIZE, WRITERS
+from tests.text.tokenizers_for_tests import write_sentencepiece_style
 from tests.tiny import BOS, EOS, write_tiny
 from tests.tools import PERSON, QUESTION, TOOLS, WEATHER, naming
 

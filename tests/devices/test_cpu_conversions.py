@@ -33,5 +33,7 @@ def test_the_cache_rounds_to_nearest_and_ties_to_even(devices, dtype):
     op = bind(devices, ops.Attention(heads=1, kv_heads=1, head_dim=256, scale=1), dtype)[0]
     # A sequence of one token attends to its own value alone.
     starts, lengths, zeros = list(range(len(v) + 1)), [1] * len(v), torch.zeros_like(v)
-    out = op.uncached(zeros, zeros, v, ops.Rows(ints(starts), ints(lengths), starts, lengths))
+    out = op.uncached(
+        zeros, zeros, v, ops.AttentionMetadata(ints(starts), ints(lengths), starts, lengths)
+    )
     assert_equal(out, v.to(dtype).float())

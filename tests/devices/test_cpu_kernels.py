@@ -27,7 +27,9 @@ def rows_of(op, sequences, **more):
     starts = [0, *accumulate(queries for queries, _ in sequences)]
     lengths = [keys for _, keys in sequences]
     bias = torch.arange(19.0 * op.heads).sin().view(19, -1)
-    return ops.Rows(ints(starts), ints(lengths), starts, lengths, relative_bias=bias, **more)
+    return ops.AttentionMetadata(
+        ints(starts), ints(lengths), starts, lengths, relative_bias=bias, **more
+    )
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ from polyrail.devices import Claim
 from polyrail.devices.cpu.cores import share
 from polyrail.devices.cpu.device import Cpu
 from polyrail.devices.discovery import choose_cards
-from polyrail.devices.nvidia import Nvidia
+from polyrail.devices.vendors.nvidia import Nvidia
 from tests.devices.test_cpu import V2, fake_root
 
 

@@ -8,8 +8,9 @@ import pytest
 import torch
 
 from polyrail import DeviceError, Engine, ops
-from polyrail.devices import TORCH_KERNELS, accelerator, gpu, open_device, survey, triton
-from polyrail.devices.gcu import HostSample
+from polyrail.devices import TORCH_KERNELS, accelerator, open_device, survey
+from polyrail.devices.kernels import gpu, triton
+from polyrail.devices.vendors.gcu import HostSample
 from polyrail.ops.cases import all_cases
 from polyrail.ops.conformance import check
 from tests.support import run_python
@@ -297,7 +298,7 @@ def test_a_fitting_ipex_comes_before_triton(machine):
     machine.triton_backend("triton.backends.intel")
     machine.distribution(IPEX, "2.8.10+xpu")
     machine.module(IPEX, "llm = None")
-    machine.modules.append("polyrail.devices.xpu.kernels")
+    machine.modules.append("polyrail.devices.vendors.xpu.kernels")
     kernels = open_device("xpu").kernels()
     assert {kernel.name for kernel in kernels[:4]} == {"norm", "activation", "rope", "attention"}
     assert kernels[4:] == [("triton", True), *TORCH_KERNELS]
@@ -340,4 +341,8 @@ def test_probing_imports_no_kernels():
     code = "import sys, polyrail.devices; polyrail.devices.survey(); print(*sys.modules)"
     loaded = set(run_python(code).split())
     assert {f"polyrail.devices.{name}" for name in VISIBILITY} <= loaded
-    assert not loaded & {"triton", "polyrail.devices.gpu", "polyrail.devices.xpu.kernels"}
+    assert not loaded & {
+        "triton",
+        "polyrail.devices.kernels.gpu",
+        "polyrail.devices.vendors.xpu.kernels",
+    }

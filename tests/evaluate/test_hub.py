@@ -7,7 +7,7 @@ import pytest
 from polyrail.errors import OptionError
 from polyrail.evaluate.benchmarks import MMLU
 from polyrail.evaluate.dataset import load_tasks
-from polyrail.models.hub import download
+from polyrail.models.loading.hub import download
 from tests.evaluate.samples import ROWS, as_parquet, laid_out, mmlu_records, plainly
 from tests.models.hub_double import Handler
 from tests.models.test_hub import server  # noqa: F401

@@ -8,9 +8,9 @@ import torch
 from transformers import AutoConfig, AutoModelForSeq2SeqLM, AutoTokenizer
 
 from polyrail import Engine
-from tests.core.text.chinese_tokenizers import write_cpm_tokenizer, write_plato_tokenizer
-from tests.core.text.mbart_tokenizers import VOCAB_SIZE, write_mbart_tokenizer
 from tests.models.prefix_models import write_prefix_model
+from tests.text.chinese_tokenizers import write_cpm_tokenizer, write_plato_tokenizer
+from tests.text.mbart_tokenizers import VOCAB_SIZE, write_mbart_tokenizer
 from tests.tiny import write_tiny
 
 EXAMPLES = Path(__file__).parents[2] / "examples"

@@ -11,8 +11,8 @@ from functools import partial
 import torch
 from safetensors.torch import save_file
 
-from tests.core.text.legacy_tokenizers import VOCAB_SIZE
 from tests.models.oracles import by_formula, whole
+from tests.text.legacy_tokenizers import VOCAB_SIZE
 from tests.tiny import tiny_model
 
 

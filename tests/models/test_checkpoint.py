@@ -10,7 +10,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from polyrail.models.checkpoint import INDEX, WEIGHTS, Checkpoint
+from polyrail.models.checkpoints.checkpoint import INDEX, WEIGHTS, Checkpoint
 from tests.models.formats.support import POINTER, complaint
 from tests.tiny import write_tiny
 

@@ -9,10 +9,10 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from polyrail import Engine, ModelError
-from polyrail.models.catalogue import skeleton
 from polyrail.models.config import Config
 from polyrail.models.families import FAMILIES
-from polyrail.models.layers import Attention
+from polyrail.models.layers.basic import Attention
+from polyrail.models.registry import skeleton
 from tests.models.oracles import assert_matches, whole
 from tests.support import edit_json, oracle, random_ids
 

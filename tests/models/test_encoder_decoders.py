@@ -5,7 +5,6 @@ from unittest import mock
 import pytest
 
 from polyrail import Engine, ModelError, RequestError, SamplingParams
-from tests.core.text.mbart_tokenizers import VOCAB_SIZE, write_mbart_tokenizer
 from tests.searching import (
     assert_outputs,
     generated_by,
@@ -14,6 +13,7 @@ from tests.searching import (
     write_encoder_decoder,
 )
 from tests.support import edit_json, random_ids
+from tests.text.mbart_tokenizers import VOCAB_SIZE, write_mbart_tokenizer
 
 FLAN = "google/flan-t5-small"
 UNTIED = {"tie_word_embeddings": False, "own_head": True}

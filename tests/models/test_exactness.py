@@ -8,8 +8,8 @@ import torch
 from polyrail import Engine, SamplingParams
 from polyrail.devices.cpu.native import BUILD_VARIABLE, runnable_builds
 from polyrail.models.batch import Batch
-from polyrail.models.loader import ModelSource
-from polyrail.ops import Rows
+from polyrail.models.loading.loader import ModelSource
+from polyrail.ops import AttentionMetadata
 from tests.models.oracles import assert_matches, whole
 from tests.support import log_probs, oracle, random_ids
 from tests.tiny import GPT2, SMOL, write_tiny
@@ -60,7 +60,7 @@ def test_the_references_give_transformers_gradients(tmp_path, family):
         weights.fill(name, values := torch.empty(empty.shape))
         setattr(model.get_submodule(path), kind, torch.nn.Parameter(values))
     ids = torch.tensor(random_ids(30))
-    rows = Rows(torch.tensor([0, 30]), torch.tensor([30]), [0, 30], [30])
+    rows = AttentionMetadata(torch.tensor([0, 30]), torch.tensor([30]), [0, 30], [30])
     logits = model.head(model(Batch(ids, torch.arange(30), rows)))
     torch.nn.functional.cross_entropy(logits[:-1], ids[1:]).backward()
 

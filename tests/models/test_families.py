@@ -5,10 +5,10 @@ import shutil
 import pytest
 
 from polyrail import Engine, SamplingParams
-from tests.core.text.legacy_tokenizers import WRITERS
 from tests.models.oracles import assert_matches
 from tests.models.variants import VARIANTS
 from tests.support import random_ids
+from tests.text.legacy_tokenizers import WRITERS
 
 # Windows are 20 tokens, and the lengths that dynamic scalings start from are 36 to 40.
 PROMPTS = [random_ids(length, length) for length in (1, 37, 150)]

@@ -16,7 +16,7 @@ import pytest
 from huggingface_hub import constants, hf_hub_download
 
 from polyrail.errors import ModelError, OptionError
-from polyrail.models.hub import download, fetch, fetch_adapter
+from polyrail.models.loading.hub import download, fetch, fetch_adapter
 from tests.models.hub_double import MODEL, HubDouble
 
 INDEX = "model.safetensors.index.json"
@@ -342,7 +342,7 @@ def test_a_whole_process_gives_up_on_a_silent_hub_in_time(server, monkeypatch):
     result = run_python(f"""
 import sys, time
 from polyrail.errors import ModelError
-from polyrail.models.hub import fetch
+from polyrail.models.loading.hub import fetch
 assert not {{"huggingface_hub", "modelscope_hub"}} & set(sys.modules)
 print(time.time())
 try:

@@ -5,7 +5,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from polyrail import DeviceError, Engine, ModelError, SamplingParams
-from polyrail.models.hub import fetch
+from polyrail.models.loading.hub import fetch
 from tests.support import edit_json, log_probs, oracle, random_ids, run_python
 from tests.tiny import GPT2, SMOL, write_tiny
 

@@ -14,9 +14,9 @@ import torch
 from polyrail import Engine, ModelError, RequestError, SamplingParams
 from polyrail.cli.main import main
 from tests.core.test_same_answer import watch_steps
-from tests.core.text.chinese_tokenizers import write_plato_tokenizer, write_unimo_tokenizer
 from tests.models.prefix_models import CLS, MASK, SEP, SETTINGS, UNK, write_prefix_model
 from tests.support import edit_json
+from tests.text.chinese_tokenizers import write_plato_tokenizer, write_unimo_tokenizer
 
 GREEDY = SamplingParams(max_tokens=20, ignore_eos=True, logprobs=8)
 BANNED = {"plato": [UNK, CLS, MASK], "plato-xl": [UNK, CLS, MASK], "unimo": [0, CLS, 4]}

@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 
 from polyrail import Engine
 from polyrail.evaluate.divergence import compare, predict
-from polyrail.models.checkpoint import Checkpoint
+from polyrail.models.checkpoints.checkpoint import Checkpoint
 from polyrail.quantize import block, job, plan
 from polyrail.quantize.export import Exporter
 from tests.models.legacy import baichuan

@@ -2,9 +2,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from polyrail.core.text import Tokenizer
 from polyrail.errors import OptionError
 from polyrail.quantize.windows import Document, cut_windows
+from polyrail.text.tokenizer import Tokenizer
 from tests.tiny import TURN
 
 TEXT = "".join(chr(33 + n % 89) for n in range(1000))

@@ -5,12 +5,13 @@ from itertools import pairwise
 import pytest
 
 from polyrail import RequestError
-from polyrail.core.chat import Chat
-from polyrail.core.text import TextStream, Tokenizer
 from polyrail.server.replies import ReplyParser, schema_of
-from tests.core.text.legacy_tokenizers import WRITERS
-from tests.core.text.tokenizers_for_tests import write_sentencepiece_style
+from polyrail.text.chat import Chat
+from polyrail.text.stream import TextStream
+from polyrail.text.tokenizer import Tokenizer
 from tests.support import edit_json
+from tests.text.legacy_tokenizers import WRITERS
+from tests.text.tokenizers_for_tests import write_sentencepiece_style
 from tests.tools import QUESTION, TOOLS
 
 OSLO, CLOCK = ("weather", {"city": "Oslo"}), ("clock", {})

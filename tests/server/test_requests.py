@@ -8,10 +8,10 @@ from unittest import mock
 import pytest
 
 from polyrail import Engine, SamplingParams
-from tests.core.text.tokenizers_for_tests import write_sentencepiece_style
 from tests.searching import write_encoder_decoder
 from tests.server.servers import HELLO, NAME, error_of, events_of, on_a_thread
 from tests.support import edit_json, scripted
+from tests.text.tokenizers_for_tests import write_sentencepiece_style
 from tests.tiny import BOS, CHAT_TEMPLATE, EOS, _write_tokenizer, write_tiny
 
 CHAT, COMPLETE = "/v1/chat/completions", "/v1/completions"

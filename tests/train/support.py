@@ -7,7 +7,7 @@ from contextlib import closing, contextmanager
 import torch
 
 from polyrail import SamplingParams
-from polyrail.core.parallel.place import Place
+from polyrail.core.distributed.topology import Topology
 from polyrail.train.launch import launch
 from polyrail.train.output import Output
 from polyrail.train.ranks import joined
@@ -56,7 +56,7 @@ def curve(records, name="loss"):
 def opened(model, data, output_dir, kind="sft", **others):
     """A run that has made no step yet."""
     given = settings(model, data, output_dir, **others)
-    with joined(given, Place.find(given.engine)) as ranks, closing(Output(given)) as folder:
+    with joined(given, Topology.find(given.engine)) as ranks, closing(Output(given)) as folder:
         yield Run(kind, given, ranks, folder)
 
 

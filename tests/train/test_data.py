@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from polyrail.errors import OptionError
-from polyrail.models.loader import ModelSource
+from polyrail.models.loading.loader import ModelSource
 from polyrail.train.batches import Order, deal
 from polyrail.train.data import corpus, open_data
 from tests.support import edit_json

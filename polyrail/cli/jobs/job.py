@@ -10,11 +10,11 @@ from polyrail.cli.jobs.results import IfPresent, Results, open_results
 from polyrail.cli.jobs.rows import Row, read_rows
 from polyrail.cli.jobs.window import in_order
 from polyrail.cli.terminal import note, progress
-from polyrail.core.lines import open_text, read_lines
 from polyrail.core.options import EngineOptions
 from polyrail.core.parallel import follow_if_launched
 from polyrail.core.params import SamplingParams
 from polyrail.errors import PolyrailError, RequestError
+from polyrail.text.lines import open_text, read_lines
 
 if TYPE_CHECKING:
     from polyrail.core.loop import Loop

@@ -7,9 +7,9 @@ from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TextIO
 
-from polyrail.core.chat import Chat
-from polyrail.core.lines import LONGEST, UNDECODABLE, is_json_lines, parsed, read_lines
 from polyrail.errors import OptionError, RequestError
+from polyrail.text.chat import Chat
+from polyrail.text.lines import LONGEST, UNDECODABLE, is_json_lines, parsed, read_lines
 
 if TYPE_CHECKING:
     from polyrail.core.intake import Prompt

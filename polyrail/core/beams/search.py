@@ -13,8 +13,8 @@ from typing import NamedTuple
 from polyrail.core.capacity import MORE_CACHE
 from polyrail.core.rules import Rules
 from polyrail.core.sequence import Sequence
-from polyrail.core.text import TextStream
 from polyrail.errors import RequestError
+from polyrail.text.stream import TextStream
 
 LOWEST_TEMPERATURE = 1e-6
 """Below it, float32 logits could overflow."""

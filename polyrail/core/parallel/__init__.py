@@ -5,8 +5,8 @@ With several replicas, the first rank of each does so for the requests that rank
 Importing this brings no torch, so that a worker is tied to its parent before it waits for that.
 """
 
+from polyrail.core.distributed.topology import Topology
 from polyrail.core.options import EngineOptions
-from polyrail.core.parallel.place import Place
 
 
 def follow_if_launched(model: str, options: EngineOptions) -> bool:
@@ -16,8 +16,8 @@ def follow_if_launched(model: str, options: EngineOptions) -> bool:
     """
     if options.ranks == 1:
         return False
-    if (place := Place.find(options)).rank > 0:
+    if (topology := Topology.find(options)).rank > 0:
         from polyrail.core.parallel.follower import follow_launched
 
-        follow_launched(model, options, place)
-    return place.launched
+        follow_launched(model, options, topology)
+    return topology.launched

@@ -12,18 +12,18 @@ from typing import Any, NoReturn
 
 import torch
 
+from polyrail.core.distributed.link import Link
+from polyrail.core.distributed.monitor import GOODBYE
+from polyrail.core.distributed.topology import Topology
+from polyrail.core.distributed.world import World, launchers_store, local_store
 from polyrail.core.options import EngineOptions
 from polyrail.core.parallel import relay
 from polyrail.core.parallel.leader import ORDER
-from polyrail.core.parallel.link import Link
-from polyrail.core.parallel.place import Place
 from polyrail.core.parallel.replica import Replica
 from polyrail.core.parallel.stage import Stage
-from polyrail.core.parallel.watch import GOODBYE
-from polyrail.core.parallel.world import World, launchers_store, local_store
 from polyrail.core.runner import allocate_caches
 from polyrail.errors import DeviceError, OptionError, PolyrailError, first_line
-from polyrail.models.loader import ModelSource
+from polyrail.models.loading.loader import ModelSource
 
 OWN_OPTIONS = ("threads", "device_ids", "kv_cache_memory", "num_blocks", "hub")
 """Each host of a launch keeps these. The rest are rank 0's."""
@@ -35,32 +35,35 @@ def follow_parent(rank: int, port: int) -> None:
     order = json.loads(store.get(ORDER))
     options = EngineOptions(**order["options"])
     with suppress(PolyrailError):  # rank 0 reports it
-        _follow(order["folder"], order, options, Place.local(options, rank), store)
+        _follow(order["folder"], order, options, Topology.local(options, rank), store)
 
 
-def follow_launched(model: str, options: EngineOptions, place: Place) -> NoReturn:
-    store = launchers_store(place)
+def follow_launched(model: str, options: EngineOptions, topology: Topology) -> NoReturn:
+    store = launchers_store(topology)
     try:
         order = json.loads(store.get(ORDER))
     except RuntimeError as error:
         raise DeviceError(f"Rank 0 did not start ({first_line(error)}). See its output.") from None
     own = {name: getattr(options, name) for name in OWN_OPTIONS}
     options = EngineOptions(**order["options"] | own)
-    place = replace(place, tp=options.tp, pp=options.pp, dp=options.dp)
-    if place.rank == place.local_rank and threading.current_thread() is threading.main_thread():
+    topology = replace(topology, tp=options.tp, pp=options.pp, dp=options.dp)
+    if (
+        topology.rank == topology.local_rank
+        and threading.current_thread() is threading.main_thread()
+    ):
         # The launcher signals rank 0 too, which may want to finish its requests first.
         for ending in (signal.SIGINT, signal.SIGTERM):
             signal.signal(ending, signal.SIG_IGN)
-    _follow(model, order, options, place, store)
+    _follow(model, order, options, topology, store)
     sys.exit(0)
 
 
-def _follow(model: str, order: Any, options: EngineOptions, place: Place, store: Any) -> None:
+def _follow(model: str, order: Any, options: EngineOptions, topology: Topology, store: Any) -> None:
     """Returns once rank 0 has said goodbye."""
-    world = World(place, options)
+    world = World(topology, options)
     world.join(store)
     assert world.lifeline is not None
-    lifeline = Lifeline(world.lifeline, place.rank, world.watch.sound_alarms)
+    lifeline = Lifeline(world.lifeline, topology.rank, world.monitor.sound_alarms)
     try:
         source = ModelSource(model, options.hub, options.model_format, options.lora)
         if json.dumps(source.config.values) != json.dumps(order["config"]):
@@ -74,8 +77,8 @@ def _follow(model: str, order: Any, options: EngineOptions, place: Place, store:
 
 @torch.inference_mode()
 def _serve(source: ModelSource, options: EngineOptions, world: World) -> None:
-    link = world.links[world.place.superior_of(world.place.rank)]
-    if world.place.rank in world.place.leaders:
+    link = world.links[world.topology.superior_of(world.topology.rank)]
+    if world.topology.rank in world.topology.leaders:
         relay.serve(Replica(source.name, options, world), link)
         return
     device = world.open_device()

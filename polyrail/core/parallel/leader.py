@@ -7,19 +7,19 @@ from typing import ClassVar
 
 import torch
 
+from polyrail.core.distributed.topology import Topology
+from polyrail.core.distributed.world import World, launchers_store, new_local_store
 from polyrail.core.intake import Prompt
 from polyrail.core.options import EngineOptions
 from polyrail.core.parallel import follow_if_launched
-from polyrail.core.parallel.place import Place
 from polyrail.core.parallel.replica import Replica
 from polyrail.core.parallel.stage import LeadingStage
-from polyrail.core.parallel.world import World, launchers_store, new_local_store
 from polyrail.core.params import SamplingParams
 from polyrail.core.request import Request
 from polyrail.core.runner import context_length
 from polyrail.devices import Device
 from polyrail.errors import OptionError, PolyrailError
-from polyrail.models.loader import ModelSource
+from polyrail.models.loading.loader import ModelSource
 from polyrail.models.sharding import check_layout
 
 ORDER = "order"
@@ -31,8 +31,8 @@ class Leader(Replica):
 
     def __init__(self, model: str, options: EngineOptions) -> None:
         follow_if_launched(model, options)
-        world = World(Place.find(options), options)
-        self._watch = world.watch
+        world = World(Topology.find(options), options)
+        self._watch = world.monitor
         self._dismiss = weakref.finalize(self, world.close)
         try:
             super().__init__(model, options, world)
@@ -80,19 +80,19 @@ class Leader(Replica):
         super().close()
 
     def _load(self, source: ModelSource, device: Device) -> LeadingStage:
-        place, options = self._world.place, self.options
+        topology, options = self._world.topology, self.options
         check_layout(source.model, options.tp, options.pp)
         context_length(source.model, options)
-        if not place.launched:
+        if not topology.launched:
             if not options.random_weights:
                 source.stored_weights()  # so that one rank downloads them, or finds fault
             store, port = new_local_store()
-            self._watch.start({rank: [str(rank), str(port)] for rank in range(1, place.ranks)})
+            self._watch.start({rank: [str(rank), str(port)] for rank in range(1, topology.ranks)})
         elif Leader._has_led_launched_ranks:
             raise OptionError("A launcher's ranks serve one engine. Launch again for another.")
         else:
             Leader._has_led_launched_ranks = True
-            store = launchers_store(place)
+            store = launchers_store(topology)
             self._watch.start({})
         order = {
             "folder": str(source.folder.absolute()),

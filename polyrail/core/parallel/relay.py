@@ -8,14 +8,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import fields
 from typing import Any
 
-from polyrail.core.chat import Chat
+from polyrail.core.distributed.link import Link
 from polyrail.core.intake import Prompt
-from polyrail.core.parallel.link import Link
 from polyrail.core.parallel.replica import Replica
 from polyrail.core.params import SamplingParams
 from polyrail.core.request import Request
-from polyrail.core.text import Encoded
 from polyrail.errors import RequestError
+from polyrail.text.chat import Chat
+from polyrail.text.scheme import Encoded
 
 News = dict[str, Any]
 """What has become of a request since the last news of it."""

@@ -4,17 +4,17 @@ from collections import deque
 from contextlib import ExitStack
 from functools import partial
 
+from polyrail.core.distributed.world import World
 from polyrail.core.intake import Prompt
 from polyrail.core.loop import Loop
 from polyrail.core.options import EngineOptions
 from polyrail.core.parallel.pipeline import Flight, PipelineScheduler, PipelineSpeculator
 from polyrail.core.parallel.stage import LeadingStage
-from polyrail.core.parallel.world import World
 from polyrail.core.params import SamplingParams
 from polyrail.core.request import Request
-from polyrail.core.text import Encoded
 from polyrail.devices import Device
-from polyrail.models.loader import ModelSource
+from polyrail.models.loading.loader import ModelSource
+from polyrail.text.scheme import Encoded
 
 
 class Replica(Loop):

@@ -11,11 +11,11 @@ from dataclasses import dataclass, field
 from itertools import count
 from weakref import WeakKeyDictionary
 
+from polyrail.core.distributed.link import Link, wait_for_any
 from polyrail.core.intake import Prompt
 from polyrail.core.options import EngineOptions
 from polyrail.core.outputs import Stats
 from polyrail.core.parallel.leader import Leader
-from polyrail.core.parallel.link import Link, wait_for_any
 from polyrail.core.parallel.relay import News, apply_news, describe
 from polyrail.core.params import SamplingParams
 from polyrail.core.request import Request
@@ -50,7 +50,7 @@ class Router(Leader):
         self._described: WeakKeyDictionary[Request, str] = WeakKeyDictionary()
         self._sent: dict[Request, tuple[Remote, int]] = {}
         super().__init__(model, options)
-        leaders = self._world.place.leaders[1:]
+        leaders = self._world.topology.leaders[1:]
         self._remotes = [Remote(self._world.links[rank], Leader.stats(self)) for rank in leaders]
 
     @property

@@ -9,7 +9,7 @@ from typing import Any, cast
 import torch
 
 from polyrail.core.sequence import Chunk, Group, Sequence, Step
-from polyrail.models.layout import Layout, Mark
+from polyrail.models.prompt_inputs import PromptInputs, TokenFeature
 
 START, FINISH, LOGITS = range(3)
 """A message's first word."""
@@ -40,21 +40,21 @@ def step_as_numbers(step: Step) -> list[int]:
     return numbers
 
 
-def step_from_numbers(numbers: list[int], marks: Mapping[str, Mark]) -> Step:
+def step_from_numbers(numbers: list[int], marks: Mapping[str, TokenFeature]) -> Step:
     """`marks` are those of any prompt of the model, for their names and types."""
     words = iter(numbers)
     recurs, copies, sources, chunks = islice(words, 4)
     step = Step(copies=[(next(words), next(words)) for _ in range(copies)], recurs=bool(recurs))
     for _ in range(sources):
-        step.to_encode.append(_Group([], Layout([], _list(words)), cross_blocks=_list(words)))
+        step.to_encode.append(_Group([], PromptInputs([], _list(words)), cross_blocks=_list(words)))
     for _ in range(chunks):
         start, bidirectional, source_length = islice(words, 3)
         ids, blocks, cross_blocks = _list(words), _list(words), _list(words)
         its_marks = {}
         for name, mark in marks.items():
             values = array(_type_code(mark), array("i", islice(words, len(ids))).tobytes())
-            its_marks[name] = Mark(mark.dtype, _Tail(start, values.tolist()).__getitem__)
-        layout = Layout([], [0] * source_length, bidirectional, its_marks)
+            its_marks[name] = TokenFeature(mark.dtype, _Tail(start, values.tolist()).__getitem__)
+        layout = PromptInputs([], [0] * source_length, bidirectional, its_marks)
         group = _Group([], layout, cross_blocks=cross_blocks)
         sequence = Sequence(cast(list[int], _Tail(start, ids)), start, blocks)
         step.chunks.append(Chunk(group, sequence, start, start + len(ids)))
@@ -88,5 +88,5 @@ def _list(words: Iterator[int]) -> list[int]:
     return list(islice(words, next(words)))
 
 
-def _type_code(mark: Mark) -> str:
+def _type_code(mark: TokenFeature) -> str:
     return "f" if mark.dtype == torch.float32 else "i"

@@ -13,10 +13,10 @@ from polyrail.core.runner import Runner
 from polyrail.core.sampler import Sampler
 from polyrail.core.sequence import Chunk, Group, Sequence, Step
 from polyrail.core.speculation.drafter import Draft, Drafter
-from polyrail.core.text import Tokenizer
 from polyrail.errors import OptionError
 from polyrail.models.decoder import EncoderDecoder
-from polyrail.models.loader import ModelSource
+from polyrail.models.loading.loader import ModelSource
+from polyrail.text.tokenizer import Tokenizer
 
 COMPARED_TOKENS = 1000
 

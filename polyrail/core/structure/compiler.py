@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING
 from polyrail.core.rules import Rules
 from polyrail.core.structure.guide import Guide
 from polyrail.core.structure.trial import check_cost
-from polyrail.core.text import Tokenizer
 from polyrail.errors import RequestError
+from polyrail.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
     from llguidance import LLTokenizer

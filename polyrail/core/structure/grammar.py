@@ -5,12 +5,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from polyrail.core.chat import Chat
 from polyrail.core.params import OFF, SamplingParams
 from polyrail.core.schemas import plain_schema
-from polyrail.core.text import Tokenizer
-from polyrail.core.text.calls import CALL_FORMATS, END_THINK, THINK, CallFormat
 from polyrail.errors import RequestError
+from polyrail.text.calls import CALL_FORMATS, END_THINK, THINK, CallFormat
+from polyrail.text.chat import Chat
+from polyrail.text.tokenizer import Tokenizer
 
 ONE_LINE = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 """A model that may write any amount of whitespace can write nothing else."""

@@ -232,7 +232,7 @@ class Attention(Kernel, ops.Attention):
     def copy_blocks(self, cache: Tensor, sources: Tensor, targets: Tensor) -> None:
         self.call("copy_blocks", cache, sources, targets)
 
-    def __call__(self, q: Tensor, cache: Tensor, rows: ops.Rows) -> Tensor:
+    def __call__(self, q: Tensor, cache: Tensor, rows: ops.AttentionMetadata) -> Tensor:
         variant = self.native.calls.AttentionVariant(
             self.scale, self.causal, self.window or 0, self.soft_cap or 0, self.alibi_slopes or ()
         )
@@ -245,7 +245,7 @@ class Attention(Kernel, ops.Attention):
         self.call("attention", cache, *self.layout, variant, q, *sequences, prefixes, bias, out)
         return out
 
-    def uncached(self, q: Tensor, k: Tensor, v: Tensor, rows: ops.Rows) -> Tensor:
+    def uncached(self, q: Tensor, k: Tensor, v: Tensor, rows: ops.AttentionMetadata) -> Tensor:
         """The products read only the cache's layout, so the keys go through a borrowed cache."""
         paged = replace(self, block_size=SCRATCH_BLOCK_SIZE, int8_cache=False)
         blocks = [math.ceil(length / SCRATCH_BLOCK_SIZE) for length in rows.host_lengths]
@@ -261,6 +261,21 @@ class EditLogits(Kernel, ops.EditLogits):
     def __call__(self, logits: Tensor, places: Tensor, edits: Tensor) -> Tensor:
         out = self.native.output(*logits.shape)
         self.call("edit_logits", logits, places, edits, out)
+        return out
+
+
+class ApplyPenalties(Kernel, ops.ApplyPenalties):
+    settings_dtype = torch.float64
+
+    def copy_counts(self, counts: Tensor, copies: Tensor) -> None:
+        self.call("copy_counts", counts, copies)
+
+    def add_counts(self, counts: Tensor, additions: Tensor) -> None:
+        self.call("add_counts", counts, additions)
+
+    def __call__(self, logits: Tensor, counts: Tensor, settings: Tensor) -> Tensor:
+        out = self.native.output(*logits.shape)
+        self.call("apply_penalties", logits, counts, settings, out)
         return out
 
 

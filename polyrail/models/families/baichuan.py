@@ -10,9 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from polyrail import ops
-from polyrail.models.blocks import alibi_slopes
-from polyrail.models.config import Config, Dialect
+from polyrail.models.config import Config, ConfigSchema
 from polyrail.models.families.llama import Llama
+from polyrail.models.layers.blocks import alibi_slopes
 
 WIDTH_OF_13B = 5120
 VOCABULARY_OF_BAICHUAN2 = 125696
@@ -20,7 +20,7 @@ ROWS_AT_ONCE = 4096
 
 
 class Baichuan(Llama):
-    dialect = Dialect(
+    dialect = ConfigSchema(
         defaults={"max_position_embeddings": 4096},
         spellings={"max_position_embeddings": ("max_position_embeddings", "model_max_length")},
         fixed={"rope_scaling": None},

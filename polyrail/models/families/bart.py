@@ -4,7 +4,10 @@ from torch import Tensor, nn
 
 from polyrail import ops
 from polyrail.models.batch import Batch
-from polyrail.models.blocks import (
+from polyrail.models.config import Config, ConfigSchema
+from polyrail.models.decoder import EncoderDecoder
+from polyrail.models.layers.basic import Embedding, Norm, Scale
+from polyrail.models.layers.blocks import (
     Block,
     CrossAttention,
     Mlp,
@@ -12,10 +15,7 @@ from polyrail.models.blocks import (
     SelfAttention,
     plain_attention,
 )
-from polyrail.models.config import Config, Dialect
-from polyrail.models.decoder import EncoderDecoder
-from polyrail.models.layers import Embedding, Norm, Scale
-from polyrail.models.names import Stored, WeightNames
+from polyrail.models.weight_names import Stored, WeightNames
 
 EPS = 1e-5
 
@@ -68,7 +68,7 @@ class Stack(nn.Module):
 
 
 class Bart(EncoderDecoder):
-    dialect = Dialect(
+    dialect = ConfigSchema(
         defaults={
             "tie_word_embeddings": True,
             "max_position_embeddings": 1024,
@@ -93,5 +93,5 @@ class Bart(EncoderDecoder):
 
 
 class MBart(Bart):
-    dialect = Bart.dialect | Dialect(defaults={"decoder_start_token_id": None})
+    dialect = Bart.dialect | ConfigSchema(defaults={"decoder_start_token_id": None})
     pre_norm = True

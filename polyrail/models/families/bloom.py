@@ -4,15 +4,15 @@ from torch import Tensor, nn
 
 from polyrail import ops
 from polyrail.models.batch import Batch
-from polyrail.models.blocks import Block, Mlp, SelfAttention, alibi_slopes, plain_attention
-from polyrail.models.config import Config, Dialect
+from polyrail.models.config import Config, ConfigSchema
 from polyrail.models.decoder import Decoder
-from polyrail.models.layers import Norm
-from polyrail.models.names import Regrouped, WeightNames
+from polyrail.models.layers.basic import Norm
+from polyrail.models.layers.blocks import Block, Mlp, SelfAttention, alibi_slopes, plain_attention
+from polyrail.models.weight_names import Regrouped, WeightNames
 
 
 class Bloom(Decoder):
-    dialect = Dialect(
+    dialect = ConfigSchema(
         defaults={"tie_word_embeddings": True},
         spellings={
             "hidden_size": ("n_embed", "hidden_size"),

@@ -1,16 +1,16 @@
 """ChatGLM2, ChatGLM3 and glm-4-9b-chat: GLM, as it was published with its own code."""
 
 from polyrail.errors import ModelError
-from polyrail.models.config import Config, Dialect
+from polyrail.models.config import Config, ConfigSchema
 from polyrail.models.families.glm import Glm
-from polyrail.models.names import Regrouped, WeightNames
+from polyrail.models.weight_names import Regrouped, WeightNames
 
 FIRST_GENERATION_KEYS = ("position_encoding_2d", "inner_hidden_size")
 CHATGLM2_CONTEXT, CHATGLM2_TRAINED = 32768, 2048
 
 
 class ChatGlm(Glm):
-    dialect = Dialect(
+    dialect = ConfigSchema(
         defaults={"rms_norm_eps": 1e-5, "head_dim": 128},
         spellings={
             "vocab_size": ("padded_vocab_size",),

@@ -3,11 +3,11 @@ from dataclasses import replace
 from torch import Tensor, nn
 
 from polyrail import ops
-from polyrail.models.blocks import Block, SandwichBlock
-from polyrail.models.config import Config, Dialect
+from polyrail.models.config import Config, ConfigSchema
 from polyrail.models.families.llama import Llama, slides
-from polyrail.models.layers import Scale
-from polyrail.models.names import WeightNames
+from polyrail.models.layers.basic import Scale
+from polyrail.models.layers.blocks import Block, SandwichBlock
+from polyrail.models.weight_names import WeightNames
 
 
 def with_norms_around_one(names: WeightNames) -> WeightNames:
@@ -17,7 +17,7 @@ def with_norms_around_one(names: WeightNames) -> WeightNames:
 
 
 class Gemma(Llama):
-    dialect = Dialect(
+    dialect = ConfigSchema(
         defaults={
             "max_position_embeddings": 8192,
             "num_key_value_heads": 16,
@@ -44,7 +44,7 @@ class Gemma(Llama):
 class Gemma2(Gemma):
     """Adds norms after each branch, soft caps, and a window in most or half of the blocks."""
 
-    dialect = Gemma.dialect | Dialect(
+    dialect = Gemma.dialect | ConfigSchema(
         defaults={
             "num_key_value_heads": 4,
             "query_pre_attn_scalar": 256,

@@ -2,17 +2,17 @@ from torch import Tensor, nn
 
 from polyrail import ops
 from polyrail.models.batch import Batch
-from polyrail.models.blocks import NormedAttention
-from polyrail.models.config import Config, Dialect
+from polyrail.models.config import Config, ConfigSchema
 from polyrail.models.families.gemma import Gemma2, with_norms_around_one
 from polyrail.models.families.qwen3 import NORMED_ATTENTION
-from polyrail.models.rope import Rotary, rope_section
+from polyrail.models.layers.blocks import NormedAttention
+from polyrail.models.layers.rope import Rotary, rope_section
 
 
 class Gemma3(Gemma2):
     """Normalises queries and keys instead of capping. Blocks with a window have their own RoPE."""
 
-    dialect = Gemma2.dialect | Dialect(
+    dialect = Gemma2.dialect | ConfigSchema(
         defaults={
             "vocab_size": 262208,
             "num_attention_heads": 8,
@@ -64,7 +64,7 @@ class Gemma3(Gemma2):
 class Gemma3WithoutVision(Gemma3):
     """The language model inside a checkpoint that can also see."""
 
-    dialect = Dialect(defaults={"tie_word_embeddings": True})
+    dialect = ConfigSchema(defaults={"tie_word_embeddings": True})
     names = Gemma3.names.but(
         prefixes=("model.", "language_model.", "model."),
         module_prefix="model.language_model.",

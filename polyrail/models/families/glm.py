@@ -1,16 +1,16 @@
 from torch import nn
 
 from polyrail import ops
-from polyrail.models.blocks import Block, SandwichBlock, SelfAttention
-from polyrail.models.config import Config, Dialect
+from polyrail.models.config import Config, ConfigSchema
 from polyrail.models.families.llama import Llama
-from polyrail.models.rope import rope_section
+from polyrail.models.layers.blocks import Block, SandwichBlock, SelfAttention
+from polyrail.models.layers.rope import rope_section
 
 
 class Glm(Llama):
     """Llama whose RoPE turns neighbours, and only in the first part of each head."""
 
-    dialect = Dialect(
+    dialect = ConfigSchema(
         defaults={
             "max_position_embeddings": 131072,
             "num_key_value_heads": 2,

@@ -4,11 +4,11 @@ from torch import Tensor, nn
 
 from polyrail import ops
 from polyrail.models.batch import Batch
-from polyrail.models.blocks import Block, Mlp, SelfAttention, plain_attention
-from polyrail.models.config import Config, Dialect
+from polyrail.models.config import Config, ConfigSchema
 from polyrail.models.decoder import Decoder
-from polyrail.models.layers import Embedding, Norm
-from polyrail.models.names import WeightNames
+from polyrail.models.layers.basic import Embedding, Norm
+from polyrail.models.layers.blocks import Block, Mlp, SelfAttention, plain_attention
+from polyrail.models.weight_names import WeightNames
 
 PROJECTIONS = {
     "blocks.{}.attention.qkv": "h.{}.attn.c_attn",
@@ -19,7 +19,9 @@ PROJECTIONS = {
 
 
 class Gpt2(Decoder):
-    dialect = Dialect(defaults={"tie_word_embeddings": True}, fixed={"add_cross_attention": False})
+    dialect = ConfigSchema(
+        defaults={"tie_word_embeddings": True}, fixed={"add_cross_attention": False}
+    )
     names = WeightNames(
         prefixes=("transformer.",),
         layers={

@@ -5,12 +5,12 @@ from torch import Tensor, nn
 from polyrail import ops
 from polyrail.errors import ModelError
 from polyrail.models.batch import Batch
-from polyrail.models.blocks import Mlp, SelfAttention, plain_attention
-from polyrail.models.config import Config, Dialect
+from polyrail.models.config import Config, ConfigSchema
 from polyrail.models.decoder import Decoder
-from polyrail.models.layers import Add, Norm
-from polyrail.models.names import Regrouped, WeightNames
-from polyrail.models.rope import Rotary
+from polyrail.models.layers.basic import Add, Norm
+from polyrail.models.layers.blocks import Mlp, SelfAttention, plain_attention
+from polyrail.models.layers.rope import Rotary
+from polyrail.models.weight_names import Regrouped, WeightNames
 
 CODEGEN_SHARDS = 4
 """CodeGen was trained on four cores, and its fused rows still run core by core."""
@@ -32,7 +32,7 @@ class ParallelBlock(nn.Module):
 
 
 class GptJ(Decoder):
-    dialect = Dialect(defaults={"rotary_dim": 64}, fixed={"rope_scaling": None})
+    dialect = ConfigSchema(defaults={"rotary_dim": 64}, fixed={"rope_scaling": None})
     names = WeightNames(
         prefixes=("transformer.",),
         layers={

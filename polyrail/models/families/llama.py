@@ -2,19 +2,19 @@ from torch import Tensor, nn
 
 from polyrail import ops
 from polyrail.models.batch import Batch
-from polyrail.models.blocks import Block, Mlp, SelfAttention
-from polyrail.models.config import Config, Dialect
+from polyrail.models.config import Config, ConfigSchema
 from polyrail.models.decoder import Annotations, Decoder
-from polyrail.models.layers import Norm
-from polyrail.models.layout import Layout
-from polyrail.models.names import WeightNames
-from polyrail.models.rope import Rotary, rope_section
+from polyrail.models.layers.basic import Norm
+from polyrail.models.layers.blocks import Block, Mlp, SelfAttention
+from polyrail.models.layers.rope import Rotary, rope_section
+from polyrail.models.prompt_inputs import PromptInputs
+from polyrail.models.weight_names import WeightNames
 
 
 class Llama(Decoder):
     """Its many relatives each replace a method or two."""
 
-    dialect = Dialect(defaults={"max_position_embeddings": 2048})
+    dialect = ConfigSchema(defaults={"max_position_embeddings": 2048})
     names = WeightNames(
         prefixes=("model.",),
         layers={
@@ -79,8 +79,8 @@ class Llama(Decoder):
     def make_mlp(self, config: Config, index: int) -> nn.Module:
         return Mlp(self.width, config.size("intermediate_size"), self.gate, config.flag("mlp_bias"))
 
-    def layout(self, ids: list[int], annotations: Annotations) -> Layout:
-        return Layout(ids, marks=self.rotary.marks(len(ids)))
+    def layout(self, ids: list[int], annotations: Annotations) -> PromptInputs:
+        return PromptInputs(ids, marks=self.rotary.marks(len(ids)))
 
     def forward(self, batch: Batch) -> Tensor:
         x, residual = self.embed(batch.ids), None

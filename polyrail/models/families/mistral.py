@@ -1,14 +1,14 @@
 from torch import nn
 
 from polyrail import ops
-from polyrail.models.blocks import Mixture
-from polyrail.models.config import Config, Dialect
+from polyrail.models.config import Config, ConfigSchema
 from polyrail.models.families.llama import Llama, slides
-from polyrail.models.names import WeightNames
+from polyrail.models.layers.blocks import MoE
+from polyrail.models.weight_names import WeightNames
 
 
 class Mistral(Llama):
-    dialect = Dialect(
+    dialect = ConfigSchema(
         defaults={
             "max_position_embeddings": 131072,
             "num_key_value_heads": 8,
@@ -23,7 +23,7 @@ class Mistral(Llama):
 
 
 class Mixtral(Mistral):
-    dialect = Mistral.dialect | Dialect(
+    dialect = Mistral.dialect | ConfigSchema(
         defaults={"sliding_window": None, "rope_theta": 1e6, "rms_norm_eps": 1e-5},
         spellings={"num_local_experts": ("num_local_experts", "num_experts")},
     )
@@ -35,7 +35,7 @@ class Mixtral(Mistral):
 
     def make_mlp(self, config: Config, index: int) -> nn.Module:
         experts = config.size("num_local_experts", 8)
-        return Mixture(
+        return MoE(
             ops.Experts(
                 experts=experts,
                 chosen=chosen_experts(config, experts, default=2),

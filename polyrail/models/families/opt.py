@@ -2,11 +2,11 @@ from torch import Tensor, nn
 
 from polyrail import ops
 from polyrail.models.batch import Batch
-from polyrail.models.blocks import Block, Mlp, PostNormBlock, SelfAttention, plain_attention
-from polyrail.models.config import Config, Dialect
+from polyrail.models.config import Config, ConfigSchema
 from polyrail.models.decoder import Decoder
-from polyrail.models.layers import Add, Embedding, Linear, Norm
-from polyrail.models.names import WeightNames
+from polyrail.models.layers.basic import Add, Embedding, Linear, Norm
+from polyrail.models.layers.blocks import Block, Mlp, PostNormBlock, SelfAttention, plain_attention
+from polyrail.models.weight_names import WeightNames
 
 EPS = 1e-5
 
@@ -14,7 +14,7 @@ EPS = 1e-5
 class Opt(Decoder):
     """The 350m model is post-norm, and projects to and from a narrower embedding."""
 
-    dialect = Dialect(
+    dialect = ConfigSchema(
         defaults={"tie_word_embeddings": True},
         fixed={"layer_norm_elementwise_affine": True, "_remove_final_layer_norm": False},
     )

@@ -7,13 +7,13 @@ from torch import Tensor, nn
 
 from polyrail import ops
 from polyrail.models.batch import Batch
-from polyrail.models.blocks import Mlp, SelfAttention
-from polyrail.models.config import Config, Dialect
+from polyrail.models.config import Config, ConfigSchema
 from polyrail.models.decoder import Annotations
 from polyrail.models.families.llama import Llama
-from polyrail.models.layers import Scale
-from polyrail.models.layout import Layout, Mark
-from polyrail.models.names import WeightNames
+from polyrail.models.layers.basic import Scale
+from polyrail.models.layers.blocks import Mlp, SelfAttention
+from polyrail.models.prompt_inputs import PromptInputs, TokenFeature
+from polyrail.models.weight_names import WeightNames
 
 
 class LognAttention(SelfAttention):
@@ -28,7 +28,7 @@ class LognAttention(SelfAttention):
 
 
 class Qwen(Llama):
-    dialect = Dialect(
+    dialect = ConfigSchema(
         spellings={
             "hidden_size": ("hidden_size", "n_embd"),
             "num_attention_heads": ("num_attention_heads", "n_head"),
@@ -77,11 +77,13 @@ class Qwen(Llama):
         # The stated size counts the gate too.
         return Mlp(self.width, config.size("intermediate_size") // 2, self.gate, bias=False)
 
-    def layout(self, ids: list[int], annotations: Annotations) -> Layout:
+    def layout(self, ids: list[int], annotations: Annotations) -> PromptInputs:
         trained, marks = self.trained_length, {}
         if self.uses_ntk:  # 1, 3, 7, ... for each doubling. The prompt fixes it for the output too.
             stretch = (2 << ((len(ids) - 1) // trained).bit_length()) - 1
-            marks["stretch"] = Mark(torch.float32, lambda at: stretch)
+            marks["stretch"] = TokenFeature(torch.float32, lambda at: stretch)
         if self.uses_logn:
-            marks["logn"] = Mark(torch.float32, lambda at: max(1, math.log(at + 1, trained)))
-        return Layout(ids, marks=marks)
+            marks["logn"] = TokenFeature(
+                torch.float32, lambda at: max(1, math.log(at + 1, trained))
+            )
+        return PromptInputs(ids, marks=marks)

@@ -1,15 +1,15 @@
 from torch import nn
 
 from polyrail import ops
-from polyrail.models.blocks import SelfAttention
-from polyrail.models.config import Config, Dialect
+from polyrail.models.config import Config, ConfigSchema
 from polyrail.models.families.llama import Llama, slides
+from polyrail.models.layers.blocks import SelfAttention
 
 
 class Qwen2(Llama):
     """Llama with biased queries, keys and values, and an optional window in the later blocks."""
 
-    dialect = Dialect(defaults={"max_position_embeddings": 32768, "sliding_window": 4096})
+    dialect = ConfigSchema(defaults={"max_position_embeddings": 32768, "sliding_window": 4096})
 
     def __init__(self, config: Config) -> None:
         super().__init__(config)

@@ -1,10 +1,10 @@
 from torch import nn
 
 from polyrail import ops
-from polyrail.models.blocks import Mixture, NormedAttention
-from polyrail.models.config import Config, Dialect
+from polyrail.models.config import Config, ConfigSchema
 from polyrail.models.families.mistral import chosen_experts, with_experts
 from polyrail.models.families.qwen2 import Qwen2
+from polyrail.models.layers.blocks import MoE, NormedAttention
 
 NORMED_ATTENTION = {
     **{f"blocks.{{}}.attention.{x}": f"layers.{{}}.self_attn.{x}_proj" for x in "qkv"},
@@ -13,7 +13,7 @@ NORMED_ATTENTION = {
 
 
 class Qwen3(Qwen2):
-    dialect = Qwen2.dialect | Dialect(defaults={"head_dim": 128})
+    dialect = Qwen2.dialect | ConfigSchema(defaults={"head_dim": 128})
     names = Qwen2.names.but(layers=NORMED_ATTENTION)
 
     def make_attention(self, config: Config, op: ops.Attention) -> nn.Module:
@@ -21,7 +21,7 @@ class Qwen3(Qwen2):
 
 
 class Qwen3Moe(Qwen3):
-    dialect = Qwen2.dialect | Dialect(
+    dialect = Qwen2.dialect | ConfigSchema(
         defaults={"num_key_value_heads": 4, "num_experts": 128},
         spellings={"num_experts": ("num_experts", "num_local_experts")},
     )
@@ -37,7 +37,7 @@ class Qwen3Moe(Qwen3):
         if index in dense or (index + 1) % config.size("decoder_sparse_step", 1):
             return super().make_mlp(config, index)
         experts = config.size("num_experts")
-        return Mixture(
+        return MoE(
             ops.Experts(
                 experts=experts,
                 chosen=chosen_experts(config, experts, default=8),

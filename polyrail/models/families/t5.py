@@ -6,11 +6,11 @@ from torch import Tensor, nn
 
 from polyrail import ops
 from polyrail.models.batch import Batch
-from polyrail.models.blocks import Block, CrossAttention, Mlp, SelfAttention
-from polyrail.models.config import Config, Dialect
+from polyrail.models.config import Config, ConfigSchema
 from polyrail.models.decoder import EncoderDecoder
-from polyrail.models.layers import HeadBias, Norm, Scale
-from polyrail.models.names import Stored, WeightNames
+from polyrail.models.layers.basic import HeadBias, Norm, Scale
+from polyrail.models.layers.blocks import Block, CrossAttention, Mlp, SelfAttention
+from polyrail.models.weight_names import Stored, WeightNames
 
 FEED_FORWARDS = {
     "relu": ops.Activation(kind="relu"),
@@ -75,7 +75,9 @@ class Stack(nn.Module):
 
 
 class T5(EncoderDecoder):
-    dialect = Dialect(defaults={"tie_word_embeddings": True}, fixed={"is_encoder_decoder": True})
+    dialect = ConfigSchema(
+        defaults={"tie_word_embeddings": True}, fixed={"is_encoder_decoder": True}
+    )
     names = WeightNames(
         layers={"embedding": "shared", "head": "lm_head", **EncoderDecoder.on_both_sides(STACK)},
         embedding_copies=("encoder.embed_tokens.weight", "decoder.embed_tokens.weight"),

@@ -8,12 +8,12 @@ from torch import Tensor, nn
 
 from polyrail import ops
 from polyrail.models.batch import Batch
-from polyrail.models.blocks import Block, Mlp, PostNormBlock, SelfAttention, plain_attention
-from polyrail.models.config import Config, Dialect
+from polyrail.models.config import Config, ConfigSchema
 from polyrail.models.decoder import Annotations, Decoder
-from polyrail.models.layers import Add, Embedding, Linear, Norm
-from polyrail.models.layout import Layout, listed
-from polyrail.models.names import Stored, WeightNames
+from polyrail.models.layers.basic import Add, Embedding, Linear, Norm
+from polyrail.models.layers.blocks import Block, Mlp, PostNormBlock, SelfAttention, plain_attention
+from polyrail.models.prompt_inputs import PromptInputs, listed
+from polyrail.models.weight_names import Stored, WeightNames
 
 EPS = 1e-5
 
@@ -29,7 +29,7 @@ LINEARS: dict[str, Stored] = {
 class UnifiedTransformer(Decoder):
     """PLATO. A prompt's last [CLS] opens the reply, and all that is before it is the context."""
 
-    dialect = Dialect(
+    dialect = ConfigSchema(
         defaults={"tie_word_embeddings": True, "hidden_act": "gelu"}
         | {"unk_token_id": 0, "bos_token_id": 1, "eos_token_id": 2, "mask_token_id": 30000},
         fixed={"normalize_before": True},
@@ -96,7 +96,7 @@ class UnifiedTransformer(Decoder):
         if self.context_length < 2:
             raise config.complaint("max_position_embeddings", "well above max_response_len")
 
-    def layout(self, ids: list[int], annotations: Annotations) -> Layout:
+    def layout(self, ids: list[int], annotations: Annotations) -> PromptInputs:
         context = max((at for at, token in enumerate(ids) if token == self._cls), default=0)
         reply = len(ids) - context
         marks = {
@@ -106,7 +106,7 @@ class UnifiedTransformer(Decoder):
         if self.roles is not None:
             roles = annotations.get("roles") or self._speakers(ids[:context]) + [0] * reply
             marks["roles"] = listed(roles)
-        return Layout(ids, bidirectional=context, marks=marks)
+        return PromptInputs(ids, bidirectional=context, marks=marks)
 
     def _positions(self, context: int, reply: int) -> Sequence[int]:
         if self._style == "continuous":
@@ -136,7 +136,7 @@ class UnifiedTransformer(Decoder):
 
 
 class Unimo(UnifiedTransformer):
-    dialect = UnifiedTransformer.dialect | Dialect(
+    dialect = UnifiedTransformer.dialect | ConfigSchema(
         defaults={"hidden_act": "relu", "position_style": "restarted", "type_vocab_size": 4}
         | {"max_position_embeddings": 513, "unk_token_id": 17963, "pad_token_id": 0},
         fixed={"normalize_before": False},

@@ -3,24 +3,24 @@
 import torch
 from torch import Tensor
 
-from polyrail.models.config import Config, Dialect
-from polyrail.models.cuts import Cut
+from polyrail.models.config import Config, ConfigSchema
 from polyrail.models.quantized.format import (
     SCALE_DTYPES,
     Format,
-    Scheme,
+    QuantScheme,
     StoredLayer,
     group_size,
     supported,
     unsupported,
 )
-from polyrail.models.quantized.words import unpack_down
+from polyrail.models.quantized.unpacking import unpack_down
+from polyrail.models.shard_spec import ShardSpec
 from polyrail.ops import QuantizedWeight
 
 NIBBLES = (0, 4, 1, 5, 2, 6, 3, 7)
 """Where each of a word's eight outputs is, counted from the low bits."""
 
-AUTOAWQ = Dialect(
+AUTOAWQ = ConfigSchema(
     spellings={"bits": ("bits", "w_bit"), "group_size": ("group_size", "q_group_size")}
 )
 
@@ -35,7 +35,7 @@ class Awq(Format):
         if config.values.get("backend") == "llm-awq":
             raise unsupported(config, "backend", "AutoAWQ's gemm layout")
         supported(config, "zero_point", [True], True)
-        self.usual_scheme = Scheme(
+        self.usual_scheme = QuantScheme(
             bits=supported(config, "bits", [4], 4),
             group_size=group_size(config, 128),
             symmetric=False,
@@ -51,7 +51,7 @@ class Awq(Format):
         layer.claim("qzeros", [torch.int32], (groups, words))
         return (8 * words, inputs), None
 
-    def read(self, layer: StoredLayer, cut: Cut) -> QuantizedWeight:
+    def read(self, layer: StoredLayer, cut: ShardSpec) -> QuantizedWeight:
         group = layer.scheme.span(cut.whole[1])
         codes = unpack_down(cut.of(layer.read("qweight").T, 8), 4, NIBBLES)
         zeros = unpack_down(cut.of(layer.read("qzeros").T, 8, group), 4, NIBBLES)

@@ -6,10 +6,10 @@ from pathlib import Path
 from torch import Tensor
 
 from polyrail.errors import ModelError
-from polyrail.models.checkpoint import Checkpoint
-from polyrail.models.cuts import Cut
+from polyrail.models.checkpoints.checkpoint import Checkpoint
 from polyrail.models.quantized.cutting import read_cut
 from polyrail.models.quantized.format import Format, Matrix, StoredLayer
+from polyrail.models.shard_spec import ShardSpec
 from polyrail.ops import QuantizedWeight
 
 
@@ -34,7 +34,7 @@ class QuantizedCheckpoint(Checkpoint):
 
     def read_stored(self, name: str) -> Tensor:
         if matrix := self.matrices.get(name):
-            return matrix.quantization.expand(matrix.read(Cut.all_of(matrix.shape)))
+            return matrix.quantization.expand(matrix.read(ShardSpec.all_of(matrix.shape)))
         return self._stored.read(name)
 
     def _add(self, layer: StoredLayer) -> None:
@@ -50,7 +50,7 @@ class QuantizedCheckpoint(Checkpoint):
         self.matrices[name] = Matrix(shape, quantization, order, read)
         self.shapes[name], self.dtypes[name] = shape, scale_dtype
 
-    def _read(self, layer: StoredLayer, order: Tensor | None, cut: Cut) -> QuantizedWeight:
+    def _read(self, layer: StoredLayer, order: Tensor | None, cut: ShardSpec) -> QuantizedWeight:
         codes, scales, zeros, _ = self._format.read(layer, cut)
         if not scales.isfinite().all():
             raise layer.fault(self._format.scales, "holds a scale that is not finite")

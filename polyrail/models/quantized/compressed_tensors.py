@@ -7,11 +7,10 @@ from torch import Tensor
 
 from polyrail.errors import ModelError
 from polyrail.models.config import Config
-from polyrail.models.cuts import Cut
 from polyrail.models.quantized.format import (
     SCALE_DTYPES,
     Format,
-    Scheme,
+    QuantScheme,
     StoredLayer,
     group_size,
     pattern,
@@ -19,7 +18,8 @@ from polyrail.models.quantized.format import (
     supported,
     unsupported,
 )
-from polyrail.models.quantized.words import unpack_across, unpack_down, words_for
+from polyrail.models.quantized.unpacking import unpack_across, unpack_down, words_for
+from polyrail.models.shard_spec import ShardSpec
 from polyrail.ops import QuantizedWeight
 
 LAYOUTS = ("pack-quantized", "int-quantized", "naive-quantized")
@@ -36,9 +36,9 @@ class CompressedTensors(Format):
         groups = config.section("config_groups")
         if not groups.values:
             raise config.complaint("config_groups", "an object with a group in it")
-        self._by_name: dict[str, Scheme] = {}
-        self._by_pattern: dict[re.Pattern[str], Scheme] = {}
-        self._reordered: set[Scheme] = set()
+        self._by_name: dict[str, QuantScheme] = {}
+        self._by_pattern: dict[re.Pattern[str], QuantScheme] = {}
+        self._reordered: set[QuantScheme] = set()
         for group in map(groups.section, groups.values):
             supported(group, "format", LAYOUTS, config.values["format"])
             self._add(group)
@@ -65,7 +65,7 @@ class CompressedTensors(Format):
     def marks_a_layer(self, kind: str) -> bool:
         return kind in ("weight_packed", "weight_scale")
 
-    def scheme(self, layer: str) -> Scheme:
+    def scheme(self, layer: str) -> QuantScheme:
         matches = (scheme for names, scheme in self._by_pattern.items() if names.match(layer))
         if scheme := self._by_name.get(layer) or next(matches, self._by_name.get("Linear")):
             return scheme
@@ -86,7 +86,7 @@ class CompressedTensors(Format):
         ordered = layer.has("weight_g_idx") or (layer.scheme in self._reordered and groups > 1)
         return (outputs, inputs), layer.claim_order("weight_g_idx", inputs) if ordered else None
 
-    def read(self, layer: StoredLayer, cut: Cut) -> QuantizedWeight:
+    def read(self, layer: StoredLayer, cut: ShardSpec) -> QuantizedWeight:
         (outputs, inputs), bits = cut.whole, layer.scheme.bits
         group = layer.scheme.span(inputs)
 
@@ -108,12 +108,12 @@ class CompressedTensors(Format):
         return QuantizedWeight(codes, by_group(self.scales), zeros)
 
 
-def _scheme(weights: Config) -> Scheme:
+def _scheme(weights: Config) -> QuantScheme:
     supported(weights, "type", ["int"], "int")
     supported(weights, "dynamic", [False], False)
     implied = "channel" if weights.values.get("group_size", -1) == -1 else "group"
     strategy = supported(weights, "strategy", ["group", "channel", "tensor"], implied)
-    return Scheme(
+    return QuantScheme(
         bits=supported(weights, "num_bits", [4, 8]),
         group_size=group_size(weights) if strategy == "group" else None,
         symmetric=weights.flag("symmetric", True),

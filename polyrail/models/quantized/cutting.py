@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import torch
 
-from polyrail.models.cuts import Cut
+from polyrail.models.shard_spec import ShardSpec
 from polyrail.ops import Quantization, QuantizedWeight
 
 LEAST_GROUP = 32
@@ -26,9 +26,9 @@ def narrowed(whole: Quantization, inputs: range) -> Quantization | None:
 
 
 def read_cut(
-    read: Callable[[Cut], QuantizedWeight],
+    read: Callable[[ShardSpec], QuantizedWeight],
     whole: Quantization,
-    cut: Cut,
+    cut: ShardSpec,
     tile: tuple[int, int] = (WORD, WORD),
 ) -> QuantizedWeight:
     """`read` gives the codes of whole tiles, and the scales and zeros of the groups they touch."""

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from polyrail.errors import ModelError
-from polyrail.models.checkpoint import Checkpoint
+from polyrail.models.checkpoints.checkpoint import Checkpoint
 from polyrail.models.config import Config
-from polyrail.models.cuts import Cut
+from polyrail.models.shard_spec import ShardSpec
 from polyrail.ops import Quantization, QuantizedWeight, dtype_name
 
 SCALE_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
@@ -21,7 +21,7 @@ CURE = "Use another release of the model, or the original with quantization set 
 
 
 @dataclass(frozen=True, kw_only=True)
-class Scheme:
+class QuantScheme:
     """What a config says of a layer's codes."""
 
     bits: Literal[4, 8]
@@ -57,13 +57,13 @@ class Matrix:
     shape: tuple[int, int]
     quantization: Quantization
     order: Tensor | None
-    read: Callable[[Cut], QuantizedWeight]
+    read: Callable[[ShardSpec], QuantizedWeight]
 
 
 class StoredLayer:
     """One layer's tensors in a checkpoint, by the last word of their names."""
 
-    def __init__(self, checkpoint: Checkpoint, name: str, scheme: Scheme) -> None:
+    def __init__(self, checkpoint: Checkpoint, name: str, scheme: QuantScheme) -> None:
         self._checkpoint, self.name, self.scheme = checkpoint, name, scheme
         self.claimed: set[str] = set()
         """The whole names of the tensors that the format has accounted for."""
@@ -133,7 +133,7 @@ class Format(ABC):
     scales: ClassVar[str]
     zeros: ClassVar[str]
     """The last words of those tensors' names."""
-    usual_scheme: Scheme
+    usual_scheme: QuantScheme
 
     @abstractmethod
     def __init__(self, config: Config) -> None: ...
@@ -142,7 +142,7 @@ class Format(ABC):
     def marks_a_layer(self, kind: str) -> bool:
         """Whether only a quantised layer has a tensor whose name ends in this word."""
 
-    def scheme(self, layer: str) -> Scheme:
+    def scheme(self, layer: str) -> QuantScheme:
         return self.usual_scheme
 
     @abstractmethod
@@ -150,7 +150,7 @@ class Format(ABC):
         """Checks a layer's tensors. Gives its outputs and inputs, and its inputs' order."""
 
     @abstractmethod
-    def read(self, layer: StoredLayer, cut: Cut) -> QuantizedWeight:
+    def read(self, layer: StoredLayer, cut: ShardSpec) -> QuantizedWeight:
         """With any zero points that are stored, and the codes in the order of the inputs.
 
         The cut is of whole words, and has the scales and zero points of the groups that it touches.

@@ -6,9 +6,9 @@ from itertools import chain
 
 import torch
 
-from polyrail.models.cuts import Cut
-from polyrail.models.names import Part
 from polyrail.models.quantized.format import Matrix
+from polyrail.models.shard_spec import ShardSpec
+from polyrail.models.weight_names import Part
 from polyrail.ops import QuantizedWeight
 
 
@@ -17,7 +17,7 @@ def fused(parts: Sequence[Part], matrices: Sequence[Matrix | None]) -> Matrix | 
     first, *others = matrices
     if first is None or not all(other and _alike(first, other) for other in others):
         return None
-    if not all(part.stored_cut(Cut.all_of(part.shape)) for part in parts):
+    if not all(part.stored_cut(ShardSpec.all_of(part.shape)) for part in parts):
         return None
     shape = sum(part.shape[0] for part in parts), first.shape[1]
     read = partial(_read, parts, list(filter(None, matrices)))
@@ -30,7 +30,7 @@ def _alike(one: Matrix, other: Matrix) -> bool:
     return one.order is None or other.order is None or torch.equal(one.order, other.order)
 
 
-def _read(parts: Sequence[Part], matrices: Sequence[Matrix], cut: Cut) -> QuantizedWeight:
+def _read(parts: Sequence[Part], matrices: Sequence[Matrix], cut: ShardSpec) -> QuantizedWeight:
     shares = cut.among(part.shape[0] for part in parts)
     stored = filter(None, map(Part.stored_cut, parts, shares))
     weights = (matrix.read(share) for matrix, share in zip(matrices, stored, strict=True))

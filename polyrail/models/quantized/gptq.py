@@ -4,18 +4,18 @@ import torch
 from torch import Tensor
 
 from polyrail.models.config import Config
-from polyrail.models.cuts import Cut
 from polyrail.models.quantized.format import (
     SCALE_DTYPES,
     Format,
-    Scheme,
+    QuantScheme,
     StoredLayer,
     group_size,
     pattern,
     refuse_any,
     supported,
 )
-from polyrail.models.quantized.words import unpack_across, unpack_down, words_for
+from polyrail.models.quantized.unpacking import unpack_across, unpack_down, words_for
+from polyrail.models.shard_spec import ShardSpec
 from polyrail.ops import QuantizedWeight
 
 ZERO_OFFSETS = {"gptq": 1, "gptq_v2": 0}
@@ -46,7 +46,7 @@ class Gptq(Format):
     def marks_a_layer(self, kind: str) -> bool:
         return kind in ("qweight", "qzeros")
 
-    def scheme(self, layer: str) -> Scheme:
+    def scheme(self, layer: str) -> QuantScheme:
         matches = (scheme for names, scheme in self._exceptions.items() if names.match(layer))
         return next(matches, self.usual_scheme)
 
@@ -59,7 +59,7 @@ class Gptq(Format):
         ordered = layer.has("g_idx") or (self._needs_order and groups > 1)
         return (outputs, inputs), layer.claim_order("g_idx", inputs) if ordered else None
 
-    def read(self, layer: StoredLayer, cut: Cut) -> QuantizedWeight:
+    def read(self, layer: StoredLayer, cut: ShardSpec) -> QuantizedWeight:
         bits, group = layer.scheme.bits, layer.scheme.span(cut.whole[1])
         offsets = sum(self._zero_offset << place for place in range(0, 32, bits))
         words = cut.of(layer.read("qzeros").T, 32 // bits, group)
@@ -68,8 +68,8 @@ class Gptq(Format):
         return QuantizedWeight(codes, cut.of(layer.read("scales").T, 1, group), zeros)
 
 
-def _scheme(config: Config) -> Scheme:
-    return Scheme(
+def _scheme(config: Config) -> QuantScheme:
+    return QuantScheme(
         bits=supported(config, "bits", [4, 8]),
         group_size=group_size(config, -1),
         symmetric=config.flag("sym"),  # If it is not stated, the stored zero points are used.

@@ -5,9 +5,9 @@ from dataclasses import fields, replace
 from typing import Any, Literal
 
 from polyrail import ops
-from polyrail.models.blocks import Mixture
 from polyrail.models.decoder import Decoder
-from polyrail.models.layers import Experts, Layer, Linear
+from polyrail.models.layers.basic import Experts, Layer, Linear
+from polyrail.models.layers.blocks import MoE
 from polyrail.models.quantized.format import Matrix
 from polyrail.models.quantized.rounding import scheme
 
@@ -30,7 +30,7 @@ def swap_ops(model: Decoder, wanted: str | None, stored: Mapping[str, Matrix]) -
 
 def products(model: Decoder) -> Iterator[tuple[Layer[Any], list[str]]]:
     """The layers that can be quantised, with their matrices. A router's errors would be jumps."""
-    routers = {module.router for module in model.modules() if isinstance(module, Mixture)}
+    routers = {module.router for module in model.modules() if isinstance(module, MoE)}
     for path, layer in model.named_modules():
         if isinstance(layer, Linear | Experts) and layer not in routers:
             kinds = ["weight"] if isinstance(layer, Linear) else ["up", "down"]

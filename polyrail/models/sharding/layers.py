@@ -6,10 +6,10 @@ from typing import Any
 from torch import Tensor, nn
 
 from polyrail import ops
-from polyrail.models.layers import Embedding, Experts, Layer, Linear, Scale
+from polyrail.models.layers.basic import Embedding, Experts, Layer, Linear, Scale
 
 
-class Exchange(Layer[ops.AllReduce | ops.AllGather]):
+class Collective(Layer[ops.AllReduce | ops.AllGather]):
     def forward(self, x: Tensor) -> Tensor:
         return self.op(x)
 
@@ -22,21 +22,21 @@ class Localize(Layer[ops.Localize]):
         return self.op(ids)
 
 
-class SharedLookup(nn.Module):
+class ShardedLookup(nn.Module):
     """Each rank looks up the ids that it holds, and adds zeros for the others."""
 
     def __init__(self, held: range, peers: ops.Peers) -> None:
         super().__init__()
         self.localize, self.mask = Localize(held), Scale()
-        self.sum = Exchange(ops.AllReduce(peers=peers))
+        self.sum = Collective(ops.AllReduce(peers=peers))
 
     def forward(self, ids: Tensor, look_up: Callable[[Tensor], Tensor]) -> Tensor:
         rows, is_held = self.localize.forward(ids)
         return self.sum.forward(self.mask.forward(look_up(rows), is_held))
 
 
-class SharedLinear(Linear):
-    def __init__(self, share: Linear, after: Exchange, before: Exchange | None = None) -> None:
+class ShardedLinear(Linear):
+    def __init__(self, share: Linear, after: Collective, before: Collective | None = None) -> None:
         _take_over(self, share)
         self.before, self.after = before, after
 
@@ -44,8 +44,8 @@ class SharedLinear(Linear):
         return self.after.forward(super().forward(self.before.forward(x) if self.before else x))
 
 
-class SharedHead(SharedLinear):
-    def __init__(self, share: Linear, after: Exchange, shared: SharedLookup) -> None:
+class ShardedHead(ShardedLinear):
+    def __init__(self, share: Linear, after: Collective, shared: ShardedLookup) -> None:
         super().__init__(share, after)
         self.shared = shared
 
@@ -53,8 +53,8 @@ class SharedHead(SharedLinear):
         return self.shared.forward(ids, super().lookup)
 
 
-class SharedEmbedding(Embedding):
-    def __init__(self, share: Embedding, shared: SharedLookup) -> None:
+class ShardedEmbedding(Embedding):
+    def __init__(self, share: Embedding, shared: ShardedLookup) -> None:
         _take_over(self, share)
         self.shared = shared
 
@@ -62,8 +62,8 @@ class SharedEmbedding(Embedding):
         return self.shared.forward(ids, super().forward)
 
 
-class SharedExperts(Experts):
-    def __init__(self, share: Experts, after: Exchange) -> None:
+class ShardedExperts(Experts):
+    def __init__(self, share: Experts, after: Collective) -> None:
         _take_over(self, share)
         self.after = after
 

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from polyrail import ops
 from polyrail.models.batch import Batch
 from polyrail.models.decoder import Decoder, EncoderDecoder
-from polyrail.models.layers import Add, Embedding, Layer, Norm
+from polyrail.models.layers.basic import Add, Embedding, Layer, Norm
 from polyrail.models.sharding.layers import Localize
 
 Streams = tuple[Tensor, Tensor | None]

@@ -14,33 +14,33 @@ from typing import Any
 from torch import nn
 
 from polyrail import ops
-from polyrail.models.blocks import CrossAttention, Mixture, Mlp, NormedAttention, SelfAttention
-from polyrail.models.cuts import Cut, joined
 from polyrail.models.decoder import Decoder
-from polyrail.models.layers import Embedding, Experts, HeadBias, Layer, Linear, Norm
+from polyrail.models.layers.basic import Embedding, Experts, HeadBias, Layer, Linear, Norm
+from polyrail.models.layers.blocks import CrossAttention, Mlp, MoE, NormedAttention, SelfAttention
 from polyrail.models.quantized.cutting import LEAST_GROUP, narrowed
 from polyrail.models.quantized.swap import quantization_of
+from polyrail.models.shard_spec import ShardSpec, joined
 from polyrail.models.sharding.layers import (
-    Exchange,
-    SharedEmbedding,
-    SharedExperts,
-    SharedHead,
-    SharedLinear,
-    SharedLookup,
+    Collective,
+    ShardedEmbedding,
+    ShardedExperts,
+    ShardedHead,
+    ShardedLinear,
+    ShardedLookup,
 )
 from polyrail.models.sharding.shares import divide
 
 logger = logging.getLogger(__name__)
 
 AnyAttention = SelfAttention | NormedAttention | CrossAttention
-Branch = AnyAttention | Mlp | Mixture
+Branch = AnyAttention | Mlp | MoE
 
 WEIGHTED_PARTS = {
     SelfAttention: {"qkv", "out"},
     NormedAttention: {"q", "k", "v", "q_norm", "k_norm", "out"},
     CrossAttention: {"q", "kv", "out"},
     Mlp: {"up", "down"},
-    Mixture: {"router", "experts"},
+    MoE: {"router", "experts"},
 }
 PROJECTIONS = ("qkv", "kv", "q", "k", "v")
 """Each name spells what its rows hold."""
@@ -52,7 +52,7 @@ def most_shares(model: Decoder) -> tuple[int, str]:
     for branch in filter(_is_known, _branches(model)):
         if isinstance(branch, Mlp):
             limits.append((branch.down.op.in_features, "features in an MLP"))
-        elif isinstance(branch, Mixture):
+        elif isinstance(branch, MoE):
             limits.append((branch.experts.op.inner, "features in an expert"))
         else:
             limits.append((branch.attend.op.heads, "attention heads"))
@@ -67,7 +67,7 @@ def keep_share(model: Decoder, peers: ops.Peers) -> None:
             unknown.add(type(branch).__name__)
         elif isinstance(branch, Mlp):
             _share_mlp(branch, peers)
-        elif isinstance(branch, Mixture):
+        elif isinstance(branch, MoE):
             _share_experts(branch, peers)
         else:
             _share_attention(branch, peers)
@@ -119,7 +119,7 @@ def _share_mlp(mlp: Mlp, peers: ops.Peers) -> None:
     mlp.down = _closing(mlp.down, shares, peers)
 
 
-def _share_experts(mixture: Mixture, peers: ops.Peers) -> None:
+def _share_experts(mixture: MoE, peers: ops.Peers) -> None:
     """Each rank has a part of every expert, so the ranks' work is even whatever the routing."""
     layer, op = mixture.experts, mixture.experts.op
     whole = quantization_of(op, "down")
@@ -128,7 +128,7 @@ def _share_experts(mixture: Mixture, peers: ops.Peers) -> None:
     _keep(layer, "down", columns=mine)
     facts: dict[str, Any] = {"down_quantization": narrowed(whole, mine)} if whole else {}
     layer.op = replace(op, inner=len(mine), **facts)
-    mixture.experts = SharedExperts(layer, Exchange(ops.AllReduce(peers=peers)))
+    mixture.experts = ShardedExperts(layer, Collective(ops.AllReduce(peers=peers)))
 
 
 def _share_vocabulary(model: Decoder, peers: ops.Peers) -> None:
@@ -136,10 +136,10 @@ def _share_vocabulary(model: Decoder, peers: ops.Peers) -> None:
     mine = shares[peers.rank]
     if type(getattr(model, "head", None)) is Linear:  # only the first stage has these
         _keep_outputs(model.head, [mine])
-        model.head = SharedHead(model.head, _gather(shares, peers), SharedLookup(mine, peers))
+        model.head = ShardedHead(model.head, _gather(shares, peers), ShardedLookup(mine, peers))
     if type(model.embedding) is Embedding:
         _keep(model.embedding, "weight", rows=(mine,))
-        model.embedding = SharedEmbedding(model.embedding, SharedLookup(mine, peers))
+        model.embedding = ShardedEmbedding(model.embedding, ShardedLookup(mine, peers))
 
 
 def _features(count: int, of: ops.Quantization | None, peers: ops.Peers) -> list[range]:
@@ -154,17 +154,17 @@ def _closing(layer: Linear, inputs: list[range], peers: ops.Peers) -> Linear:
         # Its groups reach across ranks, as act-order's do, so it is cut by its outputs instead.
         outputs = _features(layer.op.out_features, None, peers)
         _keep_outputs(layer, [outputs[peers.rank]])
-        return SharedLinear(layer, before=_gather(inputs, peers), after=_gather(outputs, peers))
+        return ShardedLinear(layer, before=_gather(inputs, peers), after=_gather(outputs, peers))
     _keep(layer, "weight", columns=mine)
     if peers.rank > 0:
         layer.bias = None
     facts: dict[str, Any] = {"quantization": narrowed(whole, mine)} if whole else {}
     layer.op = replace(layer.op, in_features=len(mine), **facts)
-    return SharedLinear(layer, after=Exchange(ops.AllReduce(peers=peers)))
+    return ShardedLinear(layer, after=Collective(ops.AllReduce(peers=peers)))
 
 
-def _gather(shares: list[range], peers: ops.Peers) -> Exchange:
-    return Exchange(ops.AllGather(peers=peers, widths=tuple(map(len, shares))))
+def _gather(shares: list[range], peers: ops.Peers) -> Collective:
+    return Collective(ops.AllGather(peers=peers, widths=tuple(map(len, shares))))
 
 
 def _keep_outputs(layer: Linear, runs: list[range]) -> None:
@@ -182,5 +182,5 @@ def _within(heights: Sequence[int], runs: Sequence[range]) -> tuple[range, ...]:
 
 def _keep(layer: Layer[Any], kind: str, **part: Any) -> None:
     whole = layer.get_parameter(kind)
-    layer.cuts[kind] = cut = replace(Cut.all_of(whole.shape), **part)
+    layer.cuts[kind] = cut = replace(ShardSpec.all_of(whole.shape), **part)
     setattr(layer, kind, nn.Parameter(whole.new_empty(cut.shape[: whole.ndim])))

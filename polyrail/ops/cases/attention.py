@@ -7,7 +7,7 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from polyrail.ops.attention import Attention, Rows, round_heads
+from polyrail.ops.attention import Attention, AttentionMetadata, round_heads
 from polyrail.ops.conformance import Call, Case, Inputs
 from polyrail.ops.rope import Rope
 
@@ -39,7 +39,7 @@ def cases() -> Iterator[Case]:
             for table, length in zip(tables, lengths, strict=True)
             for position in range(length)
         ]
-        rows = Rows(make.ints(starts), make.ints(lengths), starts, lengths)
+        rows = AttentionMetadata(make.ints(starts), make.ints(lengths), starts, lengths)
         rows.block_tables, rows.slots = make.ints(tables), make.ints(slots)
         return partial(op.step, q, k, v, angles, unwritten(op, 5, make.device), rows)
 
@@ -151,11 +151,11 @@ def unwritten(op: Attention, blocks: int, device: torch.device) -> Tensor:
 
 def _inputs(
     op: Attention, make: Inputs, sequences: Sequences, prefixes: Sequence[int]
-) -> tuple[Tensor, Tensor, Tensor, Rows]:
+) -> tuple[Tensor, Tensor, Tensor, AttentionMetadata]:
     starts = [0, *accumulate(queries for queries, _ in sequences)]
     lengths = [keys for _, keys in sequences]
     q, k, v = map(make.activation, _values(op, make, starts[-1], sum(lengths)))
-    rows = Rows(make.ints(starts), make.ints(lengths), starts, lengths)
+    rows = AttentionMetadata(make.ints(starts), make.ints(lengths), starts, lengths)
     if op.prefixed:
         rows.prefixes = make.ints(prefixes)
     if op.relative_reach is not None:

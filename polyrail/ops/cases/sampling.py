@@ -5,7 +5,7 @@ from functools import partial
 import torch
 
 from polyrail.ops.conformance import Call, Case, Inputs
-from polyrail.ops.sampling import EditLogits, LogProbs, Sample
+from polyrail.ops.sampling import ApplyPenalties, EditLogits, LogProbs, Sample
 
 
 def cases() -> Iterator[Case]:
@@ -14,6 +14,24 @@ def cases() -> Iterator[Case]:
         edits = [(0.5, 1.3, 0), (0, 1, math.inf), (-2, 0.7, 1.5)] * (len(places) // 3)
         logits = make.activation(make.normal(3, 1003))
         return partial(op, logits, make.ints(places), make.floats(edits))
+
+    def penalize(op: ApplyPenalties, make: Inputs) -> Call:
+        logits = make.activation(make.normal(4, 1003))
+        counts = torch.full((3, 1003), 7.0).to(make.device)
+        seen = [(0, token, 1 + token % 2) for token in range(0, 1003, 3)] + [(0, 1002, 2)] * 5
+        cleared, added = make.ints([(-1, 0), (-1, 1)]), make.ints(seen)
+        forked, added_later = make.ints([(0, 2)]), make.ints([(2, 1, 2), (1, 4, 1)])
+        rows = [(2, 1.3, 0.5, 0.1), (0, 1, -1, 0), (1, 0.7, 0, 0), (0, 1, 0, 0)]
+        settings = torch.tensor(rows, dtype=op.settings_dtype).to(make.device)
+
+        def call() -> torch.Tensor:
+            op.copy_counts(counts, cleared)
+            op.add_counts(counts, added)
+            op.copy_counts(counts, forked)
+            op.add_counts(counts, added_later)
+            return op(logits, counts, settings)
+
+        return call
 
     def draw(op: Sample, make: Inputs, settings: tuple[float, ...], vocabulary: int = 1003) -> Call:
         logits = make.normal(16, vocabulary) * 4
@@ -43,6 +61,7 @@ def cases() -> Iterator[Case]:
         return partial(op, make.activation(logits), make.ints([0, 250, 77]), k)
 
     yield Case("penalties", EditLogits(), edit)
+    yield Case("forked", ApplyPenalties(), penalize)
     for label, settings in {
         "greedy": (0, 0, 1, 0),
         "temperature": (0.7, 0, 1, 0),

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from polyrail.core.chat import Chat
-from polyrail.core.text import Tokenizer
 from polyrail.server.replies.calls import CallFinder
 from polyrail.server.replies.syntax import SYNTAXES
 from polyrail.server.replies.thought import ThoughtFinder
+from polyrail.text.chat import Chat
+from polyrail.text.tokenizer import Tokenizer
 
 
 @dataclass(frozen=True)

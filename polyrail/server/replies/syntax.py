@@ -6,8 +6,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection
 from typing import ClassVar
 
-from polyrail.core.text.calls import NEW_TURN
 from polyrail.server.replies.arguments import as_json, from_json, from_python, json_values
+from polyrail.text.calls import NEW_TURN
 
 Call = tuple[str, str]
 """A function's name, and its arguments in JSON."""

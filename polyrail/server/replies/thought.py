@@ -1,7 +1,7 @@
 """Parts the think block that may open a reply from the answer."""
 
-from polyrail.core.text.calls import END_THINK, THINK
 from polyrail.server.replies.markers import split_at
+from polyrail.text.calls import END_THINK, THINK
 
 
 class ThoughtFinder:

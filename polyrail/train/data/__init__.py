@@ -4,9 +4,9 @@ from datetime import datetime
 from pathlib import Path
 
 from polyrail.core.defaults import GenerationDefaults
-from polyrail.core.text import Tokenizer
 from polyrail.errors import ModelError, OptionError
-from polyrail.models.loader import ModelSource
+from polyrail.models.loading.loader import ModelSource
+from polyrail.text.tokenizer import Tokenizer
 from polyrail.train.data import megatron
 from polyrail.train.data.answers import Encoder, read_answers
 from polyrail.train.data.corpus import Corpus, read_texts

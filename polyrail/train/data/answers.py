@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from polyrail.core.checks import Checks
-from polyrail.core.lines import is_json_lines, open_text, parsed, read_lines
-from polyrail.core.text.messages import Message, plain_messages
+from polyrail.checks import Checks
 from polyrail.errors import OptionError, RequestError
+from polyrail.text.lines import is_json_lines, open_text, parsed, read_lines
+from polyrail.text.messages import Message, plain_messages
 from polyrail.train.data.examples import Example, Row, at_line, check_ids
 from polyrail.train.data.turns import BareTurns, ChatTurns, Turn
 from polyrail.train.settings import Kind

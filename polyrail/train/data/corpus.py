@@ -9,10 +9,10 @@ from typing import TextIO
 
 import numpy as np
 
-from polyrail.core.lines import UNDECODABLE, is_json_lines, open_text, parsed, read_lines
-from polyrail.core.text import Tokenizer
-from polyrail.core.text.messages import check_characters
 from polyrail.errors import OptionError, RequestError
+from polyrail.text.lines import UNDECODABLE, is_json_lines, open_text, parsed, read_lines
+from polyrail.text.messages import check_characters
+from polyrail.text.tokenizer import Tokenizer
 from polyrail.train.data.examples import Example, Ids, Row, at_line, check_ids
 
 AT_ONCE = 1 << 20

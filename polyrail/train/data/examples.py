@@ -9,8 +9,8 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from polyrail.core.lines import LONGEST, UNDECODABLE
 from polyrail.errors import OptionError, RequestError
+from polyrail.text.lines import LONGEST, UNDECODABLE
 
 Ids = NDArray[Any]
 

@@ -7,12 +7,12 @@ from functools import cached_property
 from itertools import takewhile
 from typing import Any, NamedTuple
 
-from polyrail.core.chat import Chat
-from polyrail.core.text import Tokenizer
-from polyrail.core.text.calls import END_THINK, THINK
-from polyrail.core.text.messages import Message
-from polyrail.core.text.templates import check_options
 from polyrail.errors import RequestError
+from polyrail.text.calls import END_THINK, THINK
+from polyrail.text.chat import Chat
+from polyrail.text.messages import Message
+from polyrail.text.templates import check_options
+from polyrail.text.tokenizer import Tokenizer
 
 RESULT = {"role": "tool", "content": "", "tool_call_id": "123456789"}
 SAMPLE = [{"role": role, "content": "So."} for role in ("user", "assistant", "user")]

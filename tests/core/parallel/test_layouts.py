@@ -3,16 +3,16 @@
 import pytest
 
 from polyrail import Engine, ModelError, OptionError
+from polyrail.core.distributed import monitor
+from polyrail.core.distributed.topology import LAUNCHERS, Topology
 from polyrail.core.options import EngineOptions
-from polyrail.core.parallel import watch
-from polyrail.core.parallel.place import LAUNCHERS, Place
 from tests.tiny import write_tiny
 
 
 @pytest.fixture(autouse=True)
 def _no_worker_starts(monkeypatch):
     started = []
-    monkeypatch.setattr(watch, "_start_worker", started.append)
+    monkeypatch.setattr(monitor, "_start_worker", started.append)
     yield
     assert not started
 
@@ -47,14 +47,14 @@ def test_a_missing_shard_is_found_at_once(tmp_path):
 def test_a_launcher_says_where_a_rank_stands(monkeypatch, variables):
     for name, value in zip(variables, (11, 12, 3, 4), strict=True):
         monkeypatch.setenv(name, str(value))
-    place = Place.find(EngineOptions(tp=2, pp=3, dp=2))
+    place = Topology.find(EngineOptions(tp=2, pp=3, dp=2))
     assert (place.rank, place.local_rank, place.local_ranks, place.stage) == (11, 3, 4, 2)
     assert (list(place.peers), list(place.ring)) == ([10, 11], [7, 9, 11])
     assert [place.superior_of(rank) for rank in (11, 6, 5)] == [6, 0, 0]
     with pytest.raises(OptionError, match="Set MASTER_ADDR"):
         place.meeting_point()
     with pytest.raises(OptionError, match=r"started 12 ranks .* is 2"):
-        Place.find(EngineOptions(tp=2))
+        Topology.find(EngineOptions(tp=2))
 
 
 def test_one_rank_takes_no_notice_of_a_launcher(monkeypatch, tiny):

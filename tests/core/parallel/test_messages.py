@@ -8,19 +8,22 @@ import psutil
 import pytest
 import torch
 
+from polyrail.core.distributed.link import Link
+from polyrail.core.distributed.topology import Topology
+from polyrail.core.distributed.world import launchers_store
 from polyrail.core.parallel import wire
-from polyrail.core.parallel.link import Link
-from polyrail.core.parallel.place import Place
-from polyrail.core.parallel.world import launchers_store
 from polyrail.core.sequence import Chunk, Group, Sequence, Step
 from polyrail.core.staging import Staging
-from polyrail.models.layout import Layout, Mark, listed
+from polyrail.models.prompt_inputs import PromptInputs, TokenFeature, listed
 
 
 def test_a_step_stages_the_same_on_the_far_side(engine):
-    marks = {"roles": listed([0, 1, 1, 2]), "stretch": Mark(torch.float32, lambda at: 1 + at / 3)}
+    marks = {
+        "roles": listed([0, 1, 1, 2]),
+        "stretch": TokenFeature(torch.float32, lambda at: 1 + at / 3),
+    }
     groups = [
-        Group([], Layout([2], [7] * length, prefix, marks), cross_blocks=blocks)
+        Group([], PromptInputs([2], [7] * length, prefix, marks), cross_blocks=blocks)
         for length, prefix, blocks in ((5, 0, [9, 8]), (3, 2, [6]))
     ]
     chunks = [
@@ -51,7 +54,7 @@ def test_mpirun_on_one_host_meets_on_the_loopback_only(monkeypatch):
     monkeypatch.delenv("MASTER_ADDR", raising=False)
     monkeypatch.setenv("MASTER_PORT", str(port))
     with ThreadPoolExecutor(2) as threads:
-        places = [Place(2, 1, 1, rank, rank, 2, launched=True) for rank in range(2)]
+        places = [Topology(2, 1, 1, rank, rank, 2, launched=True) for rank in range(2)]
         first, second = threads.map(launchers_store, places)
     first.set("key", "value")
     assert second.get("key") == b"value"

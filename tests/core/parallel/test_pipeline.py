@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from polyrail.core.parallel.pipeline import PipelineScheduler
 from polyrail.core.sequence import Group, Sequence
-from polyrail.models.layout import Layout
+from polyrail.models.prompt_inputs import PromptInputs
 from tests.core.test_scheduler import Simulation
 
 
@@ -67,13 +67,13 @@ def test_no_block_leaks_and_every_request_ends():
 def test_the_stages_get_even_shares():
     scheduler = PipelineScheduler(100, 4, 16, 64, False, stages=3)
     for _ in range(8):
-        scheduler.add(Group([Sequence([1, 2])], Layout([1, 2])))
+        scheduler.add(Group([Sequence([1, 2])], PromptInputs([1, 2])))
     assert [len(scheduler.schedule().chunks) for _ in range(4)] == [3, 3, 2, 0]
 
 
 def test_a_group_that_is_preempted_and_back_in_flight_lands_only_the_second_time():
     scheduler = PipelineScheduler(100, 4, 16, 64, False, stages=2)
-    scheduler.add(Group([Sequence([1, 2])], Layout([1, 2])))
+    scheduler.add(Group([Sequence([1, 2])], PromptInputs([1, 2])))
     first = scheduler.schedule()
     scheduler._preempt_youngest()
     second = scheduler.schedule()

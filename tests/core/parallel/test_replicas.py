@@ -8,7 +8,7 @@ from datetime import date
 import pytest
 
 from polyrail import DeviceError, Engine, RequestError, SamplingParams
-from polyrail.core.chat import Chat
+from polyrail.text.chat import Chat
 from tests.core.parallel.support import greedy, is_idle, mixed_jobs, wait_until, with_workers
 
 

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 
-from polyrail.models.checkpoint import Checkpoint
+from polyrail.models.checkpoints.checkpoint import Checkpoint
 from tests.models.formats.support import POINTER, MakesFolder, assert_holds, complaint
 
 PARAMS = "model_state.pdparams"

@@ -12,8 +12,8 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from polyrail.models.checkpoint import WEIGHTS, Checkpoint
-from polyrail.models.formats import torch_file
+from polyrail.models.checkpoints import torch_file
+from polyrail.models.checkpoints.checkpoint import WEIGHTS, Checkpoint
 from tests.models.formats.support import POINTER, MakesFolder, assert_holds, complaint
 
 BIN = "pytorch_model.bin"

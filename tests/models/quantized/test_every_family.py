@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from polyrail import Engine, SamplingParams
-from polyrail.models.blocks import Mixture
 from polyrail.models.families import FAMILIES
-from polyrail.models.layers import Experts, Linear
+from polyrail.models.layers.basic import Experts, Linear
+from polyrail.models.layers.blocks import MoE
 from tests import searching
 from tests.models.prefix_models import write_prefix_model
 from tests.models.quantized.checkpoints import quantized_layers
@@ -61,6 +61,6 @@ def test_it_stays_near_its_float_self(variant, tmp_path, family):
             distance = (scores(engine) - exact).std() / exact.std()
             layers = list(engine._loop.runner.model.modules())
             products = sum(isinstance(layer, Linear | Experts) for layer in layers)
-            routers = sum(isinstance(layer, Mixture) for layer in layers)
+            routers = sum(isinstance(layer, MoE) for layer in layers)
             assert len(quantized_layers(engine)) == products - routers
         assert distance < farthest

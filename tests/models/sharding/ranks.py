@@ -15,7 +15,7 @@ from polyrail.devices import Claim
 from polyrail.devices.cpu.device import Cpu
 from polyrail.models.batch import Batch
 from polyrail.models.decoder import EncoderDecoder
-from polyrail.models.loader import ModelSource, load
+from polyrail.models.loading.loader import ModelSource, load
 from polyrail.models.quantized.swap import swap_ops
 from polyrail.models.sharding import shard
 
@@ -133,7 +133,7 @@ class Rank:
             caches |= dict.fromkeys(layers, cpu.new_cache(op.cache_shape(2), op.cache_dtype))
         if isinstance(model, EncoderDecoder):
             sources = _batch(layout.source, 0, len(layout.source), caches, block=1)
-            encoded = model.remember(replace(sources, handed=encoded)).clone()
+            encoded = model.encode(replace(sources, handed=encoded)).clone()
 
         known = len(tokens) - DECODED
         results = [model(self._step(0, known, caches, streams)).clone()]
@@ -172,7 +172,9 @@ def _indices(values):
 
 def _batch(tokens, start, end, caches, block):
     places, starts = _indices(range(start, end)), [0, end - start]
-    rows = ops.Rows(_indices(starts), _indices([end]), starts, [end], _indices([[block]]))
+    rows = ops.AttentionMetadata(
+        _indices(starts), _indices([end]), starts, [end], _indices([[block]])
+    )
     rows.slots = places + block * BLOCK
     return Batch(_indices(tokens[start:end]), places, rows, caches)
 

@@ -10,9 +10,9 @@ from torch import nn
 
 from polyrail import OptionError, ops
 from polyrail.models import families
-from polyrail.models.catalogue import skeleton
-from polyrail.models.loader import sizes
+from polyrail.models.loading.loader import sizes
 from polyrail.models.parts import Block, Config, Llama, Norm, Scale, SelfAttention
+from polyrail.models.registry import skeleton
 from polyrail.models.sharding import check_layout, shard, stage_blocks
 from polyrail.models.sharding.shares import divide
 from tests.models.sharding.ranks import Model

@@ -10,7 +10,7 @@ import torch
 
 from polyrail import ops
 from polyrail.devices.accelerator import GraphRecorder
-from polyrail.devices.ascend import vendor
+from polyrail.devices.vendors.ascend import vendor
 from polyrail.ops.cases import all_cases
 from polyrail.ops.conformance import Case, check
 from tests.rows.ascend.doubles import A2, A3, P310, UNKNOWN, calls
@@ -140,7 +140,7 @@ def sharing_blocks(op, make, lengths, blocks):
     starts = list(range(len(lengths) + 1))
     table = [block % blocks for block in range(math.ceil(max(lengths) / op.block_size))]
     tables = make.ints([table] * len(lengths))
-    rows = ops.Rows(make.ints(starts), make.ints(lengths), starts, lengths, tables)
+    rows = ops.AttentionMetadata(make.ints(starts), make.ints(lengths), starts, lengths, tables)
     q = make.activation(make.normal(len(lengths), op.heads * op.head_dim))
     return partial(op, q, cache, rows)
 
@@ -164,7 +164,7 @@ def test_attention_splits_more_than_4096_sequences(ascend):
     v = torch.randn(count, 64).half()
     starts, lengths = list(range(count + 1)), [1] * count
     ints = partial(device.upload, dtype=torch.int32)
-    rows = ops.Rows(ints(starts), ints(lengths), starts, lengths)
+    rows = ops.AttentionMetadata(ints(starts), ints(lengths), starts, lengths)
     rows.block_tables, rows.slots = ints(starts[:-1])[:, None], ints(starts[:-1]) * 128
     placed = v.to(device.torch_device)
     assert torch.equal(op.step(placed, placed, placed, None, cache, rows).cpu(), v)

@@ -8,7 +8,7 @@ import torch
 
 from polyrail import DeviceError
 from polyrail.devices import open_device, survey
-from polyrail.devices.ascend import probe
+from polyrail.devices.vendors.ascend import probe
 from tests.rows.ascend import wheel
 from tests.support import run_python
 
@@ -37,7 +37,9 @@ def test_the_real_package_without_cann(monkeypatch):
     monkeypatch.setenv("TORCH_DEVICE_BACKEND_AUTOLOAD", "0")
     monkeypatch.setenv("PYTHONPATH", str(wheel.FOLDER))
     monkeypatch.delenv("LD_LIBRARY_PATH", raising=False)
-    found = run_python("from polyrail.devices.ascend import Ascend; print(Ascend.probe().detail)")
+    found = run_python(
+        "from polyrail.devices.vendors.ascend import Ascend; print(Ascend.probe().detail)"
+    )
     assert found.splitlines() == [probe.NO_CANN]
 
 

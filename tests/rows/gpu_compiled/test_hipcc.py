@@ -6,8 +6,8 @@ import re
 import pytest
 
 from polyrail import ops
-from polyrail.devices.gpu import Target
-from polyrail.devices.gpu.toolchain import ELEMENTS, Compiler
+from polyrail.devices.kernels.gpu import Target
+from polyrail.devices.kernels.gpu.toolchain import ELEMENTS, Compiler
 
 
 @pytest.mark.parametrize("dtype", ELEMENTS, ids=ops.dtype_name)

@@ -3,7 +3,7 @@ import math
 import pytest
 import torch
 
-from polyrail.devices import triton
+from polyrail.devices.kernels import triton
 from tests.rows.gpu_emulated.emulated import CUDA, HIP, TOOLKIT, Card
 
 GUARD_BYTES = 4096

@@ -5,7 +5,8 @@ from types import SimpleNamespace
 
 import torch
 
-from polyrail.devices import Device, Probe, gpu
+from polyrail.devices import Device, Probe
+from polyrail.devices.kernels import gpu
 
 TOOLKIT = Path(__file__).with_name("toolkit")
 CUDA, HIP = gpu.Target("cuda", "sm_90", 32), gpu.Target("hip", "gfx90a", 64)

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from polyrail import ops
-from polyrail.devices.gpu import cache, library, toolchain
+from polyrail.devices.kernels.gpu import cache, library, toolchain
 from tests.rows.gpu_emulated.emulated import CUDA, HIP, Card
 
 START = """

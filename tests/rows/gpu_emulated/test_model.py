@@ -5,8 +5,8 @@ from dataclasses import replace
 import pytest
 
 from polyrail import Engine, SamplingParams, ops
-from polyrail.devices import triton
-from polyrail.devices.gpu import wrappers
+from polyrail.devices.kernels import triton
+from polyrail.devices.kernels.gpu import wrappers
 from tests.rows import wirings
 from tests.rows.gpu_emulated.emulated import CUDA, Card
 from tests.support import random_ids

@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from polyrail import DeviceError, ops
-from polyrail.devices import gpu, triton
-from polyrail.devices.gpu import wrappers
+from polyrail.devices.kernels import gpu, triton
+from polyrail.devices.kernels.gpu import wrappers
 from polyrail.ops.cases import all_cases
 from polyrail.ops.cases.quantized import AWQ, random_weight
 from polyrail.ops.conformance import Case, Inputs, check

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from polyrail.devices import TORCH_KERNELS, Device, Finding, Probe, discovery
-from polyrail.devices.xpu import kernels
+from polyrail.devices.vendors.xpu import kernels
 
 CPU_BUILD = kernels.llm.modules.PagedAttention
 

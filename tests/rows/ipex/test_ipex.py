@@ -5,7 +5,7 @@ import torch
 
 from polyrail import Engine, SamplingParams, ops
 from polyrail.devices import open_device
-from polyrail.devices.xpu.extension import ipex_kernels
+from polyrail.devices.vendors.xpu.extension import ipex_kernels
 from polyrail.ops.cases import all_cases
 from polyrail.ops.conformance import check
 from tests.support import random_ids

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from polyrail.models.hub import fetch
+from polyrail.models.loading.hub import fetch
 from tests.server.servers import NAME, in_a_process
 from tests.tiny import SMOL
 

@@ -13,9 +13,9 @@ import pytest
 
 from polyrail import Engine, SamplingParams
 from tests.core.parallel.support import is_gone
-from tests.core.text import legacy_tokenizers
 from tests.models import legacy
 from tests.rows.parallel.commands import POLYRAIL, running, url_of
+from tests.text import legacy_tokenizers
 
 CHAT = [{"role": "user", "content": "The sky"}]
 PROMPTS = ["The sky is", "One, two,", "A", "Why", "It was a dark night"]

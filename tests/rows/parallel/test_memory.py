@@ -2,7 +2,7 @@
 
 import json
 
-from polyrail.models.hub import fetch
+from polyrail.models.loading.hub import fetch
 from tests.support import run_python
 
 LARGE = "HuggingFaceTB/SmolLM2-1.7B-Instruct"

@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from polyrail import DeviceError, Engine
-from polyrail.core.parallel.world import World
+from polyrail.core.distributed.world import World
 from tests.core.parallel.support import greedy, is_gone, wait_until, with_workers
 
 UNGUARDED = """

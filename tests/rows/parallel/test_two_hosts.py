@@ -9,7 +9,7 @@ from contextlib import ExitStack
 import pytest
 
 from polyrail import Engine, SamplingParams
-from polyrail.models.hub import fetch
+from polyrail.models.loading.hub import fetch
 from tests.core.parallel.support import is_gone, wait_until
 from tests.rows.parallel.commands import running, url_of
 from tests.tiny import SMOL

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from polyrail.models.layers import Attention
-from polyrail.models.loader import ModelSource
+from polyrail.models.layers.basic import Attention
+from polyrail.models.loading.loader import ModelSource
 
 # Its rotary table is not a weight: 32 frequencies, which the index counts.
 UNUSED = {"chatglm3-6b": {"transformer.rotary_pos_emb.inv_freq": 32}}

@@ -10,11 +10,11 @@ import pytest
 import tiktoken
 from tiktoken.load import load_tiktoken_bpe
 
-from polyrail.core.text import Tokenizer
 from polyrail.errors import ModelError
-from tests.core.text.legacy_tokenizers import QWEN_SPECIAL, QWEN_WORD, write_pieces
-from tests.core.text.streaming import run
+from polyrail.text.tokenizer import Tokenizer
 from tests.support import edit_json
+from tests.text.legacy_tokenizers import QWEN_SPECIAL, QWEN_WORD, write_pieces
+from tests.text.streaming import run
 
 TEXTS = [
     "Why is the sky blue? I'LL say it's 1234567.89, or ½.",

@@ -13,7 +13,7 @@ from triton.runtime import driver
 from triton.runtime.jit import JITFunction
 
 from polyrail import ops
-from polyrail.devices.triton import backend, kernels
+from polyrail.devices.kernels.triton import backend, kernels
 from polyrail.ops.cases.quantized import AWQ, INT4, INT8
 
 # Each target, and the shared memory that one program may take there.
@@ -107,7 +107,9 @@ def step(op, sequences, table_width=64):
     lengths, tokens = [keys for _, keys in sequences], starts[-1]
     widths = [heads * op.head_dim for heads in (op.heads, op.kv_heads, op.kv_heads)]
     q, k, v = torch.empty(tokens, sum(widths), dtype=op.dtype).split(widths, dim=1)
-    rows = ops.Rows(torch.tensor(starts).int(), torch.tensor(lengths).int(), starts, lengths)
+    rows = ops.AttentionMetadata(
+        torch.tensor(starts).int(), torch.tensor(lengths).int(), starts, lengths
+    )
     rows.prefixes = torch.zeros(len(lengths)).int()
     rows.relative_bias = torch.empty(2 * (op.relative_reach or 0) + 1, op.heads, dtype=op.dtype)
     if op.block_size is None:

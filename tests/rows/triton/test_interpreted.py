@@ -12,8 +12,8 @@ from triton.runtime.interpreter import InterpreterBuilder, interpreter_builder
 
 from polyrail import DeviceError, Engine, SamplingParams, ops
 from polyrail.devices import Device, Finding, Probe, discovery
-from polyrail.devices.triton import kernels
-from polyrail.devices.triton.kernel import Kernel
+from polyrail.devices.kernels.triton import kernels
+from polyrail.devices.kernels.triton.kernel import Kernel
 from polyrail.ops.cases import all_cases
 from polyrail.ops.cases.attention import paged
 from polyrail.ops.cases.quantized import AWQ, random_weight
@@ -134,7 +134,7 @@ def test_more_sequences_than_one_search_covers():
 
 
 def test_groups_are_listed_across_tiles_of_choices(monkeypatch):
-    monkeypatch.setattr("polyrail.devices.triton.experts.ROW_TILE", 16)
+    monkeypatch.setattr("polyrail.devices.kernels.triton.experts.ROW_TILE", 16)
     (case,) = (case for case in CASES if case.name == "experts-one-past-a-tile")
     assert check(case, registry(torch.float32), HOST).passed
 
@@ -149,7 +149,9 @@ def test_wide_indices_reach_past_32_bits():
     q, k, v = torch.randn(1, 640).half().split([384, 128, 128], dim=1)
     ints = partial(torch.tensor, dtype=torch.int32)
     last = blocks - 1
-    rows = ops.Rows(ints([0, 1]), ints([1]), [0, 1], [1], ints([[last]]), ints([16 * last]))
+    rows = ops.AttentionMetadata(
+        ints([0, 1]), ints([1]), [0, 1], [1], ints([[last]]), ints([16 * last])
+    )
     out = op.step(q, k, v, None, cache, rows)
     assert torch.equal(cache[1, last, 0].flatten(), v[0])
     assert torch.equal(out.view(2, 3, 64), v.view(2, 1, 64).expand(2, 3, 64))

@@ -9,7 +9,7 @@ import torch
 from triton.runtime import driver
 
 from polyrail import ops
-from polyrail.devices import triton
+from polyrail.devices.kernels import triton
 
 OPS = [
     ops.Attention(heads=2, kv_heads=2, head_dim=64, scale=1, block_size=16),
@@ -37,7 +37,7 @@ def refusal(device=None):
 
 
 def test_listing_the_kernels_does_not_import_triton():
-    program = "from polyrail.devices.triton import kernels; kernels(); import sys"
+    program = "from polyrail.devices.kernels.triton import kernels; kernels(); import sys"
     subprocess.run(
         [sys.executable, "-c", f"{program}; assert 'triton' not in sys.modules"], check=True
     )

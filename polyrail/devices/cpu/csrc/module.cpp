@@ -12,6 +12,7 @@
 #include "boundary.h"
 #include "builds.h"
 #include "collectives_bind.h"
+#include "penalties.h"
 #include "ranking.h"
 #include "rowwise.h"
 #include "sampling.h"
@@ -164,6 +165,21 @@ Call edit_logits(Tensor logits, Tensor places, Tensor edits, Tensor out) {
                     matrix("out", out, input.rows, input.columns)};
 }
 
+Call copy_counts(Tensor counts, Tensor copies) {
+  return CopyCounts{matrix("counts", counts), matrix<int32_t>("copies", copies, kAny, 2)};
+}
+
+Call add_counts(Tensor counts, Tensor additions) {
+  return AddCounts{matrix("counts", counts), matrix<int32_t>("additions", additions, kAny, 3)};
+}
+
+Call apply_penalties(Tensor logits, Tensor counts, Tensor settings, Tensor out) {
+  auto input = matrix("logits", logits);
+  return ApplyPenalties{input, matrix("counts", counts, kAny, input.columns),
+                        matrix<double>("settings", settings, input.rows, 4),
+                        matrix("out", out, input.rows, input.columns)};
+}
+
 Call sample(Tensor logits, Tensor settings, Tensor tokens) {
   auto input = matrix("logits", logits);
   return Sample{input, matrix("settings", settings, input.rows, 5),
@@ -223,6 +239,8 @@ void define(nb::module_& module) {
       .def("copy_blocks", copy_blocks)
       .def("attention", attention);
   module.def("edit_logits", edit_logits).def("sample", sample);
+  module.def("copy_counts", copy_counts).def("add_counts", add_counts);
+  module.def("apply_penalties", apply_penalties);
   module.def("log_softmax", log_softmax).def("top_k", top_k).def("log_probs", log_probs);
 }
 

@@ -1,0 +1,1 @@
+"""Starts ranks, connects them and watches them, for inference and training alike."""

@@ -1,0 +1,68 @@
+"""Compiles the kernels on first use, and keeps the result for later starts."""
+
+import fcntl
+import hashlib
+import os
+import platform
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+
+import torch
+
+from polyrail.devices.kernels.gpu.toolchain import SOURCES, Compiler
+from polyrail.errors import DeviceError
+from polyrail.ops import dtype_name
+
+CACHE_VARIABLE = "POLYRAIL_KERNEL_CACHE"
+
+
+def compiled(compiler: Compiler, dtype: torch.dtype) -> Path:
+    """The library's file. Of several processes that start together, one compiles it."""
+    name = f"{compiler.target.arch}-{dtype_name(dtype)}-{_key(compiler, dtype)}.so"
+    library = _folder() / name
+    try:
+        if not library.exists():
+            library.parent.mkdir(parents=True, exist_ok=True)
+            with library.with_suffix(".lock").open("w") as lock:
+                # Some network file systems have no locks. Then each compiles, which is still safe.
+                with suppress(OSError):
+                    fcntl.flock(lock, fcntl.LOCK_EX)
+                if not library.exists():
+                    _compile(compiler, dtype, library)
+    except OSError as error:
+        raise DeviceError(
+            f"cannot write to {library.parent} ({error.strerror}); "
+            f"set {CACHE_VARIABLE} to a writable folder"
+        ) from error
+    return library
+
+
+def _folder() -> Path:
+    caches = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
+    folder = os.environ.get(CACHE_VARIABLE) or f"{caches}/polyrail/kernels"
+    return Path(os.path.expanduser(folder)).absolute()  # noqa: PTH111 (Path's raises with no home)
+
+
+def _key(compiler: Compiler, dtype: torch.dtype) -> str:
+    sources = [(path.name, path.read_bytes()) for path in sorted(SOURCES.iterdir())]
+    host = platform.machine(), platform.libc_ver()  # unlike machines may share a home folder
+    return hashlib.sha256(repr((sources, compiler.identity(dtype), host)).encode()).hexdigest()[:16]
+
+
+def _compile(compiler: Compiler, dtype: torch.dtype, library: Path) -> None:
+    """The library gets its name only when it is whole."""
+    with tempfile.TemporaryDirectory(dir=library.parent) as scratch:
+        draft = Path(scratch) / library.name
+        done = compiler.compile(dtype, draft)
+        if done.returncode == 0:
+            draft.replace(library)
+            return
+    output, log = done.stderr + done.stdout, library.with_suffix(".log")
+    log.write_text(output)
+    lines = output.strip().splitlines() or [f"status {done.returncode}"]
+    cause = next((line for line in lines if "error" in line or "fatal" in line), lines[0])
+    raise DeviceError(
+        f"{compiler.path} failed ({' '.join(cause.split())}; the rest is in {log}); install a C++ "
+        f"compiler and a version of {compiler.toolchain.product} that has {compiler.target.arch}"
+    )

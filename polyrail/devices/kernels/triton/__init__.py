@@ -1,0 +1,22 @@
+"""Portable Triton kernels: the tier between a vendor's own kernels and the references.
+
+Importing this package does not import triton: `unavailable` does, as does binding an op.
+"""
+
+from polyrail.devices.kernels.triton.attention import Attention
+from polyrail.devices.kernels.triton.backend import unavailable
+from polyrail.devices.kernels.triton.experts import Experts, QuantizedExperts
+from polyrail.devices.kernels.triton.quantized import QuantizedLinear
+from polyrail.devices.kernels.triton.rowwise import Activation, Norm, Rope
+from polyrail.ops import Op
+
+__all__ = ["Attention", "QuantizedLinear", "kernels", "unavailable"]
+
+
+def kernels(*, wide_indices: bool = True) -> list[type[Op]]:
+    """Without `wide_indices` they hold no 64-bit integer, which some compilers reject."""
+    wide: list[type[Op]] = [Attention, Experts, Norm, Rope, Activation]
+    wide += [QuantizedLinear, QuantizedExperts]
+    if wide_indices:
+        return wide
+    return [type(kernel.__name__, (kernel,), {"wide_indices": False}) for kernel in wide]

@@ -1,0 +1,56 @@
+"""What the ops that Triton serves have in common."""
+
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from polyrail.devices.kernels.triton import backend
+from polyrail.errors import DeviceError
+from polyrail.ops import Op
+
+NARROW_REACH = 2**31
+"""How many values a 32-bit offset can address."""
+SMALLEST_TILE = 16  # that `tl.dot` takes
+
+
+class Kernel(Op):
+    capturable = True
+    wide_indices: ClassVar[bool] = True
+
+    @property
+    def provider(self) -> str:
+        return "triton"
+
+    def unsupported(self) -> str | None:
+        if reason := backend.unavailable(self.device and self.device.torch_device):
+            return reason
+        if backend.interpreted() and torch.bfloat16 in (self.dtype, self.activation_dtype):
+            return "Triton's interpreter computes bfloat16 wrongly"
+        return None
+
+    def launch(self, name: str, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
+        if not self.wide_indices and any(map(_out_of_reach, arguments)):
+            raise DeviceError(
+                f"A step's {self.name} is too large for this device's 32-bit indices. "
+                "Lower max_batch_tokens."
+            )
+        programs = backend.programs()
+        index = programs.index_type(self.wide_indices)
+        getattr(programs, name)[grid](*arguments, index=index, **constants)
+
+
+def tiles(size: int, tile: int) -> int:
+    return -(-size // tile)
+
+
+def padded(size: int) -> int:
+    """The sides of a tile are powers of two."""
+    return 1 << (size - 1).bit_length()
+
+
+def _out_of_reach(argument: object) -> bool:
+    if not isinstance(argument, Tensor):
+        return False
+    axes = zip(argument.shape, argument.stride(), strict=True)
+    return sum((size - 1) * stride for size, stride in axes) >= NARROW_REACH

@@ -1,0 +1,47 @@
+"""The Triton programs, in the language of Triton 3.0, since vendors' builds lag.
+
+Each takes `index`, the integer type of its offsets. An argument that changes from step to step
+is marked `do_not_specialize`, or Triton would compile again for 1 and for multiples of 16.
+"""
+
+import triton
+import triton.language as tl
+
+from polyrail.devices.kernels.triton.programs.activation import activate
+from polyrail.devices.kernels.triton.programs.attention import attend, merge_splits
+from polyrail.devices.kernels.triton.programs.cache import write_int8_kv, write_kv
+from polyrail.devices.kernels.triton.programs.experts import (
+    group_by_expert,
+    mix,
+    multiply_groups,
+    route,
+)
+from polyrail.devices.kernels.triton.programs.norm import normalise
+from polyrail.devices.kernels.triton.programs.quantized import look_up_quantized, multiply_quantized
+from polyrail.devices.kernels.triton.programs.rope import rotate
+
+__all__ = [
+    "activate",
+    "attend",
+    "group_by_expert",
+    "look_up_quantized",
+    "merge_splits",
+    "mix",
+    "multiply_groups",
+    "multiply_quantized",
+    "normalise",
+    "rotate",
+    "route",
+    "write_int8_kv",
+    "write_kv",
+]
+
+
+def index_type(wide: bool) -> tl.dtype:
+    return tl.int64 if wide else tl.int32
+
+
+@triton.jit
+def raise_flag(flag: tl.tensor) -> None:
+    """Shows that this Triton can build for a device, and launch there."""
+    tl.store(flag, 1)

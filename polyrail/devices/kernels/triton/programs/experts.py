@@ -1,0 +1,161 @@
+"""A mixture of experts whose routing never leaves the device.
+
+A choice is one of a token's experts, and is numbered `token * chosen + rank`.
+"""
+
+import triton
+import triton.language as tl
+
+from polyrail.devices.kernels.triton.programs.product import multiply_tile
+
+
+@triton.jit
+def route(
+    scores: tl.tensor,
+    ids: tl.tensor,
+    shares: tl.tensor,
+    scores_stride: tl.tensor,
+    experts: tl.constexpr,
+    chosen: tl.constexpr,
+    renormalised: tl.constexpr,
+    tile_experts: tl.constexpr,
+    index: tl.constexpr,
+) -> None:
+    """Grid: tokens. Gives each choice its expert and its share."""
+    token = tl.program_id(0).to(index)
+    expert = tl.arange(0, tile_experts)
+    exists = expert < experts
+    score = tl.load(scores + token * scores_stride + expert, exists, float("-inf")).to(tl.float32)
+    weight = tl.exp(score - tl.max(score, 0))
+
+    # A NaN spoils its token's shares, but the token must still choose experts that exist.
+    score = tl.where(score == score, score, float("inf"))
+    rank = tl.full([tile_experts], chosen, tl.int32)
+    for next_rank in range(chosen):
+        free = exists & (rank == chosen)
+        best = tl.max(tl.where(free, score, float("-inf")), 0)
+        first_best = tl.min(tl.where(free & (score == best), expert, experts), 0)
+        rank = tl.where(expert == first_best, next_rank, rank)
+
+    taken = rank < chosen
+    if renormalised:
+        weight = tl.where(taken, weight, 0.0)
+    tl.store(ids + token * chosen + rank, expert, taken)
+    tl.store(shares + token * chosen + rank, weight / tl.sum(weight, 0), taken)
+
+
+@triton.jit(do_not_specialize=["choices", "groups_stride"])
+def group_by_expert(
+    ids: tl.tensor,
+    groups: tl.tensor,
+    sizes: tl.tensor,
+    choices: tl.tensor,
+    groups_stride: tl.tensor,
+    tile: tl.constexpr,
+    index: tl.constexpr,
+) -> None:
+    """Grid: experts. Lists an expert's choices at the start of its row of `groups`."""
+    expert = tl.program_id(0)
+    group = groups + expert.to(index) * groups_stride
+    size = 0
+    for first in range(0, choices, tile):
+        choice = first + tl.arange(0, tile)
+        mine = tl.load(ids + choice, choice < choices, -1) == expert
+        tl.store(group + size + tl.cumsum(mine.to(tl.int32), 0) - 1, choice, mine)
+        size += tl.sum(mine.to(tl.int32), 0)
+    tl.store(sizes + expert, size)
+
+
+@triton.jit(do_not_specialize=["groups_stride"])
+def multiply_groups(
+    x: tl.tensor,
+    weights: tl.tensor,
+    scales: tl.tensor,
+    zeros: tl.tensor,
+    groups: tl.tensor,
+    sizes: tl.tensor,
+    out: tl.tensor,
+    x_stride: tl.tensor,
+    groups_stride: tl.tensor,
+    experts: tl.constexpr,
+    choices_in_row: tl.constexpr,
+    depth: tl.constexpr,
+    width: tl.constexpr,
+    gate_kind: tl.constexpr,
+    bits: tl.constexpr,
+    group_size: tl.constexpr,
+    tile_experts: tl.constexpr,
+    tile_rows: tl.constexpr,
+    tile_width: tl.constexpr,
+    tile_depth: tl.constexpr,
+    index: tl.constexpr,
+) -> None:
+    """Grid: tiles of the groups, one group after another, and tiles of `width`.
+
+    `out` is [choices, width], and a row of `x` serves `choices_in_row` of them. An expert's weights
+    are [width, depth]. With a `gate_kind`, as many again lie before them, for the gates.
+    """
+    expert, first_member = _locate(tl.program_id(0), sizes, experts, tile_experts, tile_rows)
+    if expert >= experts:
+        return
+
+    expert = expert.to(index)
+    member = (first_member + tl.arange(0, tile_rows))[:, None]
+    real = member < tl.load(sizes + expert)
+    choice = tl.load(groups + expert * groups_stride + member, real, 0).to(index)
+    gated: tl.constexpr = gate_kind is not None
+    multiply_tile(
+        x + choice // choices_in_row * x_stride,
+        out + choice * width,
+        real,
+        weights,
+        scales,
+        zeros,
+        None,
+        expert * (2 * width if gated else width),
+        depth,
+        width,
+        gate_kind,
+        gated,
+        bits,
+        group_size,
+        tile_width,
+        tile_depth,
+    )
+
+
+@triton.jit
+def _locate(
+    tile: tl.tensor,
+    sizes: tl.tensor,
+    experts: tl.constexpr,
+    tile_experts: tl.constexpr,
+    tile_rows: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """The tile's expert, and its first row within that group. A spare tile's is past the last."""
+    expert = tl.arange(0, tile_experts)
+    tiles = (tl.load(sizes + expert, expert < experts, 0) + tile_rows - 1) // tile_rows
+    earlier = tl.cumsum(tiles, 0) <= tile
+    first_tile = tl.sum(tl.where(earlier, tiles, 0), 0)
+    return tl.sum(earlier.to(tl.int32), 0), (tile - first_tile) * tile_rows
+
+
+@triton.jit
+def mix(
+    results: tl.tensor,
+    shares: tl.tensor,
+    out: tl.tensor,
+    chosen: tl.constexpr,
+    width: tl.constexpr,
+    tile: tl.constexpr,
+    index: tl.constexpr,
+) -> None:
+    """Grid: tokens, tiles of `width`. Adds up the results of a token's choices, by their shares."""
+    token = tl.program_id(0).to(index)
+    column = tl.program_id(1) * tile + tl.arange(0, tile)
+    total = tl.full([tile], 0, tl.float32)
+    for rank in range(chosen):
+        choice = token * chosen + rank
+        result = tl.load(results + choice * width + column, column < width, 0.0)
+        total += result.to(tl.float32) * tl.load(shares + choice)
+    tl.store(out + token * width + column, total, column < width)

@@ -1,0 +1,1 @@
+"""A device plugin for each kind of accelerator."""

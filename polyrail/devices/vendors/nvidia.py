@@ -1,0 +1,42 @@
+"""NVIDIA GPUs: the CUDA kernels, then Triton's."""
+
+from collections.abc import Sequence
+
+import torch
+
+from polyrail.devices import TORCH_KERNELS, Accelerator, Claim, Device, Probe, hookimpl
+from polyrail.devices.vendors.cuda_vendors import probe_cuda
+from polyrail.ops import Op
+
+
+class Nvidia(Accelerator):
+    name = "nvidia"
+    contract_version = 1
+    visibility = "CUDA_VISIBLE_DEVICES"
+
+    torch_type = "cuda"
+    graph_class = "CUDAGraph"
+    collective_backend = "nccl"
+
+    @classmethod
+    def probe(cls) -> Probe:
+        driver = f"an NVIDIA driver for CUDA {torch.version.cuda}"
+        return probe_cuda(cls.name, "a CUDA build of torch", driver, cls.visibility)
+
+    def __init__(self, claim: Claim) -> None:
+        super().__init__(claim)
+        card = self.runtime.get_device_properties(self.torch_device.index)
+        self.arch = f"sm_{card.major}{card.minor}"
+        if card.major < 8:  # torch would emulate bfloat16
+            self.dtypes = (torch.float16, torch.float32)
+
+    def kernels(self) -> Sequence[type[Op]]:
+        from polyrail.devices.kernels import gpu, triton
+
+        target = gpu.Target("cuda", self.arch, lanes=32)
+        return [*gpu.kernels(target), *triton.kernels(), *TORCH_KERNELS]
+
+
+@hookimpl
+def polyrail_device() -> type[Device]:
+    return Nvidia

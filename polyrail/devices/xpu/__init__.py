@@ -1,9 +1,0 @@
-"""The plugin for Intel GPUs."""
-
-from polyrail.devices import Device, hookimpl
-from polyrail.devices.xpu.device import Xpu
-
-
-@hookimpl
-def polyrail_device() -> type[Device]:
-    return Xpu

@@ -1,0 +1,1 @@
+"""The layers and blocks that families are built from."""

@@ -1,0 +1,151 @@
+"""The parts of a transformer that families share."""
+
+from dataclasses import replace
+
+from torch import Tensor, nn
+
+from polyrail import ops
+from polyrail.models.batch import Batch
+from polyrail.models.layers.basic import Attention, Experts, Linear, Norm
+
+
+class SelfAttention(nn.Module):
+    def __init__(self, width: int, op: ops.Attention, qkv_bias: bool, out_bias: bool) -> None:
+        super().__init__()
+        q_width, kv_width = op.heads * op.head_dim, op.kv_heads * op.head_dim
+        self.qkv = Linear(width, [q_width, kv_width, kv_width], qkv_bias)
+        self.attend = Attention(op)
+        self.out = Linear(q_width, [width], out_bias)
+
+    def forward(self, x: Tensor, batch: Batch, angles: Tensor | None = None) -> Tensor:
+        return self.out.forward(self.attend(*self.qkv.parts(x), angles, batch))
+
+
+class NormedAttention(nn.Module):
+    """Normalises each query and key head. Projected apart, their heads are a view of rows."""
+
+    def __init__(self, width: int, op: ops.Attention, bias: bool, eps: float) -> None:
+        super().__init__()
+        q_width, kv_width = op.heads * op.head_dim, op.kv_heads * op.head_dim
+        self.q, self.k, self.v = (Linear(width, [n], bias) for n in (q_width, kv_width, kv_width))
+        self.q_norm, self.k_norm = (Norm("rms", op.head_dim, eps) for _ in "qk")
+        self.head_dim = op.head_dim
+        self.attend = Attention(op)
+        self.out = Linear(q_width, [width], bias)
+
+    def forward(self, x: Tensor, batch: Batch, angles: Tensor | None) -> Tensor:
+        q = self.q_norm.of(self.q(x).view(-1, self.head_dim)).view(len(x), -1)
+        k = self.k_norm.of(self.k(x).view(-1, self.head_dim)).view(len(x), -1)
+        return self.out.forward(self.attend(q, k, self.v(x), angles, batch))
+
+
+class CrossAttention(nn.Module):
+    """Attends to an encoder's output, whose keys and values `encode` puts in the cache."""
+
+    def __init__(self, width: int, op: ops.Attention, bias: bool) -> None:
+        super().__init__()
+        q_width, kv_width = op.heads * op.head_dim, op.kv_heads * op.head_dim
+        self.q = Linear(width, [q_width], bias)
+        self.kv = Linear(width, [kv_width, kv_width], bias)
+        self.attend = Attention(replace(op, causal=False, relative_reach=None), cross=True)
+        self.out = Linear(q_width, [width], bias)
+
+    def encode(self, encoded: Tensor, sources: Batch) -> None:
+        assert sources.caches is not None and sources.rows.slots is not None  # noqa: PT018
+        k, v = self.kv.parts(encoded)
+        self.attend.op.write(sources.caches[self.attend], k, v, sources.rows.slots)
+
+    def forward(self, x: Tensor, batch: Batch) -> Tensor:
+        assert batch.caches is not None and batch.cross is not None  # noqa: PT018
+        return self.out.forward(self.attend.op(self.q(x), batch.caches[self.attend], batch.cross))
+
+
+class Mlp(nn.Module):
+    def __init__(self, width: int, inner: int, activation: ops.Activation, bias: bool) -> None:
+        super().__init__()
+        self.up = Linear(width, [inner, inner] if activation.gated else [inner], bias, activation)
+        self.down = Linear(inner, [width], bias)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.down.forward(self.up(x))
+
+
+class MoE(nn.Module):
+    def __init__(self, op: ops.Experts) -> None:
+        super().__init__()
+        self.router = Linear(op.width, [op.experts], bias=False)
+        self.experts = Experts(op)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.experts.forward(x, self.router(x))
+
+
+class Block(nn.Module):
+    """A pre-norm block. Its last branch goes out unadded, for the next norm to add as it reads."""
+
+    def __init__(
+        self,
+        attention_norm: Norm,
+        attention: nn.Module,
+        mlp_norm: Norm,
+        mlp: nn.Module,
+        cross_norm: Norm | None = None,
+        cross: CrossAttention | None = None,
+    ) -> None:
+        super().__init__()
+        self.attention_norm, self.attention = attention_norm, attention
+        self.cross_norm, self.cross = cross_norm, cross
+        self.mlp_norm, self.mlp = mlp_norm, mlp
+
+    def forward(
+        self, x: Tensor, residual: Tensor | None, batch: Batch, angles: Tensor | None = None
+    ) -> tuple[Tensor, Tensor | None]:
+        x, stream = self.attention_norm(x, residual)
+        x = self.attention(x, batch, angles)
+        if self.cross and self.cross_norm:
+            x, stream = self.cross_norm(x, stream)
+            x = self.cross(x, batch)
+        x, stream = self.mlp_norm(x, stream)
+        return self.mlp(x), stream
+
+
+class PostNormBlock(Block):
+    """Each norm follows its branch and replaces the stream, so there is never a residual."""
+
+    def forward(
+        self, x: Tensor, residual: Tensor | None, batch: Batch, angles: Tensor | None = None
+    ) -> tuple[Tensor, None]:
+        assert residual is None
+        x = self.attention_norm.of(self.attention(x, batch, angles), x)
+        if self.cross and self.cross_norm:
+            x = self.cross_norm.of(self.cross(x, batch), x)
+        return self.mlp_norm.of(self.mlp(x), x), None
+
+
+class SandwichBlock(Block):
+    """A pre-norm block that also normalises each branch's output."""
+
+    def __init__(self, block: Block, attention_out_norm: Norm, mlp_out_norm: Norm) -> None:
+        super().__init__(block.attention_norm, block.attention, block.mlp_norm, block.mlp)
+        self.attention_out_norm, self.mlp_out_norm = attention_out_norm, mlp_out_norm
+
+    def forward(
+        self, x: Tensor, residual: Tensor | None, batch: Batch, angles: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        x, stream = self.attention_norm(x, residual)
+        x = self.attention_out_norm.of(self.attention(x, batch, angles))
+        x, stream = self.mlp_norm(x, stream)
+        return self.mlp_out_norm.of(self.mlp(x)), stream
+
+
+def plain_attention(width: int, heads: int) -> ops.Attention:
+    """Heads that divide the width among them, each with keys and values of its own."""
+    head_dim = width // heads
+    return ops.Attention(heads=heads, kv_heads=heads, head_dim=head_dim, scale=head_dim**-0.5)
+
+
+def alibi_slopes(heads: int) -> tuple[float, ...]:
+    """A geometric series for the largest power of two, then every other term of the next."""
+    most = 1 << (heads.bit_length() - 1)
+    exponents = [*range(2, 2 * most + 1, 2), *range(1, 2 * (heads - most), 2)]
+    return tuple(2 ** (-4 * exponent / most) for exponent in exponents)

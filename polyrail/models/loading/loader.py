@@ -1,0 +1,165 @@
+"""From a hub name or a folder to a model that is ready for inference."""
+
+from dataclasses import replace
+from itertools import groupby
+
+import torch
+from torch import Tensor, nn
+
+from polyrail import ops
+from polyrail.errors import ModelError
+from polyrail.models.checkpoints.checkpoint import Checkpoint
+from polyrail.models.checkpoints.paddle_config import flattened
+from polyrail.models.config import Config
+from polyrail.models.decoder import Decoder
+from polyrail.models.files import config_path, read_json
+from polyrail.models.layers.basic import Layer
+from polyrail.models.loading.adapter import Adapter
+from polyrail.models.loading.hub import fetch, fetch_adapter
+from polyrail.models.loading.quantized_weights import QuantizedWeights, RandomQuantizedWeights
+from polyrail.models.loading.weights import (
+    RandomWeights,
+    StoredWeights,
+    Weights,
+    stores_its_own_head,
+)
+from polyrail.models.quantized.checkpoint import QuantizedCheckpoint
+from polyrail.models.quantized.cutting import read_cut
+from polyrail.models.quantized.detection import detect
+from polyrail.models.quantized.rounding import rounded, scheme
+from polyrail.models.quantized.swap import pack, quantization_of
+from polyrail.models.registry import skeleton
+from polyrail.models.shard_spec import ShardSpec
+
+
+class ModelSource:
+    """Fetches the small files first, so that a model that cannot run costs no long download."""
+
+    def __init__(
+        self, name: str, hub: str, model_format: str = "auto", lora: str | None = None
+    ) -> None:
+        self.name, self.hub = name, hub
+        self.folder = fetch(name, hub, weights=False)
+        path = config_path(self.folder)
+        self.config = Config(flattened(read_json(path)), str(path))
+        self.model = skeleton(self.config)
+        self.format = detect(self.folder, self.config, model_format)
+        self._adapter = Adapter(fetch_adapter(lora, hub)) if lora else None
+
+    def stored_weights(self) -> tuple[StoredWeights, torch.dtype]:
+        folder = fetch(self.name, self.hub, weights=True)
+        checkpoint = QuantizedCheckpoint(folder, self.format) if self.format else Checkpoint(folder)
+        if self._adapter:
+            self._adapter.merge_into(checkpoint, self.model)
+        if self.model.embedding is None and stores_its_own_head(self.model.names, checkpoint):
+            self.model.untie()
+        if isinstance(checkpoint, QuantizedCheckpoint):
+            return QuantizedWeights(self.model, checkpoint), checkpoint.dtype
+        return StoredWeights(self.model, checkpoint), checkpoint.dtype
+
+    def random_weights(self) -> tuple[Weights, torch.dtype]:
+        name = self.config.values.get("dtype") or self.config.values.get("torch_dtype")
+        dtype = getattr(torch, str(name), None)
+        scheme = self.format and self.format.usual_scheme
+        weights = RandomQuantizedWeights(self.model, scheme) if scheme else RandomWeights()
+        return weights, dtype if isinstance(dtype, torch.dtype) else torch.bfloat16
+
+
+def load(
+    model: Decoder,
+    weights: Weights,
+    registry: ops.OpRegistry,
+    on: torch.device,
+    block_size: int,
+    int8_cache: bool = False,
+) -> None:
+    """Binds the skeleton's ops, then fills and packs its parameters one at a time."""
+    _bind(model, registry, block_size, int8_cache)
+    for module in model.modules():
+        for name, buffer in module.named_buffers(recurse=False):
+            setattr(module, name, buffer.to(on))
+
+    def room(name: str) -> tuple[int, torch.dtype]:
+        return model.get_parameter(name).numel(), _layer_of(model, name).parameter_dtype
+
+    # Largest first: a parameter is held twice while it is packed, and memory is emptiest now.
+    rooms = {name: room(name) for name, _ in model.named_parameters()}
+    by_size = sorted(rooms, key=lambda name: -rooms[name][0])
+    for (size, dtype), alike in groupby(by_size, lambda name: rooms[name]):
+        # One buffer serves many: the host's allocator would keep the freed ones resident.
+        values = None
+        for name in alike:
+            if quantization := _quantization(model, name):
+                _install_quantized(model, name, weights, quantization, on)
+                continue
+            if values is None:
+                values = torch.empty(size, dtype=dtype, device=on)
+            if _install(model, name, weights, values.view(model.get_parameter(name).shape)):
+                values = None
+
+
+def sizes(model: Decoder, dtype: torch.dtype) -> dict[str, int]:
+    """The bytes that each of a skeleton's parameters will take."""
+
+    def size(name: str, shape: torch.Size) -> int:
+        quantization = _quantization(model, name)
+        return quantization.size(*shape) if quantization else shape.numel() * dtype.itemsize
+
+    return {name: size(name, parameter.shape) for name, parameter in model.named_parameters()}
+
+
+def _bind(model: Decoder, registry: ops.OpRegistry, block_size: int, int8_cache: bool) -> None:
+    sharing = model.cached_layers()
+    cached = {layer for layers in sharing for layer in layers}
+    for layer in model.modules():
+        if isinstance(layer, Layer) and layer not in cached:
+            layer.op = registry.bind(layer.op)
+    for layers in sharing:
+        paged = [replace(one.op, block_size=block_size, int8_cache=int8_cache) for one in layers]
+        for layer, op in zip(layers, registry.bind_alike(paged), strict=True):
+            layer.op = op
+
+
+def _layer_of(model: Decoder, parameter: str) -> Layer[ops.Op]:
+    layer = model.get_submodule(parameter.rpartition(".")[0])
+    assert isinstance(layer, Layer), f"{parameter} is outside the layers, so nothing can load it"
+    return layer
+
+
+def _quantization(model: Decoder, parameter: str) -> ops.Quantization | None:
+    return quantization_of(_layer_of(model, parameter).op, parameter.rpartition(".")[2])
+
+
+def _install_quantized(
+    model: Decoder, name: str, weights: Weights, to: ops.Quantization, on: torch.device
+) -> None:
+    layer, kind = _layer_of(model, name), name.rpartition(".")[2]
+    cut = layer.cuts.get(kind) or ShardSpec.all_of(layer.get_parameter(kind).shape)
+    if matrix := weights.quantized.get(name):
+        weight = ops.QuantizedWeight._make(x if x is None else x.to(on) for x in matrix.read(cut))
+    else:
+        # The whole matrix's groups are rounded, so that the model is the same on any ranks.
+        whole = scheme(to.bits, cut.whole[1])
+
+        def read(groups: ShardSpec) -> ops.QuantizedWeight:
+            return rounded(weights.pieces(name, groups), groups.shape, whole, on)
+
+        weight = read_cut(read, whole, cut, tile=(1, whole.group_size))
+        if not weight.scales.isfinite().all():
+            raise ModelError(
+                f"The parameter {name} cannot be rounded to {to.bits} bits: it holds a value that "
+                "is not finite, or too large for float16 scales. Download the model again, or "
+                "leave quantization unset."
+            )
+    packed = pack(layer.op, kind, weight)
+    delattr(layer, kind)  # It is several tensors, so it stops being a parameter.
+    setattr(layer, kind, packed)
+
+
+def _install(model: Decoder, name: str, weights: Weights, values: Tensor) -> bool:
+    """Makes a parameter by way of `values`, and says whether the parameter kept that memory."""
+    layer, kind = _layer_of(model, name), name.rpartition(".")[2]
+    weights.fill(name, values, layer.cuts.get(kind))
+    packed = layer.op.pack(kind, values)
+    setattr(layer, kind, nn.Parameter(packed, requires_grad=False))
+    return bool(packed.untyped_storage().data_ptr() == values.untyped_storage().data_ptr())

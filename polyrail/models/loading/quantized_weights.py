@@ -1,0 +1,94 @@
+"""The sources of parameters that hold some of them as integers."""
+
+import logging
+from dataclasses import replace
+from functools import partial
+
+import torch
+
+from polyrail.errors import ModelError
+from polyrail.models.decoder import Decoder
+from polyrail.models.loading.weights import RandomWeights, StoredWeights
+from polyrail.models.quantized.checkpoint import QuantizedCheckpoint
+from polyrail.models.quantized.cutting import read_cut
+from polyrail.models.quantized.format import CURE, Matrix, QuantScheme
+from polyrail.models.quantized.fusing import fused
+from polyrail.models.quantized.swap import can_hold, products
+from polyrail.models.shard_spec import ShardSpec
+from polyrail.models.weight_names import Part
+from polyrail.ops import Quantization, QuantizedWeight
+
+logger = logging.getLogger(__name__)
+
+
+class QuantizedWeights(StoredWeights):
+    """A layer that no quantised op can hold as it is stored is expanded, which is still exact."""
+
+    def __init__(self, model: Decoder, checkpoint: QuantizedCheckpoint) -> None:
+        self._matrices = {model.names.bare(name): one for name, one in checkpoint.matrices.items()}
+        super().__init__(model, checkpoint)
+        expanded, changed = [], set(map(model.names.bare, checkpoint.changes))
+        if adapted := changed & self._matrices.keys():
+            logger.warning(
+                "The adapter changes %d quantised matrices, so their layers are expanded to "
+                "floats. Set quantization to shrink them.",
+                len(adapted),
+            )
+        for layer, names in products(model):
+            if any(part.name in changed for name in names for part in self._parts[name]):
+                continue
+            each = {name: self._fused(self._parts[name]) for name in names}
+            schemes = [matrix.quantization for matrix in each.values() if matrix]
+            if len(schemes) == len(names) and can_hold(layer, schemes):
+                self.quantized |= {name: matrix for name, matrix in each.items() if matrix}
+            else:
+                stored = (part.name for name in names for part in self._parts[name])
+                expanded += [name for name in stored if name in self._matrices]
+        if expanded:
+            logger.warning(
+                "%d quantised matrices, such as %s, are expanded to floats, since no fused layer "
+                "can hold them as they are stored. Set quantization to shrink them.",
+                len(expanded),
+                expanded[0],
+            )
+
+    def _fused(self, parts: list[Part]) -> Matrix | None:
+        return fused(parts, [self._matrices.get(part.name) for part in parts])
+
+    def _as_stored(self, part: Part) -> Part:
+        return replace(part, transposed=False) if part.name in self._matrices else part
+
+    def _is_needless(self, name: str) -> bool:
+        layer, _, kind = self._names.bare(name).rpartition(".")
+        if kind == "scales":
+            raise ModelError(
+                f"The tensor {name} rescales an activation, which Polyrail does not implement. "
+                f"{CURE}"
+            )
+        if kind == "bias" and f"{layer}.weight" in self._matrices:
+            return not self.checkpoint.read(name).any()  # AutoGPTQ gives every layer a bias.
+        return super()._is_needless(name)
+
+
+class RandomQuantizedWeights(RandomWeights):
+    """Every layer but the head has a checkpoint's scheme, so that it is timed as it would run."""
+
+    def __init__(self, model: Decoder, scheme: QuantScheme) -> None:
+        super().__init__()
+        for name in (
+            x for layer, names in products(model) if layer is not model.head for x in names
+        ):
+            rows, inputs = model.get_parameter(name).shape
+            quantization = scheme.of(inputs, torch.float16)
+            read = partial(read_cut, partial(_made_up, quantization), quantization)
+            self.quantized[name] = Matrix((rows, inputs), quantization, None, read)
+
+
+def _made_up(of: Quantization, cut: ShardSpec) -> QuantizedWeight:
+    (rows, inputs), random = cut.whole, torch.Generator().manual_seed(0)
+    # Each row starts one further along the same draw, which takes no time to make.
+    drawn = torch.randint(1, 2 * of.middle, [rows + inputs], generator=random, dtype=torch.uint8)
+    scales = torch.full((rows, of.groups(inputs)), 0.04 / of.middle, dtype=of.scale_dtype)
+    scales = cut.of(scales, 1, of.group_size)
+    zeros = None if of.symmetric else torch.full_like(scales, of.middle, dtype=torch.uint8)
+    return QuantizedWeight(cut.of(drawn.unfold(0, inputs, 1)).contiguous(), scales, zeros)

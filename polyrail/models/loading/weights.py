@@ -1,0 +1,168 @@
+"""Where a model's parameters come from: a checkpoint, through the family's names, or chance."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from fnmatch import fnmatchcase
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from polyrail.errors import ModelError
+from polyrail.models.checkpoints.checkpoint import FLOATS, Checkpoint
+from polyrail.models.decoder import Decoder
+from polyrail.models.quantized.format import Matrix
+from polyrail.models.shard_spec import ShardSpec
+from polyrail.models.weight_names import Part, Regrouped, WeightNames
+
+STRETCH = 1_000_003
+"""Random weights repeat after so many."""
+
+
+class Weights(Protocol):
+    quantized: dict[str, Matrix]
+    """The parameters that come as integers, and stay so."""
+
+    def fill(self, name: str, target: Tensor, cut: ShardSpec | None = None) -> None:
+        """Writes the parameter `name`, or a cut of it, into `target`."""
+
+    def pieces(self, name: str, cut: ShardSpec) -> Iterator[Tensor]:
+        """A cut of the matrix `name` as runs of rows, on the host, so that it is not held whole."""
+
+
+class RandomWeights:
+    def __init__(self) -> None:
+        self.quantized: dict[str, Matrix] = {}
+        # One drawn stretch is repeated: drawing billions of numbers would take minutes.
+        drawn = torch.randn(STRETCH, generator=torch.Generator().manual_seed(0)) * 0.02
+        self._twice = drawn.repeat(2)
+
+    def fill(self, name: str, target: Tensor, cut: ShardSpec | None = None) -> None:
+        _copy(self.pieces(name, cut or ShardSpec.all_of(target.shape)), target)
+        if name.endswith("norm.weight"):
+            target += 1
+
+    def pieces(self, name: str, cut: ShardSpec) -> Iterator[Tensor]:
+        width, columns = cut.whole[1], slice(cut.columns.start, cut.columns.stop)
+        at_once = STRETCH // width
+        for run in cut.rows:
+            for row in run[::at_once]:
+                values = self._twice[row * width % STRETCH :]
+                yield values[: min(at_once, run.stop - row) * width].view(-1, width)[:, columns]
+
+
+class StoredWeights:
+    """Checks, before loading, that the checkpoint holds just what the model needs."""
+
+    def __init__(self, model: Decoder, checkpoint: Checkpoint) -> None:
+        self.checkpoint, self._names = checkpoint, model.names
+        self.quantized: dict[str, Matrix] = {}
+        self._stored = model.names.by_bare_name(checkpoint.shapes)
+        self._parts = {name: model.names.parts(model, name) for name, _ in model.named_parameters()}
+
+        embeddings, head = _embeddings_and_head(model.names, checkpoint)
+        tables = [*embeddings, *head] if model.embedding is None else embeddings
+        table = "head.weight" if model.embedding is None else "embedding.weight"
+        name = tables[0] if tables else f"{model.names.layers['embedding']}.weight"
+        self._parts[table] = [replace(self._parts[table][0], name=model.names.bare(name))]
+
+        used = [part for parts in self._parts.values() for part in parts]
+        for part in map(self._as_stored, used):
+            self._check(part)
+        self._refuse_the_rest({part.name for part in used}.union(map(model.names.bare, tables)))
+        for copy in embeddings[1:]:
+            if not _equal(checkpoint, embeddings[0], copy):
+                raise ModelError(
+                    f"The tensors {embeddings[0]} and {copy} differ, and Polyrail implements only "
+                    "one embedding for both."
+                )
+
+    def fill(self, name: str, target: Tensor, cut: ShardSpec | None = None) -> None:
+        _copy(self.pieces(name, cut or ShardSpec.all_of(target.shape), target.dtype), target)
+
+    def pieces(
+        self, name: str, cut: ShardSpec, dtype: torch.dtype | None = None
+    ) -> Iterator[Tensor]:
+        parts = self._parts[name]
+        for part, share in zip(parts, cut.among(part.shape[0] for part in parts), strict=True):
+            yield from self._read(part, share, dtype)
+
+    def _read(self, part: Part, cut: ShardSpec, dtype: torch.dtype | None) -> list[Tensor]:
+        """Files are mapped, so what lies outside the cut is not read unless it is converted.
+
+        A conversion works in `dtype`, so that its result is not rounded to the stored type.
+        """
+        if part.name not in self._stored:
+            return [torch.zeros(cut.shape)]
+        stored = self.checkpoint.read(self._stored[part.name])
+        stored = stored.T if self._as_stored(part).transposed else stored.reshape(part.shape)
+        if isinstance(part.convert, Regrouped):
+            cut = part.stored_cut(cut) or cut
+        elif part.convert:
+            stored = part.convert(stored.to(dtype=dtype))
+        return cut.runs_of(stored.reshape(cut.whole))
+
+    def _as_stored(self, part: Part) -> Part:
+        return part
+
+    def _is_needless(self, name: str) -> bool:
+        return any(fnmatchcase(self._names.bare(name), one) for one in self._names.ignored)
+
+    def _check(self, part: Part) -> None:
+        if part.name not in self._stored:
+            if part.name in self._names.zero_if_absent:
+                return
+            raise ModelError(
+                f"The checkpoint lacks the tensor {part.name}. Download it again, or check that "
+                "config.json belongs to these weights."
+            )
+        name = self._stored[part.name]
+        expected = part.shape[::-1] if part.transposed else part.shape
+        if (found := self.checkpoint.shapes[name]) not in (expected, (1, *expected)):
+            raise ModelError(
+                f"The tensor {name} has the shape {list(found)}, but config.json implies "
+                f"{list(expected)}. Check that the two belong together."
+            )
+        if self.checkpoint.dtypes[name] not in FLOATS:
+            raise ModelError(
+                f"The tensor {name} does not hold float32, float16 or bfloat16, and the checkpoint "
+                "has no scales for it that config.json describes. Download the model again."
+            )
+
+    def _refuse_the_rest(self, used: set[str]) -> None:
+        for name in self.checkpoint.shapes:
+            bare = self._names.bare(name)
+            is_used = bare in used and self._stored[bare] == name
+            if not (is_used or self._is_needless(name)):
+                raise ModelError(
+                    f"The checkpoint holds a tensor {name}, which config.json has no place for. "
+                    "Check that the two belong together, and that the model generates text."
+                )
+
+
+def stores_its_own_head(names: WeightNames, checkpoint: Checkpoint) -> bool:
+    """A config may say "tied" over a head that was trained apart. The weights are believed."""
+    embeddings, head = _embeddings_and_head(names, checkpoint)
+    return bool(embeddings and head) and not _equal(checkpoint, embeddings[0], head[0])
+
+
+def _copy(pieces: Iterator[Tensor], target: Tensor) -> None:
+    done = 0
+    for piece in pieces:
+        rows = target[done : (done := done + len(piece))]
+        rows.copy_(piece.view_as(rows))
+
+
+def _equal(checkpoint: Checkpoint, one: str, other: str) -> bool:
+    return torch.equal(checkpoint.read(one), checkpoint.read(other))
+
+
+def _embeddings_and_head(names: WeightNames, checkpoint: Checkpoint) -> tuple[list[str], list[str]]:
+    """Those of their stored names that the checkpoint has."""
+    stored = names.by_bare_name(checkpoint.shapes)
+    embeddings = [f"{names.layers['embedding']}.weight", *names.embedding_copies]
+    head = names.parameters.get("head.weight") or f"{names.layers['head']}.weight"
+    return (
+        [stored[name] for name in embeddings if name in stored],
+        [stored[name] for name in stored if name == head],
+    )

@@ -1,0 +1,157 @@
+"""The places in a block where a scale can move from one op to the next and change no output."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from polyrail import ops
+from polyrail.models.layers.basic import Layer, Linear, Norm
+from polyrail.models.layers.blocks import (
+    Block,
+    Mlp,
+    MoE,
+    NormedAttention,
+    SandwichBlock,
+    SelfAttention,
+)
+from polyrail.quantize.gram import Gram
+
+
+@dataclass
+class Junction:
+    """Values that one op writes, a channel at a time, and matrices then read."""
+
+    writers: list[Tensor]
+    """Views of parameters, with a row or a number for each channel."""
+    readers: list[tuple[str, Tensor]]
+    """The matrices to quantise: each a parameter's name in the block, and a view of its rows."""
+    norm: str | None = None
+    """The writer's name in the block, where it is a norm's weight."""
+    float_readers: list[Tensor] = field(default_factory=list)
+    heads: ops.Attention | None = None
+    """Where attention lies between, so that several inputs come from one channel."""
+
+    def __post_init__(self) -> None:
+        weight = self.readers[0][1]
+        self.gram = Gram(weight.shape[1], weight.device)
+        self.channels = torch.arange(len(self.writers[0]), device=weight.device)
+        if (op := self.heads) is not None:
+            by_head = self.channels.view(op.kv_heads, 1, op.head_dim)
+            self.channels = by_head.expand(-1, op.heads // op.kv_heads, -1).flatten()
+
+    def matrix(self) -> Tensor:
+        views = [view for _, view in self.readers]
+        return views[0] if len(views) == 1 else torch.cat(views)
+
+    def fold(self, scales: Tensor) -> None:
+        for writer in self.writers:
+            writer /= scales if writer.ndim == 1 else scales[:, None]
+        for reader in (*(view for _, view in self.readers), *self.float_readers):
+            reader *= scales[self.channels]
+
+
+def has_junctions(block: nn.Module) -> bool:
+    return (
+        isinstance(block, Block)
+        and type(block) in (Block, SandwichBlock)
+        and block.cross is None
+        and isinstance(block.attention, SelfAttention | NormedAttention)
+        and (isinstance(block.mlp, MoE) or _is_gated(block.mlp))
+    )
+
+
+def matrix_names(block: Block) -> list[str]:
+    """Those that are quantised. A router is not: it is tiny, and its errors are jumps."""
+    matrices = [name for name, parameter in block.named_parameters() if parameter.ndim == 2]
+    return [name for name in matrices if name != "mlp.router.weight"]
+
+
+@contextmanager
+def watching(block: Block) -> Iterator[list[Junction]]:
+    """The block's junctions, whose Gram matrices take in whatever the block runs meanwhile."""
+    with ExitStack() as taps:
+        yield [*_of_attention(block, taps), *_of_mlp(block, taps)]
+
+
+def _is_gated(mlp: nn.Module) -> bool:
+    return isinstance(mlp, Mlp) and len(mlp.up.splits) == 2
+
+
+def _of_attention(block: Block, taps: ExitStack) -> list[Junction]:
+    attention = block.attention
+    assert isinstance(attention, SelfAttention | NormedAttention)
+    names = ("qkv",) if isinstance(attention, SelfAttention) else ("q", "k", "v")
+    projections: list[Linear] = [getattr(attention, name) for name in names]
+    readers = [_reader(block, f"attention.{name}.weight") for name in names]
+    entry = Junction(_of_norm(block.attention_norm), readers, "attention_norm.weight")
+    values = _last_split(projections[-1])
+    mixed = Junction(values, [_reader(block, "attention.out.weight")], heads=attention.attend.op)
+    _tap(taps, projections[0], _WatchedLinear, gram=entry.gram)
+    _tap(taps, attention.out, _WatchedLinear, gram=mixed.gram)
+    return [entry, mixed]
+
+
+def _of_mlp(block: Block, taps: ExitStack) -> list[Junction]:
+    mlp, norm = block.mlp, _of_norm(block.mlp_norm)
+    if isinstance(mlp, Mlp):
+        entry = Junction(norm, [_reader(block, "mlp.up.weight")], "mlp_norm.weight")
+        inner = Junction(_last_split(mlp.up), [_reader(block, "mlp.down.weight")])
+        _tap(taps, mlp.up, _WatchedLinear, gram=entry.gram)
+        _tap(taps, mlp.down, _WatchedLinear, gram=inner.gram)
+        return [entry, inner]
+    assert isinstance(mlp, MoE)
+    experts, count = mlp.experts, mlp.experts.op.experts
+    readers = [_reader(block, "mlp.experts.up")]
+    entry = Junction(norm, readers, "mlp_norm.weight", float_readers=[mlp.router.weight])
+    inners = [
+        Junction([up[len(up) // 2 :]], [("mlp.experts.down", down)])
+        for up, down in zip(experts.up.chunk(count), experts.down.chunk(count), strict=True)
+    ]
+    _tap(taps, mlp.router, _WatchedLinear, gram=entry.gram)
+    _tap(taps, experts, _WatchedExperts, grams=[inner.gram for inner in inners])
+    return [entry, *inners]
+
+
+def _reader(block: Block, name: str) -> tuple[str, Tensor]:
+    return name, block.get_parameter(name)
+
+
+def _of_norm(norm: Norm) -> list[Tensor]:
+    return list(norm.parameters())
+
+
+def _last_split(layer: Linear) -> list[Tensor]:
+    """The rows that give the values, or what the gate multiplies: both act linearly."""
+    return [parameter[-layer.splits[-1] :] for parameter in layer.parameters()]
+
+
+def _tap(taps: ExitStack, layer: Layer[Any], watched: Callable[..., ops.Op], **grams: Any) -> None:
+    taps.callback(setattr, layer, "op", layer.op)
+    layer.op = watched(**vars(layer.op), **grams)
+
+
+@dataclass(frozen=True, kw_only=True)
+class _WatchedLinear(ops.Linear):
+    gram: Gram
+
+    def __call__(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        self.gram.add(x)
+        return super().__call__(x, weight, bias)
+
+
+@dataclass(frozen=True, kw_only=True)
+class _WatchedExperts(ops.Experts):
+    grams: list[Gram]
+
+    def __call__(self, x: Tensor, scores: Tensor, up: Tensor, down: Tensor) -> Tensor:
+        _, ids = self.route(scores)
+        for expert, (gram, its_up) in enumerate(
+            zip(self.grams, up.chunk(self.experts), strict=True)
+        ):
+            gram.add(self.activation(functional.linear(x[(ids == expert).any(1)], its_up)))
+        return super().__call__(x, scores, up, down)

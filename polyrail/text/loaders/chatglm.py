@@ -1,0 +1,137 @@
+"""ChatGLM2, ChatGLM3 and glm-4-9b-chat, which share a `model_type` and a file name."""
+
+import re
+from collections.abc import Mapping
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from polyrail.models.files import blaming, config_path, read_bytes
+from polyrail.text.files import read_config, read_optional
+from polyrail.text.messages import Message
+from polyrail.text.scheme import Encoded, ReplyHeader, TokenizerScheme, ToolUse
+from polyrail.text.turns import is_continued, read_turns
+from polyrail.text.vocabularies.added import WithAddedTokens
+from polyrail.text.vocabularies.base import Vocabulary
+from polyrail.text.vocabularies.pieces import Pieces
+from polyrail.text.vocabularies.ranks import TiktokenVocabulary, is_rank_file, word_pattern
+
+ROLES = ("system", "user", "assistant", "observation")
+MASKS = ("[MASK]", "[gMASK]", "[sMASK]")
+MEDIA = ("<|begin_of_image|>", "<|end_of_image|>", "<|begin_of_video|>", "<|end_of_video|>")
+GLM4_RANKS = 151_329
+# These two are parts of ordinary words. A template writes "[gMASK]sop".
+BARE_TOKENS = {"sop": r"(?<=\[gMASK\])sop", "eop": "(?!)"}
+METADATA = r" *[\w/-]{0,64} *"
+"""Nothing, or a tool's name. Any other first line of ChatGLM3's is part of the answer."""
+
+
+def load(path: Path) -> TokenizerScheme:
+    if is_rank_file(path):
+        return _glm4(path)
+    return _chatglm2(path) if _is_second_generation(path.parent) else _chatglm3(path)
+
+
+def _is_second_generation(folder: Path) -> bool:
+    """No key tells ChatGLM2 from ChatGLM3, so the evidence is taken from the best to the worst."""
+    if (code := folder / "tokenization_chatglm.py").exists():
+        return b"<|user|>" not in read_bytes(code)
+    config = read_config(folder)
+    settings = read_optional(folder / "tokenizer_config.json")
+    if "<|user|>" in str(settings):
+        return False
+    names = f"{settings.get('name_or_path')} {config.get('_name_or_path')}".lower()
+    if named := re.search(r"(?:chatglm|codegeex)([23])", names):
+        return named[1] == "2"
+    return config.get("seq_length") == 32768 and config.get("rope_ratio", 1) in (1, 16)
+
+
+def _chatglm2(path: Path) -> TokenizerScheme:
+    pieces = Pieces(path)
+    special = dict(zip([*MASKS, *BARE_TOKENS], count(pieces.size)))
+    before = [special["[gMASK]"], special["sop"]]
+    return TokenizerScheme(
+        WithAddedTokens(pieces, pieces.special | special, path.parent, BARE_TOKENS),
+        before=before,
+        eos=pieces.eos,
+        chat=Rounds(pieces, before),
+        named_tokens={"eos_token": "</s>"},
+    )
+
+
+def _chatglm3(path: Path) -> TokenizerScheme:
+    pieces = Pieces(path)
+    special = dict(zip([*MASKS, *BARE_TOKENS, *map(_role_token, ROLES)], count(pieces.size)))
+    before = [special["[gMASK]"], special["sop"]]
+    # SentencePiece puts a space before the text.
+    header, undecided = re.compile(rf"({METADATA}\n)? ?"), re.compile(rf"{METADATA}\n?")
+    return TokenizerScheme(
+        WithAddedTokens(pieces, pieces.special | special, path.parent, BARE_TOKENS),
+        before=before,
+        eos=pieces.eos,
+        turn_ends=[special["<|user|>"], special["<|observation|>"]],
+        chat=RoleLines(pieces, before, special),
+        tool_use=ToolUse("chatglm3", takes_tools=False, takes_calls=False),
+        reply_header=ReplyHeader(special["<|assistant|>"], header, undecided),
+        named_tokens={"eos_token": "</s>"},
+        reads_stored_template=False,  # Its ids differ from those that the model was trained on.
+    )
+
+
+def _glm4(path: Path) -> TokenizerScheme:
+    with blaming(config_path(path.parent)):
+        full_size = read_config(path.parent).get("padded_vocab_size", 0) > GLM4_RANKS
+    ranks = TiktokenVocabulary(path, word_pattern(r"\p{N}{1,3}"), GLM4_RANKS if full_size else 0)
+    names = ["<|endoftext|>", *MASKS, "<sop>", "<eop>", *map(_role_token, ROLES), *MEDIA]
+    special = dict(zip(names, count(ranks.size)))
+    before = [special["[gMASK]"], special["<sop>"]]
+    return TokenizerScheme(
+        WithAddedTokens(ranks, special, path.parent),
+        before=before,
+        eos=special["<|endoftext|>"],
+        turn_ends=[special["<|user|>"], special["<|observation|>"]],
+        chat=RoleLines(ranks, before, special),
+        tool_use=ToolUse("glm4", takes_tools=False, takes_calls=False),
+        reply_header=ReplyHeader(special["<|assistant|>"], re.compile(r"\n?"), re.compile("")),
+        named_tokens={"eos_token": "<|endoftext|>"},
+        reads_stored_template=False,  # It drops a message that is empty.
+    )
+
+
+def _role_token(role: str) -> str:
+    return f"<|{role}|>"
+
+
+class Rounds:
+    """Numbered questions and answers, in one text. A system message is a paragraph of it."""
+
+    def __init__(self, pieces: Pieces, before: list[int]) -> None:
+        self._encode, self._before = pieces.encode, before
+
+    def encode(self, messages: list[Message], options: Mapping[str, Any]) -> Encoded:
+        turns = read_turns(messages, options)
+        rounds = count(1)
+        paragraphs = []
+        for role, text, _ in turns:
+            if role == "user":
+                paragraphs += [f"[Round {next(rounds)}]", f"问：{text}"]  # noqa: RUF001
+            else:
+                paragraphs.append(f"答：{text}" if role == "assistant" else text)  # noqa: RUF001
+        if not is_continued(turns):
+            paragraphs.append("答：")  # noqa: RUF001
+        return Encoded(self._before + self._encode("\n\n".join(paragraphs)))
+
+
+class RoleLines:
+    """For each message: its role's id, a line of metadata that is mostly empty, and its text."""
+
+    def __init__(self, plain: Vocabulary, before: list[int], special: Mapping[str, int]) -> None:
+        self._encode, self._before = plain.encode, before
+        self._roles = {role: special[_role_token(role)] for role in ROLES}
+
+    def encode(self, messages: list[Message], options: Mapping[str, Any]) -> Encoded:
+        turns = read_turns(messages, options, ROLES)
+        ids = list(self._before)
+        for role, text, metadata in turns:
+            ids += [self._roles[role], *self._encode(f"{metadata}\n"), *self._encode(text)]
+        return Encoded(ids if is_continued(turns) else [*ids, self._roles["assistant"]])

@@ -1,0 +1,143 @@
+"""What a tokenizer class implies beyond its files.
+
+For these classes transformers takes only the vocabulary, the merges and the post-processor from
+`tokenizer.json`, and splits text its own way. Ids would differ if the file were followed instead.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+import tokenizers
+from tokenizers import decoders, models, normalizers, pre_tokenizers
+
+from polyrail.text.loaders.mbart import language_codes
+from polyrail.text.vocabularies.pipeline import is_byte_level
+from polyrail.text.vocabularies.ranks import word_pattern
+
+IMPLIED = {
+    "GPT2Tokenizer": ("codegen", "gpt2", "gptj", "opt"),
+    "GemmaTokenizer": ("gemma", "gemma2", "gemma3", "gemma3_text"),
+    "MBartTokenizer": ("mbart",),
+    "Qwen2Tokenizer": ("qwen3", "qwen3_moe"),
+    "RobertaTokenizer": ("bart",),
+    "T5Tokenizer": ("t5",),
+}
+"""The model types that have each class when their checkpoint names none."""
+IMPOSED = {"qwen2": "Qwen2Tokenizer", "glm": "", "glm4": "", "mistral": "", "mixtral": ""}
+"""The class that a model type has whatever its checkpoint names. With none, the file holds."""
+FAIRSEQ_TOKENS = {
+    "bos_token": "<s>",
+    "cls_token": "<s>",
+    "eos_token": "</s>",
+    "sep_token": "</s>",
+    "unk_token": "<unk>",
+    "pad_token": "<pad>",
+    "mask_token": "<mask>",
+}
+
+
+def apply_class(
+    backend: tokenizers.Tokenizer, settings: Mapping[str, Any], model_config: Mapping[str, Any]
+) -> dict[str, str]:
+    """Sets `backend` up as its class would, and returns that class's default special tokens."""
+    # A class is heeded only if it suits the vocabulary: many checkpoints name the wrong one.
+    match class_name(settings, model_config), backend.model, is_byte_level(backend):
+        case "GPT2Tokenizer" | "CodeGenTokenizer", models.BPE(), True:
+            return _gpt2(backend, settings)
+        case "RobertaTokenizer" | "BartTokenizer", models.BPE(), True:
+            return _roberta(backend, settings)
+        case "Qwen2Tokenizer", models.BPE(), True:
+            return _qwen2(backend, settings)
+        case "LlamaTokenizer", models.BPE(), False:
+            return _llama(backend, settings)
+        case "GemmaTokenizer", models.BPE(), False:
+            return _gemma(backend)
+        case "T5Tokenizer", models.Unigram(), False:
+            return _t5(backend)
+        case "MBartTokenizer", models.Unigram(), False:
+            return _mbart(backend, "▁", [pre_tokenizers.WhitespaceSplit()])
+        case "MBart50Tokenizer", models.Unigram(), False:
+            return _mbart(backend, " ", [])
+    return {}
+
+
+def class_name(settings: Mapping[str, Any], model_config: Mapping[str, Any]) -> str:
+    model_type = str(model_config.get("model_type"))
+    if model_type in IMPOSED:
+        return IMPOSED[model_type]
+    declared = settings.get("tokenizer_class") or model_config.get("tokenizer_class")
+    implied = next((name for name, types in IMPLIED.items() if model_type in types), "")
+    return str(declared or implied).removesuffix("Fast")
+
+
+def _gpt2(backend: tokenizers.Tokenizer, settings: Mapping[str, Any]) -> dict[str, str]:
+    backend.normalizer = None
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(
+        add_prefix_space=bool(settings.get("add_prefix_space"))
+    )
+    return dict.fromkeys(("bos_token", "eos_token", "unk_token"), "<|endoftext|>")
+
+
+def _roberta(backend: tokenizers.Tokenizer, settings: Mapping[str, Any]) -> dict[str, str]:
+    _gpt2(backend, settings)
+    return dict(FAIRSEQ_TOKENS)
+
+
+def _qwen2(backend: tokenizers.Tokenizer, settings: Mapping[str, Any]) -> dict[str, str]:
+    words = pre_tokenizers.Split(tokenizers.Regex(word_pattern(r"\p{N}")), "isolated")
+    to_bytes = pre_tokenizers.ByteLevel(
+        add_prefix_space=bool(settings.get("add_prefix_space")), use_regex=False
+    )
+    backend.normalizer = normalizers.NFC()
+    backend.pre_tokenizer = pre_tokenizers.Sequence([words, to_bytes])
+    return dict.fromkeys(("eos_token", "unk_token", "pad_token"), "<|endoftext|>")
+
+
+def _llama(backend: tokenizers.Tokenizer, settings: Mapping[str, Any]) -> dict[str, str]:
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
+    if settings.get("add_prefix_space") is False:
+        prepend = "never"
+    else:
+        prepend = "always" if settings.get("legacy") else "first"
+        steps.append(decoders.Strip(" ", left=1))
+    backend.normalizer = None
+    backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=prepend, split=False)
+    backend.decoder = decoders.Sequence(steps)
+    return {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
+
+
+def _gemma(backend: tokenizers.Tokenizer) -> dict[str, str]:
+    backend.normalizer = normalizers.Replace(" ", "▁")
+    backend.pre_tokenizer = None
+    backend.decoder = decoders.Sequence(
+        [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
+    )
+    return {f"{name}_token": f"<{name}>" for name in ("bos", "eos", "unk", "pad", "mask")}
+
+
+def _character_maps(backend: tokenizers.Tokenizer) -> list[Any]:
+    """SentencePiece's own normalisation, without the steps that a conversion has added."""
+    stored: Any = backend.normalizer
+    is_sequence = isinstance(stored, normalizers.Sequence)
+    steps = list(stored) if is_sequence else [stored]
+    return [step for step in steps if isinstance(step, normalizers.Precompiled)]
+
+
+def _mbart(backend: tokenizers.Tokenizer, many_spaces: str, splits: list[Any]) -> dict[str, str]:
+    squeeze = normalizers.Replace(tokenizers.Regex(" {2,}"), many_spaces)
+    backend.normalizer = normalizers.Sequence(
+        [*_character_maps(backend), normalizers.Strip(left=False), squeeze]
+    )
+    backend.pre_tokenizer = pre_tokenizers.Sequence([*splits, pre_tokenizers.Metaspace()])
+    backend.decoder = decoders.Metaspace()
+    backend.add_special_tokens(list(language_codes(backend)))
+    return dict(FAIRSEQ_TOKENS)
+
+
+def _t5(backend: tokenizers.Tokenizer) -> dict[str, str]:
+    backend.normalizer = next(iter(_character_maps(backend)), None)
+    backend.pre_tokenizer = pre_tokenizers.Sequence(
+        [pre_tokenizers.WhitespaceSplit(), pre_tokenizers.Metaspace()]
+    )
+    backend.decoder = decoders.Metaspace()
+    return {"eos_token": "</s>", "unk_token": "<unk>", "pad_token": "<pad>"}

@@ -1,0 +1,188 @@
+"""A checkpoint's chat templates, rendered in a sandbox."""
+
+import json
+from collections.abc import Callable, Mapping
+from datetime import datetime
+from functools import lru_cache
+from pathlib import Path
+from typing import Any, NoReturn
+
+import jinja2
+from jinja2.ext import Extension, loopcontrols
+from jinja2.nodes import Node
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from polyrail.errors import RequestError, first_line
+from polyrail.models.files import blaming, read_text
+from polyrail.text.calls import END_THINK, THINK, format_in
+from polyrail.text.files import read_optional
+from polyrail.text.messages import Message, check_characters
+from polyrail.text.scheme import Encoded, TokenizerScheme, ToolUse
+
+END_MARK = "POLYRAIL_END_OF_CONTENT"
+RESERVED = ("messages", "add_generation_prompt")
+TURN_ENDS = ("<end_of_turn>", "<|eot_id|>", "<|eom_id|>")
+"""Gemma and Llama 3 close a turn with these, yet many checkpoints list only another EOS."""
+QUESTION = {"role": "user", "content": "Why?"}
+
+Sample = tuple[list[Message], dict[str, Any]]
+"""Messages and options with which to try a template."""
+
+
+def read_template_files(folder: Path) -> dict[str, str]:
+    """Template sources by name."""
+    files = {path.stem: path for path in folder.glob("additional_chat_templates/*.jinja")}
+    if (default := folder / "chat_template.jinja").exists():
+        files["default"] = default
+    return {name: read_text(path) for name, path in files.items()}
+
+
+def read_stored_templates(folder: Path) -> dict[str, str]:
+    """The same from `tokenizer_config.json`, which template files overrule."""
+    with blaming(folder / "tokenizer_config.json"):
+        entry = read_optional(folder / "tokenizer_config.json").get("chat_template") or {}
+        if isinstance(entry, list):
+            return {named["name"]: named["template"] for named in entry}
+        return {"default": entry} if isinstance(entry, str) else dict(entry)
+
+
+def check_options(options: object) -> None:
+    if not isinstance(options, Mapping) or any(name in options for name in RESERVED):
+        raise RequestError(
+            f"Template arguments must map names to values, and not set {' or '.join(RESERVED)}."
+        )
+
+
+class ChatTemplates:
+    """The chat format that a checkpoint's templates define, over any that `scheme` has in code."""
+
+    def __init__(self, sources: Mapping[str, str], scheme: TokenizerScheme) -> None:
+        self._sources = sources
+        self._named_tokens = scheme.named_tokens
+        self._vocabulary = scheme.vocabulary
+        self._built_in, self._built_in_format = scheme.chat, scheme.tool_use.format
+        self._source = "".join(map(str, sources.values()))
+
+    def turn_ends(self) -> list[int]:
+        written = [self._vocabulary.encode(text) for text in TURN_ENDS if text in self._source]
+        return [ids[0] for ids in written if len(ids) == 1]
+
+    def thinks(self) -> bool:
+        return THINK in self._source or END_THINK in self._source
+
+    def tool_use(self) -> ToolUse:
+        """A word in the source proves nothing: a template may look for it in another place."""
+        return ToolUse(
+            format_in(self._source) or self._built_in_format,
+            takes_tools="tool_use" in self._sources or self._writes("tools", _offering),
+            takes_calls=self._writes("tool_calls", _calling),
+        )
+
+    def _writes(self, word: str, sample: Callable[[str], Sample]) -> bool:
+        try:
+            return word in self._source and self.encode(*sample("a")) != self.encode(*sample("b"))
+        except RequestError:
+            return True  # A request will hear what is wrong.
+
+    def encode(self, messages: list[Message], options: Mapping[str, Any]) -> Encoded:
+        name = "tool_use" if options.get("tools") and "tool_use" in self._sources else "default"
+        if name not in self._sources:
+            if self._built_in:
+                return self._built_in.encode(messages, options)
+            raise RequestError(
+                f"This model has no default chat template, only {', '.join(self._sources)}. "
+                "Give it a plain prompt, or put a chat_template.jinja beside it."
+            )
+        variables = {"tools": None, "documents": None, **self._named_tokens, **options}
+        text = Template(self._sources[name], variables).prompt(messages)
+        check_characters(text)
+        # The template writes the special tokens itself. Adding them would double the BOS.
+        return Encoded(self._vocabulary.encode(text))
+
+
+def _offering(name: str) -> Sample:
+    function = {"name": name, "description": "", "parameters": {"type": "object", "properties": {}}}
+    return [QUESTION], {"tools": [{"type": "function", "function": function}]}
+
+
+def _calling(name: str) -> Sample:
+    call = {"id": "123456789", "type": "function", "function": {"name": name, "arguments": {}}}
+    turn = {"role": "assistant", "content": "", "tool_calls": [call]}
+    return [QUESTION, turn, {"role": "tool", "content": "", "tool_call_id": call["id"]}], {}
+
+
+class Template:
+    """One template, with the variables that it may read."""
+
+    def __init__(self, source: str, variables: Mapping[str, Any]) -> None:
+        self._template = _compile(source)
+        self._variables = variables
+
+    def prompt(self, messages: list[Message]) -> str:
+        """The text after which the assistant speaks, or goes on speaking."""
+        *earlier, last = messages
+        if last["role"] != "assistant" or last.get("tool_calls"):
+            return self._render(messages, add_generation_prompt=True)
+        # The mark shows where the open turn ends, and its space whether the template trims content.
+        marked = {**last, "content": f"{last['content']}{END_MARK} "}
+        text = self._render([*earlier, marked], add_generation_prompt=False)
+        prompt, mark, closing = text.rpartition(END_MARK)
+        if not mark:
+            raise RequestError(
+                "The chat template leaves out the final assistant message, so it cannot be "
+                "continued. End the conversation with a user message."
+            )
+        trims = not closing.startswith(" ")
+        return prompt.rstrip() if trims and last["content"].strip() else prompt
+
+    def _render(self, messages: list[Message], add_generation_prompt: bool) -> str:
+        try:
+            return self._template.render(
+                self._variables, messages=messages, add_generation_prompt=add_generation_prompt
+            )
+        except Exception as error:  # A template is a program, and can fail in any way.
+            raise RequestError(
+                f"The chat template refused this conversation ({first_line(error)}). "
+                "Change the messages to suit it, or give a plain prompt."
+            ) from error
+
+
+class GenerationTag(Extension):
+    """`{% generation %}` marks the assistant's words for training. Its body renders as it is."""
+
+    tags = {"generation"}  # noqa: RUF012 (the base class declares it per instance)
+
+    def parse(self, parser: Parser) -> list[Node]:
+        parser.stream.expect("name:generation")
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+@lru_cache(maxsize=16)
+def _compile(source: str) -> jinja2.Template:
+    sandbox = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=[GenerationTag, loopcontrols]
+    )
+    sandbox.filters["tojson"] = _to_json
+    helpers = {"raise_exception": _refuse, "strftime_now": _format_now}
+    try:
+        return sandbox.from_string(source, globals=helpers)
+    except (jinja2.TemplateError, SyntaxError, TypeError) as error:
+        # Not an error of loading: plain prompts work without the template.
+        raise RequestError(
+            f"The model's chat template is not valid Jinja ({first_line(error)}). "
+            "Put a corrected chat_template.jinja in its folder, or give a plain prompt."
+        ) from error
+
+
+def _to_json(value: object, ensure_ascii: bool = False, **layout: Any) -> str:
+    # Jinja's own filter sorts keys and escapes for HTML, which no model was trained on.
+    return json.dumps(value, ensure_ascii=ensure_ascii, **layout)
+
+
+def _refuse(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
+
+
+def _format_now(pattern: str) -> str:
+    return datetime.now().strftime(pattern)

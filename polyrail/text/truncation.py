@@ -1,0 +1,87 @@
+"""Cutting a prompt down to a number of tokens, while its template and special tokens stay."""
+
+from collections.abc import Callable
+from typing import Literal
+
+from polyrail.errors import RequestError
+from polyrail.text.messages import Message
+from polyrail.text.scheme import Encoded
+from polyrail.text.spelling import Speller
+
+Side = Literal["left", "right"]
+
+INSTRUCTION_ROLES = ("system", "developer")
+
+
+def cut_text(ids: list[int], framing: int, limit: int, side: Side, speller: Speller) -> list[int]:
+    """Drops tokens from one side of a text, so that it fits with `framing` tokens around it."""
+    room = limit - framing
+    if room <= 0:
+        raise _no_room("special tokens alone take", framing, limit)
+    cut, step = (len(ids) - room, 1) if side == "left" else (room, -1)
+    # Tokens that share a character go together.
+    while 0 < cut < len(ids) and speller.starts_inside_character(ids[cut]):
+        cut += step
+    return ids[cut:] if side == "left" else ids[:cut]
+
+
+def cut_chat(
+    messages: list[Message], encode: Callable[[list[Message]], Encoded], limit: int, side: Side
+) -> Encoded:
+    """Gives up the oldest exchanges first. A message that stays in part loses text from `side`.
+
+    An exchange is a user message with the replies to it. Only whole ones are dropped, because
+    many templates insist that roles alternate.
+    """
+    turns = [at for at, message in enumerate(messages) if message["role"] not in INSTRUCTION_ROLES]
+    instructions = set(range(len(messages))).difference(turns)
+    starts = [0, *[at for at in turns if messages[at]["role"] == "user"][1:]]
+    longest = max(len(message.get("content") or "") for message in messages)
+
+    def since(start: int, shortened: set[int], length: int) -> Encoded:
+        return encode(
+            [
+                _shorten(message, length, side) if at in shortened else message
+                for at, message in enumerate(messages)
+                if at >= start or at in instructions
+            ]
+        )
+
+    whole, recent = _most(len(starts) - 1, lambda count: since(starts[-count], set(), 0), limit)
+    start = starts[-whole - 1]
+    if whole:  # Fill the room that is left with a part of the exchange before.
+        shortened = set(range(start, starts[-whole])) - instructions
+    else:
+        shortened = set(range(len(messages)))
+    # One length for all, so that a long document is cut before the short question beside it.
+    _, fuller = _most(longest, lambda length: since(start, shortened, length), limit)
+    if best := fuller or recent:
+        return best
+    raise _no_room("chat template alone takes", len(since(start, shortened, 0).ids), limit)
+
+
+def _most(high: int, encode: Callable[[int], Encoded], limit: int) -> tuple[int, Encoded | None]:
+    """Bisects for the largest amount from 1 to `high` whose ids fit. Gives 0 if none do."""
+    best: tuple[int, Encoded | None] = (0, None)
+    while best[0] < high:
+        middle = (best[0] + high + 1) // 2
+        if len((encoded := encode(middle)).ids) <= limit:
+            best = (middle, encoded)
+        else:
+            high = middle - 1
+    return best
+
+
+def _shorten(message: Message, length: int, side: Side) -> Message:
+    content = message.get("content") or ""
+    if len(content) <= length:
+        return message
+    kept = content[len(content) - length :] if side == "left" else content[:length]
+    return {**message, "content": kept}
+
+
+def _no_room(what: str, needed: int, limit: int) -> RequestError:
+    return RequestError(
+        f"The prompt cannot be cut to {limit} tokens: its {what} {needed}. "
+        "Lower max_tokens or raise max_model_len."
+    )

@@ -1,0 +1,57 @@
+"""Special and added tokens, for a vocabulary whose own file has none."""
+
+import re
+from collections.abc import Mapping
+from pathlib import Path
+
+from polyrail.models.files import blaming
+from polyrail.text.files import read_optional
+from polyrail.text.vocabularies.base import Vocabulary
+
+
+class WithAddedTokens:
+    """`plain`, with a family's special tokens and any that a fine-tune has added in `folder`."""
+
+    def __init__(
+        self,
+        plain: Vocabulary,
+        special: Mapping[str, int],
+        folder: Path,
+        patterns: Mapping[str, str] | None = None,
+    ) -> None:
+        """`patterns` says where to find those tokens that are not found wherever they stand."""
+        self._plain = plain
+        self.byte_level = plain.byte_level
+        self._ids = dict(special)
+        self._spellings: dict[int, bytes | None] = dict.fromkeys(special.values())
+        for text, id_, hidden in _read_added(folder):
+            if text and text not in self._ids and id_ not in self._spellings:
+                self._ids[text] = id_
+                self._spellings[id_] = None if hidden else text.encode()
+        longest_first = sorted(self._ids, key=len, reverse=True)
+        choices = "|".join((patterns or {}).get(text, re.escape(text)) for text in longest_first)
+        self._added = re.compile(f"({choices})")
+
+    def encode(self, text: str) -> list[int]:
+        ids = []
+        for place, part in enumerate(self._added.split(text)):
+            ids += [self._ids[part]] if place % 2 else self._plain.encode(part)
+        return ids
+
+    def spell(self, token: int, opens_text: bool) -> bytes | None:
+        if token in self._spellings:
+            return self._spellings[token]
+        return self._plain.spell(token, opens_text)
+
+
+def _read_added(folder: Path) -> list[tuple[str, int, bool]]:
+    """Each token's text and id, and whether it is special."""
+    settings = read_optional(folder / "tokenizer_config.json")
+    with blaming(folder / "tokenizer_config.json"):
+        added = [
+            (str(token["content"]), int(id_), bool(token.get("special")))
+            for id_, token in settings.get("added_tokens_decoder", {}).items()
+        ]
+    older = read_optional(folder / "added_tokens.json")
+    with blaming(folder / "added_tokens.json"):
+        return added + [(text, int(id_), False) for text, id_ in older.items()]
