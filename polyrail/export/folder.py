@@ -37,7 +37,7 @@ def check_vacant(target: Path, but_for: Path | None = None) -> None:
 
 
 @contextmanager
-def drafting(target: Path, expected_bytes: int) -> Iterator["StagedFolder"]:
+def staged_folder(target: Path, expected_bytes: int) -> Iterator["StagedFolder"]:
     """A draft that becomes `target` if all goes well, and else is removed."""
     check_vacant(target)
     # A folder that exists may be a mount point, which no other can be renamed over.
@@ -52,8 +52,8 @@ def drafting(target: Path, expected_bytes: int) -> Iterator["StagedFolder"]:
                 f"The checkpoint will take {expected_bytes / 1e9:.3g} GB, and the disk of {target} "
                 f"has {free / 1e9:.3g} GB free. Make room, or give another folder."
             )
-        yield (draft := StagedFolder(folder, target))
-        draft.close()
+        yield (staged := StagedFolder(folder, target))
+        staged.close()
     except BaseException:
         with deferred_interrupt():
             shutil.rmtree(folder, ignore_errors=True)

@@ -25,17 +25,17 @@ class Part:
     transposed: bool = False
     convert: Callable[[Tensor], Tensor] | None = None
 
-    def stored_cut(self, cut: ShardSpec) -> ShardSpec | None:
-        """The stored rows that become those of `cut`, unless `convert` does more than move rows."""
+    def stored_shard(self, shard: ShardSpec) -> ShardSpec | None:
+        """The stored rows that become `shard`, or None if `convert` does more than reorder."""
         if self.convert is None:
-            return cut
+            return shard
         numbers = torch.arange(self.shape[0], dtype=torch.float64)
         moved = self.convert(numbers.clone()[:, None]).double().flatten()
         if not torch.equal(moved.sort().values, numbers):
             return None
-        rows = moved[cut.row_numbers()].long()
+        rows = moved[shard.row_numbers()].long()
         runs = rows.tensor_split((rows.diff() != 1).nonzero().flatten() + 1)
-        return replace(cut, rows=tuple(range(int(run[0]), int(run[-1]) + 1) for run in runs))
+        return replace(shard, rows=tuple(range(int(run[0]), int(run[-1]) + 1) for run in runs))
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -18,7 +18,7 @@ from polyrail.ops import QuantizedWeight
 class Exporter:
     def __init__(self, model: Decoder, original: Checkpoint) -> None:
         self._model, self._original = model, original
-        self._spelt = model.names.by_bare_name(original.shapes)
+        self._stored_names = model.names.by_bare_name(original.shapes)
         self._replaced: set[str] = set()
         self._quantized: set[str] = set()
 
@@ -46,7 +46,7 @@ class Exporter:
             yield f"{module}.qzeros", _packed(weight.zeros[rows][order])
             yield f"{module}.scales", weight.scales[rows][order].T
 
-    def the_rest(self) -> Tensors:
+    def remaining_tensors(self) -> Tensors:
         """Whatever has not been replaced, as it was."""
         for name in self._original.shapes:
             if name not in self._replaced:
@@ -69,7 +69,7 @@ class Exporter:
         return with_rows(self._model.names.parts(self._model, parameter))
 
     def _replacing(self, part: Part) -> str:
-        self._replaced.add(name := self._spelt.get(part.name, part.name))
+        self._replaced.add(name := self._stored_names.get(part.name, part.name))
         return name
 
     def _stored(self, part: Part, values: Tensor) -> Tensor:

@@ -14,7 +14,7 @@ from polyrail.core.options import EngineOptions
 from polyrail.devices import open_device
 from polyrail.errors import DeviceError, ModelError, first_line
 from polyrail.evaluate.divergence import Divergence, compare, predict
-from polyrail.export.folder import check_vacant, drafting
+from polyrail.export.folder import check_vacant, staged_folder
 from polyrail.export.tensors import Tensors
 from polyrail.models.files import config_path, read_json
 from polyrail.models.layers.blocks import Block
@@ -22,9 +22,9 @@ from polyrail.models.loading.loader import ModelSource
 from polyrail.quantize import plan
 from polyrail.quantize.block import fold_scales, round_readers
 from polyrail.quantize.export import Exporter
-from polyrail.quantize.layerwise import Passage, Walk
-from polyrail.quantize.scale_groups import watching
-from polyrail.quantize.windows import Document, Windows, cut_windows
+from polyrail.quantize.layerwise import LayerwiseRunner, WindowState
+from polyrail.quantize.scale_groups import collecting_statistics
+from polyrail.quantize.windows import Document, Windows, split_into_windows
 from polyrail.text.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
@@ -58,7 +58,9 @@ class Job:
     def windows(self, documents: Iterable[Document], count: int, length: int) -> Windows:
         if (tokenizer := Tokenizer.load(self._source.folder)) is None:
             raise ModelError(f"{self._source.name} has no tokenizer files, so it cannot read text.")
-        return cut_windows(documents, tokenizer, count, min(length, self._model.context_length))
+        return split_into_windows(
+            documents, tokenizer, count, min(length, self._model.context_length)
+        )
 
     @torch.inference_mode()
     def run(
@@ -67,22 +69,25 @@ class Job:
         source, model, options = self._source, self._model, self._options
         with (
             closing(open_device(options.device, options.threads)) as device,
-            drafting(self._target, plan.expected_bytes(model, self._group_size)) as draft,
+            staged_folder(self._target, plan.expected_bytes(model, self._group_size)) as staged,
         ):
             device.activate()
             weights, _ = source.stored_weights()
             checkpoint = weights.checkpoint
-            walk, exporter = Walk(model, weights, device.torch_device), Exporter(model, checkpoint)
+            runner, exporter = (
+                LayerwiseRunner(model, weights, device.torch_device),
+                Exporter(model, checkpoint),
+            )
             try:
                 calibration, held_out = (
-                    walk.start(windows.calibration),
-                    walk.start(windows.held_out),
+                    runner.start(windows.calibration),
+                    runner.start(windows.held_out),
                 )
                 with progress("Blocks", len(model.blocks)) as advance:
                     for index in range(len(model.blocks)):
-                        draft.add(self._quantized(index, walk, exporter, calibration, held_out))
+                        staged.add(self._quantized(index, runner, exporter, calibration, held_out))
                         advance()
-                original = walk.finish(held_out)
+                original = runner.finish(held_out)
                 self._check_finite("The output head", original)
             except torch.OutOfMemoryError as error:
                 raise DeviceError(
@@ -90,42 +95,42 @@ class Job:
                     f"({first_line(error)}). Use fewer or shorter samples, or the CPU."
                 ) from None
             del calibration, held_out
-            draft.add(exporter.the_rest())
+            staged.add(exporter.remaining_tensors())
             config = read_json(config_path(source.folder))
-            draft.describe(source.folder, exporter.config(config, self._group_size))
+            staged.describe(source.folder, exporter.config(config, self._group_size))
         return Report(
             group_size=self._group_size,
             calibration_tokens=sum(map(len, windows.calibration)),
             original_bytes=sum(map(math.prod, checkpoint.shapes.values()))
             * checkpoint.dtype.itemsize,
-            quantized_bytes=draft.bytes,
+            quantized_bytes=staged.bytes,
             divergence=self._divergence(original, windows.held_out, progress),
         )
 
     def _quantized(
         self,
         index: int,
-        walk: Walk,
+        runner: LayerwiseRunner,
         exporter: Exporter,
-        calibration: list[Passage],
-        held_out: list[Passage],
+        calibration: list[WindowState],
+        held_out: list[WindowState],
     ) -> Tensors:
         """A block's tensors. The passages cross it first, so they stay the original model's."""
         path = f"blocks.{index}"
-        with walk.loaded(path) as block:
+        with runner.loaded(path) as block:
             assert isinstance(block, Block)
-            for passage in held_out:
-                passage.cross(block, index)
-            with watching(block) as junctions, _fast_products():
-                for passage in calibration:
-                    passage.cross(block, index)
-            self._check_finite(f"Block {index}", (passage.stream for passage in calibration))
+            for window in held_out:
+                window.cross(block, index)
+            with collecting_statistics(block) as scale_groups, _fast_products():
+                for window in calibration:
+                    window.cross(block, index)
+            self._check_finite(f"Block {index}", (window.stream for window in calibration))
             inputs = fold_scales(
-                junctions,
+                scale_groups,
                 self._group_size,
                 lambda name, values: exporter.storable(f"{path}.{name}", values),
             )
-            rounded = round_readers(junctions, inputs, self._group_size)
+            rounded = round_readers(scale_groups, inputs, self._group_size)
             for name, values in block.named_parameters():
                 if name in rounded:
                     yield from exporter.integers(f"{path}.{name}", rounded[name])

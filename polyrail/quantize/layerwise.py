@@ -14,7 +14,7 @@ from polyrail.models.loading.weights import Weights
 
 
 @dataclass
-class Passage:
+class WindowState:
     """One window on its way through the blocks."""
 
     batch: Batch
@@ -27,27 +27,29 @@ class Passage:
         self.stream = stream + branch
 
 
-class Walk:
+class LayerwiseRunner:
     def __init__(self, model: Llama, weights: Weights, on: torch.device) -> None:
         self._model, self._weights, self._on = model, weights, on
         for module in model.modules():
             for name, buffer in module.named_buffers(recurse=False):
                 setattr(module, name, buffer.to(on))
 
-    def start(self, windows: list[list[int]]) -> list[Passage]:
+    def start(self, windows: list[list[int]]) -> list[WindowState]:
         """The family's own forward pass runs, with stand-ins that note what the blocks get."""
         model, blocks, stand_in = self._model, self._model.blocks, _StandIn()
-        passages = [Passage(whole_sequences([model.layout(ids, {})], self._on)) for ids in windows]
+        passages = [
+            WindowState(whole_sequences([model.layout(ids, {})], self._on)) for ids in windows
+        ]
         with self.loaded("head" if model.embedding is None else "embedding"), self.loaded("norm"):
             model.blocks = nn.ModuleList([stand_in] * len(blocks))
             try:
-                for stand_in.passage in passages:
-                    model(stand_in.passage.batch)
+                for stand_in.window in passages:
+                    model(stand_in.window.batch)
             finally:
                 model.blocks = blocks
         return passages
 
-    def finish(self, passages: list[Passage]) -> list[Tensor]:
+    def finish(self, passages: list[WindowState]) -> list[Tensor]:
         """The predictions of passages that have crossed every block, as `compare` takes them."""
         model = self._model
         with self.loaded("head"), self.loaded("norm"):
@@ -70,13 +72,13 @@ class Walk:
 
 
 class _StandIn(nn.Module):
-    passage: Passage
+    window: WindowState
 
     def forward(
         self, x: Tensor, residual: None, batch: Batch, angles: Tensor | None
     ) -> tuple[Tensor, None]:
-        self.passage.stream = x
-        self.passage.angles.append(angles)
+        self.window.stream = x
+        self.window.angles.append(angles)
         return x, residual
 
 

@@ -8,7 +8,7 @@ from polyrail.models.families.llama import Llama
 from polyrail.models.layers.blocks import Block
 from polyrail.models.loading.loader import ModelSource
 from polyrail.models.weight_names import Part
-from polyrail.quantize.scale_groups import has_junctions, matrix_names
+from polyrail.quantize.scale_groups import has_scale_groups, matrix_names
 
 GROUP_SIZES = (128, 64, 32)
 """Those that other programs' AWQ kernels take, most usual first."""
@@ -19,7 +19,7 @@ def suitable_model(source: ModelSource) -> Llama:
     model, values = source.model, source.config.values
     if source.format:
         raise ModelError(f"{source.name} is already quantised. Give the original checkpoint.")
-    if not (isinstance(model, Llama) and all(map(has_junctions, model.blocks))):
+    if not (isinstance(model, Llama) and all(map(has_scale_groups, model.blocks))):
         raise ModelError(
             f"The model_type {values.get('model_type')!r} cannot be calibrated: that needs a "
             f"decoder with a gated MLP, such as Llama, Qwen, Mistral, Gemma or GLM. {AT_LOAD}"

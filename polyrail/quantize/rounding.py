@@ -9,7 +9,7 @@ from polyrail.ops import QuantizedWeight
 from polyrail.quantize.gram import Sensitivity
 
 TOP_CODE = 15
-KEPT_SHARES = (1.0, 0.92, 0.84)
+CLIP_RATIOS = (1.0, 0.92, 0.84)
 """The clippings that are tried, at each end of a group's range."""
 LEAST_STEP = 2.0**-24
 """float16's smallest number."""
@@ -41,7 +41,7 @@ def grids(weight: Tensor, costs: Tensor, group_size: int) -> tuple[Tensor, Tenso
 def _best_grids(groups: Tensor, costs: Tensor) -> Tensor:
     low, high = groups.amin(2, keepdim=True).clamp(max=0), groups.amax(2, keepdim=True).clamp(min=0)
     best, least = low.new_zeros(2, *low.shape), torch.full_like(low, torch.inf)
-    for below, above in product(KEPT_SHARES, repeat=2):
+    for below, above in product(CLIP_RATIOS, repeat=2):
         # Rounded to float16 now, so that the codes are chosen for the step that is stored.
         step = ((high * above - low * below) / TOP_CODE).clamp(min=LEAST_STEP).half().float()
         zero = (-low * below / step).round().clamp(0, TOP_CODE)
@@ -66,11 +66,11 @@ def _codes(
     groups = (order // group_size).tolist()
     for start in reversed(range(0, len(columns), COLUMNS_AT_ONCE)):
         end = min(start + COLUMNS_AT_ONCE, len(columns))
-        shares = (factor[start:, start:end] / factor.diagonal()[start:end]).T.contiguous()
-        targets = torch.addmm(columns[start:end], shares[:, end - start :], errors[end:])
+        carried = (factor[start:, start:end] / factor.diagonal()[start:end]).T.contiguous()
+        targets = torch.addmm(columns[start:end], carried[:, end - start :], errors[end:])
         for at in reversed(range(start, end)):
             here, step, zero = at - start, steps[groups[at]], zeros[groups[at]]
-            nearby = shares[here, here + 1 : end - start]
+            nearby = carried[here, here + 1 : end - start]
             target = torch.addmv(targets[here], errors[at + 1 : end].T, nearby)
             code = torch.addcdiv(zero, target, step, out=codes[at]).round_().clamp_(0, TOP_CODE)
             torch.addcmul(columns[at], zero - code, step, out=errors[at])

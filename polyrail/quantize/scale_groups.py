@@ -23,7 +23,7 @@ from polyrail.quantize.gram import Gram
 
 
 @dataclass
-class Junction:
+class ScaleGroup:
     """Values that one op writes, a channel at a time, and matrices then read."""
 
     writers: list[Tensor]
@@ -55,7 +55,7 @@ class Junction:
             reader *= scales[self.channels]
 
 
-def has_junctions(block: nn.Module) -> bool:
+def has_scale_groups(block: nn.Module) -> bool:
     return (
         isinstance(block, Block)
         and type(block) in (Block, SandwichBlock)
@@ -72,48 +72,48 @@ def matrix_names(block: Block) -> list[str]:
 
 
 @contextmanager
-def watching(block: Block) -> Iterator[list[Junction]]:
+def collecting_statistics(block: Block) -> Iterator[list[ScaleGroup]]:
     """The block's junctions, whose Gram matrices take in whatever the block runs meanwhile."""
-    with ExitStack() as taps:
-        yield [*_of_attention(block, taps), *_of_mlp(block, taps)]
+    with ExitStack() as observers:
+        yield [*_of_attention(block, observers), *_of_mlp(block, observers)]
 
 
 def _is_gated(mlp: nn.Module) -> bool:
     return isinstance(mlp, Mlp) and len(mlp.up.splits) == 2
 
 
-def _of_attention(block: Block, taps: ExitStack) -> list[Junction]:
+def _of_attention(block: Block, observers: ExitStack) -> list[ScaleGroup]:
     attention = block.attention
     assert isinstance(attention, SelfAttention | NormedAttention)
     names = ("qkv",) if isinstance(attention, SelfAttention) else ("q", "k", "v")
     projections: list[Linear] = [getattr(attention, name) for name in names]
     readers = [_reader(block, f"attention.{name}.weight") for name in names]
-    entry = Junction(_of_norm(block.attention_norm), readers, "attention_norm.weight")
+    entry = ScaleGroup(_of_norm(block.attention_norm), readers, "attention_norm.weight")
     values = _last_split(projections[-1])
-    mixed = Junction(values, [_reader(block, "attention.out.weight")], heads=attention.attend.op)
-    _tap(taps, projections[0], _WatchedLinear, gram=entry.gram)
-    _tap(taps, attention.out, _WatchedLinear, gram=mixed.gram)
+    mixed = ScaleGroup(values, [_reader(block, "attention.out.weight")], heads=attention.attend.op)
+    _observe(observers, projections[0], _ObservedLinear, gram=entry.gram)
+    _observe(observers, attention.out, _ObservedLinear, gram=mixed.gram)
     return [entry, mixed]
 
 
-def _of_mlp(block: Block, taps: ExitStack) -> list[Junction]:
+def _of_mlp(block: Block, observers: ExitStack) -> list[ScaleGroup]:
     mlp, norm = block.mlp, _of_norm(block.mlp_norm)
     if isinstance(mlp, Mlp):
-        entry = Junction(norm, [_reader(block, "mlp.up.weight")], "mlp_norm.weight")
-        inner = Junction(_last_split(mlp.up), [_reader(block, "mlp.down.weight")])
-        _tap(taps, mlp.up, _WatchedLinear, gram=entry.gram)
-        _tap(taps, mlp.down, _WatchedLinear, gram=inner.gram)
+        entry = ScaleGroup(norm, [_reader(block, "mlp.up.weight")], "mlp_norm.weight")
+        inner = ScaleGroup(_last_split(mlp.up), [_reader(block, "mlp.down.weight")])
+        _observe(observers, mlp.up, _ObservedLinear, gram=entry.gram)
+        _observe(observers, mlp.down, _ObservedLinear, gram=inner.gram)
         return [entry, inner]
     assert isinstance(mlp, MoE)
     experts, count = mlp.experts, mlp.experts.op.experts
     readers = [_reader(block, "mlp.experts.up")]
-    entry = Junction(norm, readers, "mlp_norm.weight", float_readers=[mlp.router.weight])
+    entry = ScaleGroup(norm, readers, "mlp_norm.weight", float_readers=[mlp.router.weight])
     inners = [
-        Junction([up[len(up) // 2 :]], [("mlp.experts.down", down)])
+        ScaleGroup([up[len(up) // 2 :]], [("mlp.experts.down", down)])
         for up, down in zip(experts.up.chunk(count), experts.down.chunk(count), strict=True)
     ]
-    _tap(taps, mlp.router, _WatchedLinear, gram=entry.gram)
-    _tap(taps, experts, _WatchedExperts, grams=[inner.gram for inner in inners])
+    _observe(observers, mlp.router, _ObservedLinear, gram=entry.gram)
+    _observe(observers, experts, _ObservedExperts, grams=[inner.gram for inner in inners])
     return [entry, *inners]
 
 
@@ -130,13 +130,15 @@ def _last_split(layer: Linear) -> list[Tensor]:
     return [parameter[-layer.splits[-1] :] for parameter in layer.parameters()]
 
 
-def _tap(taps: ExitStack, layer: Layer[Any], watched: Callable[..., ops.Op], **grams: Any) -> None:
-    taps.callback(setattr, layer, "op", layer.op)
-    layer.op = watched(**vars(layer.op), **grams)
+def _observe(
+    observers: ExitStack, layer: Layer[Any], observed_op: Callable[..., ops.Op], **grams: Any
+) -> None:
+    observers.callback(setattr, layer, "op", layer.op)
+    layer.op = observed_op(**vars(layer.op), **grams)
 
 
 @dataclass(frozen=True, kw_only=True)
-class _WatchedLinear(ops.Linear):
+class _ObservedLinear(ops.Linear):
     gram: Gram
 
     def __call__(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -145,7 +147,7 @@ class _WatchedLinear(ops.Linear):
 
 
 @dataclass(frozen=True, kw_only=True)
-class _WatchedExperts(ops.Experts):
+class _ObservedExperts(ops.Experts):
     grams: list[Gram]
 
     def __call__(self, x: Tensor, scores: Tensor, up: Tensor, down: Tensor) -> Tensor:

@@ -18,9 +18,9 @@ SAMPLED_ROWS = 512
 def best_scales(weight: Tensor, costs: Tensor, channels: Tensor, group_size: int) -> Tensor:
     """One scale for each channel, where `channels` gives each input's."""
     rows = weight[:: -(-len(weight) // SAMPLED_ROWS)]
-    loudness, size = (_log_rms(squares, channels) for squares in (costs, weight.square().mean(0)))
+    input_size, size = (_log_rms(squares, channels) for squares in (costs, weight.square().mean(0)))
     candidates = [
-        (loudness * up - size * down).exp().clamp(1 / WIDEST, WIDEST)
+        (input_size * up - size * down).exp().clamp(1 / WIDEST, WIDEST)
         for up, down in product(INPUT_POWERS, WEIGHT_POWERS)
     ]
     errors = [_expected_error(rows, costs, scales[channels], group_size) for scales in candidates]

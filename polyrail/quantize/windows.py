@@ -27,7 +27,7 @@ class Windows(NamedTuple):
     held_out: list[list[int]]
 
 
-def cut_windows(
+def split_into_windows(
     documents: Iterable[Document], tokenizer: Tokenizer, count: int, length: int
 ) -> Windows:
     """Only as many documents are read as fill `count` windows and the held-out ones."""

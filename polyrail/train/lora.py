@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from polyrail.errors import OptionError, suggest
 from polyrail.models.decoder import Decoder
 from polyrail.models.layers.basic import Linear, parameter
-from polyrail.models.quantized.swap import products
+from polyrail.models.quantized.swap import quantizable_layers
 from polyrail.models.shard_spec import ShardSpec
 from polyrail.models.weight_names import Part
 
@@ -20,11 +20,11 @@ class Pair(nn.Module):
     def __init__(self, part: Part, cut: ShardSpec, rank: int) -> None:
         super().__init__()
         self.names = dict(zip("ab", pair_names(part), strict=True))
-        self.cuts = {
+        self.shard_specs = {
             "a": ShardSpec((rank, cut.whole[1]), (range(rank),), cut.columns),
             "b": ShardSpec((cut.whole[0], rank), cut.rows, range(rank)),
         }
-        self.a, self.b = (parameter(*self.cuts[kind].shape) for kind in "ab")
+        self.a, self.b = (parameter(*self.shard_specs[kind].shape) for kind in "ab")
 
 
 class Lora(nn.Module):
@@ -57,7 +57,7 @@ def choose(model: Decoder, parts: Mapping[str, list[Part]], targets: Sequence[st
     """As in PEFT, a target is the end of a module's name."""
     possible = [
         part
-        for layer, names in products(model)
+        for layer, names in quantizable_layers(model)
         if isinstance(layer, Linear) and names[0].startswith("blocks.")
         for part in parts[names[0]]
     ]
@@ -74,7 +74,7 @@ def choose(model: Decoder, parts: Mapping[str, list[Part]], targets: Sequence[st
 
 def attach(layer: Linear, parts: list[Part], chosen: set[str], rank: int, alpha: float) -> None:
     """After the layer is cut and its op is bound."""
-    whole = layer.cuts.get("weight") or ShardSpec.all_of(layer.weight.shape)
+    whole = layer.shard_specs.get("weight") or ShardSpec.all_of(layer.weight.shape)
     cuts = list(whole.among(part.shape[0] for part in parts))
     with torch.device("meta"):
         pairs = {

@@ -135,7 +135,7 @@ def _load(model: Decoder, plan: Plan, ranks: Ranks) -> list[ParamShard]:
         for kind, parameter in module.named_parameters(recurse=False):
             name = module.names[kind] if isinstance(module, lora.Pair) else f"{path}.{kind}"
             assert isinstance(module, Layer | lora.Pair)
-            cut = module.cuts.get(kind) or ShardSpec.all_of(parameter.shape)
+            cut = module.shard_specs.get(kind) or ShardSpec.all_of(parameter.shape)
             holding = ParamShard(name, parameter, chunk_of(cut, ranks.shard, ranks.fsdp))
             if holding.cut.shape[0]:
                 plan.fill(name, holding.local(), holding.cut)

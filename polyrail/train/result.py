@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import save_file
 
 from polyrail import ops
-from polyrail.export.folder import drafting, writing
+from polyrail.export.folder import staged_folder, writing
 from polyrail.export.tensors import Tensors, as_stored, stored_order, with_rows
 from polyrail.models.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, config_path, read_json
 from polyrail.models.loading.adapter import WRAPPER
@@ -58,7 +58,9 @@ def write_model(plan: Plan, checkpoint: Path, target: Path, dtype: torch.dtype) 
     source, names, original = plan.source, plan.source.model.names, plan.original
     spelt = names.by_bare_name(original.shapes if original else ())
     parts = [part for name in plan.trained for part in plan.parts[name]]
-    with drafting(target, sum(math.prod(part.shape) for part in parts) * dtype.itemsize) as draft:
+    with staged_folder(
+        target, sum(math.prod(part.shape) for part in parts) * dtype.itemsize
+    ) as draft:
         for name, values in _trained(plan, checkpoint):
             draft.add([(spelt.get(name) or names.in_full(name), values.to(dtype))])
         if original:

@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 
 from polyrail.errors import DeviceError, ModelError, OptionError
 from polyrail.export import folder
-from polyrail.export.folder import drafting
+from polyrail.export.folder import staged_folder
 from polyrail.quantize import job
 from tests.quantize.support import quantize
 
@@ -76,9 +76,9 @@ def test_a_disk_that_is_too_small_is_refused_first(tiny, tmp_path, monkeypatch):
 
 def test_neither_is_lost_if_the_folder_fills_meanwhile(tiny, tmp_path):
     def write():
-        with drafting(target, 0) as draft:
-            draft.add([("ours", torch.ones(2))])
-            draft.describe(tiny, {})
+        with staged_folder(target, 0) as staged:
+            staged.add([("ours", torch.ones(2))])
+            staged.describe(tiny, {})
             target.mkdir()
             (target / "config.json").write_text("theirs")
 

@@ -60,7 +60,7 @@ def test_clipping_gives_up_large_weights_of_quiet_inputs():
 
 
 def test_later_columns_offset_the_errors_of_earlier_ones(monkeypatch):
-    monkeypatch.setattr(rounding, "KEPT_SHARES", (1.0,))
+    monkeypatch.setattr(rounding, "CLIP_RATIOS", (1.0,))
     weight, mixing = drawn(64, INPUTS), drawn(24, INPUTS, seed=1)
     seen, unseen = (drawn(4000, 24, seed=seed) @ mixing for seed in (2, 3))
     found = round_matrix(weight, sensitivity(seen), GROUP)

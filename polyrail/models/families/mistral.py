@@ -54,17 +54,17 @@ def chosen_experts(config: Config, experts: int, default: int) -> int:
 
 
 def with_experts(
-    names: WeightNames, mixture: str, experts: int, gate_up_down: tuple[str, str, str]
+    names: WeightNames, moe: str, experts: int, gate_up_down: tuple[str, str, str]
 ) -> WeightNames:
     def stored(parts: tuple[str, ...]) -> tuple[str, ...]:
         return tuple(
-            f"layers.{{}}.{mixture}.experts.{expert}.{part}.weight"
+            f"layers.{{}}.{moe}.experts.{expert}.{part}.weight"
             for expert in range(experts)
             for part in parts
         )
 
     return names.but(
-        layers={"blocks.{}.mlp.router": f"layers.{{}}.{mixture}.gate"},
+        layers={"blocks.{}.mlp.router": f"layers.{{}}.{moe}.gate"},
         parameters={
             "blocks.{}.mlp.experts.up": stored(gate_up_down[:2]),
             "blocks.{}.mlp.experts.down": stored(gate_up_down[2:]),

@@ -20,7 +20,7 @@ class Layer(nn.Module, Generic[OpT]):
     def __init__(self, op: OpT) -> None:
         super().__init__()
         self.op = op
-        self.cuts: dict[str, ShardSpec] = {}
+        self.shard_specs: dict[str, ShardSpec] = {}
         """For each parameter that other ranks share, the part of it that is here."""
 
     @property

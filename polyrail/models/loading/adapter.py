@@ -32,7 +32,7 @@ ROLES = {
 NOT_MERGEABLE = ("layer_replication", "alora_invocation_tokens", "target_parameters", "use_qalora")
 """Settings of variants that are more than a sum of matrices."""
 CHANGES_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")
-CURE = "Merge it into its model with PEFT's merge_and_unload, and load the result."
+ADVICE = "Merge it into its model with PEFT's merge_and_unload, and load the result."
 
 
 class Adapter:
@@ -43,15 +43,15 @@ class Adapter:
         if (kind := config.values.get("peft_type")) != "LORA":
             raise ModelError(f"{path}: peft_type is {kind!r}, and Polyrail reads only LORA.")
         if used := [key for key in NOT_MERGEABLE if config.values.get(key)]:
-            raise ModelError(f"{path} sets {used[0]}, which Polyrail does not implement. {CURE}")
+            raise ModelError(f"{path} sets {used[0]}, which Polyrail does not implement. {ADVICE}")
         if str(start := config.values.get("init_lora_weights")).startswith(CHANGES_THE_BASE):
-            raise ModelError(f"{path}: {start} changed the model under the adapter. {CURE}")
+            raise ModelError(f"{path}: {start} changed the model under the adapter. {ADVICE}")
         files = [folder / name for name in ADAPTER_WEIGHTS]
         file = next(filter(Path.exists, files), files[0])
         self._modules: dict[str, dict[str, Tensor]] = defaultdict(dict)
         for key, stored in READERS[file.suffix](file).items():
             if not (found := KEY.fullmatch(key.removeprefix(WRAPPER))):
-                raise ModelError(f"{file} holds {key}, which Polyrail does not implement. {CURE}")
+                raise ModelError(f"{file} holds {key}, which Polyrail does not implement. {ADVICE}")
             role, values = ROLES.get(found["role"], found["role"]), stored.read().clone()
             self._modules[found["module"]][role.removesuffix(".T")] = (
                 values.T if role.endswith(".T") else values
@@ -61,27 +61,27 @@ class Adapter:
 
     def merge_into(self, checkpoint: Checkpoint, model: Decoder) -> None:
         names = model.names
-        spelt = names.by_bare_name(checkpoint.shapes)
+        stored_names = names.by_bare_name(checkpoint.shapes)
         tables = [f"{names.layers[layer]}.weight" for layer in ("embedding", "head")]
         adapted = {f"{names.bare(module)}.weight" for module in self._modules}
         if model.embedding is None and adapted.intersection(tables):
-            _store_apart(checkpoint, spelt, tables)
+            _store_apart(checkpoint, stored_names, tables)
         transposed = {
             part.name
             for parameter, _ in model.named_parameters()
             for part in names.parts(model, parameter)
-            if part.transposed and spelt.get(part.name) not in checkpoint.matrices
+            if part.transposed and stored_names.get(part.name) not in checkpoint.matrices
         }
         for module, tensors in self._modules.items():
             bare = names.bare(module)
             if any(fnmatchcase(f"{bare}.", pattern) for pattern in names.ignored):
                 continue
             for kind in tensors.keys() & ("weight", "bias"):  # a tensor that was trained whole
-                name = self._place(spelt, f"{bare}.{kind}")
+                name = self._place(stored_names, f"{bare}.{kind}")
                 self._check(module, tensors[kind].shape, checkpoint.shapes[name])
                 checkpoint.changes[name] = tensors[kind].clone
             if tensors.keys() - ("weight", "bias"):
-                name = self._place(spelt, f"{bare}.weight")
+                name = self._place(stored_names, f"{bare}.weight")
                 self._add(checkpoint, name, module, f"{bare}.weight" in transposed)
 
     def _add(self, checkpoint: Checkpoint, name: str, module: str, transposed: bool) -> None:
@@ -121,10 +121,10 @@ class Adapter:
         alpha = patterns.number(own[0]) if own else config.number("lora_alpha", 8)
         return alpha / (math.sqrt(rank) if config.flag("use_rslora") else rank)
 
-    def _place(self, spelt: dict[str, str], bare: str) -> str:
-        if bare not in spelt:
+    def _place(self, stored_names: dict[str, str], bare: str) -> str:
+        if bare not in stored_names:
             raise self._misfit(f"changes {bare}, which the model does not have")
-        return spelt[bare]
+        return stored_names[bare]
 
     def _check(self, module: str, found: tuple[int, ...], expected: tuple[int, ...]) -> None:
         if tuple(found) != expected:
@@ -135,11 +135,11 @@ class Adapter:
         return ModelError(f"The adapter in {self._folder} {fault}. It was made for {base}.")
 
 
-def _store_apart(checkpoint: Checkpoint, spelt: dict[str, str], tables: list[str]) -> None:
+def _store_apart(checkpoint: Checkpoint, stored_names: dict[str, str], tables: list[str]) -> None:
     """PEFT adapts a tied embedding and head each by itself, so both must be there to change."""
     for stored, absent in (tables, tables[::-1]):
-        if stored in spelt and absent not in spelt:
-            spelt[absent], name = absent, spelt[stored]
+        if stored in stored_names and absent not in stored_names:
+            stored_names[absent], name = absent, stored_names[stored]
             checkpoint.shapes[absent] = checkpoint.shapes[name]
             checkpoint.dtypes[absent] = checkpoint.dtypes[name]
             checkpoint.changes[absent] = partial(checkpoint.read_stored, name)

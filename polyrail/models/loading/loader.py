@@ -24,9 +24,9 @@ from polyrail.models.loading.weights import (
     stores_its_own_head,
 )
 from polyrail.models.quantized.checkpoint import QuantizedCheckpoint
-from polyrail.models.quantized.cutting import read_cut
 from polyrail.models.quantized.detection import detect
 from polyrail.models.quantized.rounding import rounded, scheme
+from polyrail.models.quantized.shards import read_shard
 from polyrail.models.quantized.swap import pack, quantization_of
 from polyrail.models.registry import skeleton
 from polyrail.models.shard_spec import ShardSpec
@@ -134,17 +134,17 @@ def _install_quantized(
     model: Decoder, name: str, weights: Weights, to: ops.Quantization, on: torch.device
 ) -> None:
     layer, kind = _layer_of(model, name), name.rpartition(".")[2]
-    cut = layer.cuts.get(kind) or ShardSpec.all_of(layer.get_parameter(kind).shape)
+    shard = layer.shard_specs.get(kind) or ShardSpec.all_of(layer.get_parameter(kind).shape)
     if matrix := weights.quantized.get(name):
-        weight = ops.QuantizedWeight._make(x if x is None else x.to(on) for x in matrix.read(cut))
+        weight = ops.QuantizedWeight._make(x if x is None else x.to(on) for x in matrix.read(shard))
     else:
         # The whole matrix's groups are rounded, so that the model is the same on any ranks.
-        whole = scheme(to.bits, cut.whole[1])
+        whole = scheme(to.bits, shard.whole[1])
 
         def read(groups: ShardSpec) -> ops.QuantizedWeight:
             return rounded(weights.pieces(name, groups), groups.shape, whole, on)
 
-        weight = read_cut(read, whole, cut, tile=(1, whole.group_size))
+        weight = read_shard(read, whole, shard, tile=(1, whole.group_size))
         if not weight.scales.isfinite().all():
             raise ModelError(
                 f"The parameter {name} cannot be rounded to {to.bits} bits: it holds a value that "
@@ -159,7 +159,7 @@ def _install_quantized(
 def _install(model: Decoder, name: str, weights: Weights, values: Tensor) -> bool:
     """Makes a parameter by way of `values`, and says whether the parameter kept that memory."""
     layer, kind = _layer_of(model, name), name.rpartition(".")[2]
-    weights.fill(name, values, layer.cuts.get(kind))
+    weights.fill(name, values, layer.shard_specs.get(kind))
     packed = layer.op.pack(kind, values)
     setattr(layer, kind, nn.Parameter(packed, requires_grad=False))
     return bool(packed.untyped_storage().data_ptr() == values.untyped_storage().data_ptr())

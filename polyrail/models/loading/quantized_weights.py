@@ -10,10 +10,10 @@ from polyrail.errors import ModelError
 from polyrail.models.decoder import Decoder
 from polyrail.models.loading.weights import RandomWeights, StoredWeights
 from polyrail.models.quantized.checkpoint import QuantizedCheckpoint
-from polyrail.models.quantized.cutting import read_cut
-from polyrail.models.quantized.format import CURE, Matrix, QuantScheme
+from polyrail.models.quantized.format import ADVICE, Matrix, QuantScheme
 from polyrail.models.quantized.fusing import fused
-from polyrail.models.quantized.swap import can_hold, products
+from polyrail.models.quantized.shards import read_shard
+from polyrail.models.quantized.swap import can_hold, quantizable_layers
 from polyrail.models.shard_spec import ShardSpec
 from polyrail.models.weight_names import Part
 from polyrail.ops import Quantization, QuantizedWeight
@@ -34,7 +34,7 @@ class QuantizedWeights(StoredWeights):
                 "floats. Set quantization to shrink them.",
                 len(adapted),
             )
-        for layer, names in products(model):
+        for layer, names in quantizable_layers(model):
             if any(part.name in changed for name in names for part in self._parts[name]):
                 continue
             each = {name: self._fused(self._parts[name]) for name in names}
@@ -63,7 +63,7 @@ class QuantizedWeights(StoredWeights):
         if kind == "scales":
             raise ModelError(
                 f"The tensor {name} rescales an activation, which Polyrail does not implement. "
-                f"{CURE}"
+                f"{ADVICE}"
             )
         if kind == "bias" and f"{layer}.weight" in self._matrices:
             return not self.checkpoint.read(name).any()  # AutoGPTQ gives every layer a bias.
@@ -76,19 +76,22 @@ class RandomQuantizedWeights(RandomWeights):
     def __init__(self, model: Decoder, scheme: QuantScheme) -> None:
         super().__init__()
         for name in (
-            x for layer, names in products(model) if layer is not model.head for x in names
+            x
+            for layer, names in quantizable_layers(model)
+            if layer is not model.head
+            for x in names
         ):
             rows, inputs = model.get_parameter(name).shape
             quantization = scheme.of(inputs, torch.float16)
-            read = partial(read_cut, partial(_made_up, quantization), quantization)
+            read = partial(read_shard, partial(_made_up, quantization), quantization)
             self.quantized[name] = Matrix((rows, inputs), quantization, None, read)
 
 
-def _made_up(of: Quantization, cut: ShardSpec) -> QuantizedWeight:
-    (rows, inputs), random = cut.whole, torch.Generator().manual_seed(0)
+def _made_up(of: Quantization, shard: ShardSpec) -> QuantizedWeight:
+    (rows, inputs), random = shard.whole, torch.Generator().manual_seed(0)
     # Each row starts one further along the same draw, which takes no time to make.
     drawn = torch.randint(1, 2 * of.middle, [rows + inputs], generator=random, dtype=torch.uint8)
     scales = torch.full((rows, of.groups(inputs)), 0.04 / of.middle, dtype=of.scale_dtype)
-    scales = cut.of(scales, 1, of.group_size)
+    scales = shard.of(scales, 1, of.group_size)
     zeros = None if of.symmetric else torch.full_like(scales, of.middle, dtype=torch.uint8)
-    return QuantizedWeight(cut.of(drawn.unfold(0, inputs, 1)).contiguous(), scales, zeros)
+    return QuantizedWeight(shard.of(drawn.unfold(0, inputs, 1)).contiguous(), scales, zeros)

@@ -23,10 +23,10 @@ class Weights(Protocol):
     quantized: dict[str, Matrix]
     """The parameters that come as integers, and stay so."""
 
-    def fill(self, name: str, target: Tensor, cut: ShardSpec | None = None) -> None:
+    def fill(self, name: str, target: Tensor, shard: ShardSpec | None = None) -> None:
         """Writes the parameter `name`, or a cut of it, into `target`."""
 
-    def pieces(self, name: str, cut: ShardSpec) -> Iterator[Tensor]:
+    def pieces(self, name: str, shard: ShardSpec) -> Iterator[Tensor]:
         """A cut of the matrix `name` as runs of rows, on the host, so that it is not held whole."""
 
 
@@ -37,15 +37,15 @@ class RandomWeights:
         drawn = torch.randn(STRETCH, generator=torch.Generator().manual_seed(0)) * 0.02
         self._twice = drawn.repeat(2)
 
-    def fill(self, name: str, target: Tensor, cut: ShardSpec | None = None) -> None:
-        _copy(self.pieces(name, cut or ShardSpec.all_of(target.shape)), target)
+    def fill(self, name: str, target: Tensor, shard: ShardSpec | None = None) -> None:
+        _copy(self.pieces(name, shard or ShardSpec.all_of(target.shape)), target)
         if name.endswith("norm.weight"):
             target += 1
 
-    def pieces(self, name: str, cut: ShardSpec) -> Iterator[Tensor]:
-        width, columns = cut.whole[1], slice(cut.columns.start, cut.columns.stop)
+    def pieces(self, name: str, shard: ShardSpec) -> Iterator[Tensor]:
+        width, columns = shard.whole[1], slice(shard.columns.start, shard.columns.stop)
         at_once = STRETCH // width
-        for run in cut.rows:
+        for run in shard.rows:
             for row in run[::at_once]:
                 values = self._twice[row * width % STRETCH :]
                 yield values[: min(at_once, run.stop - row) * width].view(-1, width)[:, columns]
@@ -77,30 +77,32 @@ class StoredWeights:
                     "one embedding for both."
                 )
 
-    def fill(self, name: str, target: Tensor, cut: ShardSpec | None = None) -> None:
-        _copy(self.pieces(name, cut or ShardSpec.all_of(target.shape), target.dtype), target)
+    def fill(self, name: str, target: Tensor, shard: ShardSpec | None = None) -> None:
+        _copy(self.pieces(name, shard or ShardSpec.all_of(target.shape), target.dtype), target)
 
     def pieces(
-        self, name: str, cut: ShardSpec, dtype: torch.dtype | None = None
+        self, name: str, shard: ShardSpec, dtype: torch.dtype | None = None
     ) -> Iterator[Tensor]:
         parts = self._parts[name]
-        for part, share in zip(parts, cut.among(part.shape[0] for part in parts), strict=True):
-            yield from self._read(part, share, dtype)
+        for part, part_shard in zip(
+            parts, shard.among(part.shape[0] for part in parts), strict=True
+        ):
+            yield from self._read(part, part_shard, dtype)
 
-    def _read(self, part: Part, cut: ShardSpec, dtype: torch.dtype | None) -> list[Tensor]:
+    def _read(self, part: Part, shard: ShardSpec, dtype: torch.dtype | None) -> list[Tensor]:
         """Files are mapped, so what lies outside the cut is not read unless it is converted.
 
         A conversion works in `dtype`, so that its result is not rounded to the stored type.
         """
         if part.name not in self._stored:
-            return [torch.zeros(cut.shape)]
+            return [torch.zeros(shard.shape)]
         stored = self.checkpoint.read(self._stored[part.name])
         stored = stored.T if self._as_stored(part).transposed else stored.reshape(part.shape)
         if isinstance(part.convert, Regrouped):
-            cut = part.stored_cut(cut) or cut
+            shard = part.stored_shard(shard) or shard
         elif part.convert:
             stored = part.convert(stored.to(dtype=dtype))
-        return cut.runs_of(stored.reshape(cut.whole))
+        return shard.runs_of(stored.reshape(shard.whole))
 
     def _as_stored(self, part: Part) -> Part:
         return part

@@ -41,7 +41,7 @@ class Awq(Format):
             symmetric=False,
         )
 
-    def marks_a_layer(self, kind: str) -> bool:
+    def implies_quantized(self, kind: str) -> bool:
         return kind in ("qweight", "qzeros")
 
     def claim(self, layer: StoredLayer) -> tuple[tuple[int, int], Tensor | None]:
@@ -51,8 +51,8 @@ class Awq(Format):
         layer.claim("qzeros", [torch.int32], (groups, words))
         return (8 * words, inputs), None
 
-    def read(self, layer: StoredLayer, cut: ShardSpec) -> QuantizedWeight:
-        group = layer.scheme.span(cut.whole[1])
-        codes = unpack_down(cut.of(layer.read("qweight").T, 8), 4, NIBBLES)
-        zeros = unpack_down(cut.of(layer.read("qzeros").T, 8, group), 4, NIBBLES)
-        return QuantizedWeight(codes, cut.of(layer.read("scales").T, 1, group), zeros)
+    def read(self, layer: StoredLayer, shard: ShardSpec) -> QuantizedWeight:
+        group = layer.scheme.span(shard.whole[1])
+        codes = unpack_down(shard.of(layer.read("qweight").T, 8), 4, NIBBLES)
+        zeros = unpack_down(shard.of(layer.read("qzeros").T, 8, group), 4, NIBBLES)
+        return QuantizedWeight(codes, shard.of(layer.read("scales").T, 1, group), zeros)

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from polyrail.errors import ModelError
 from polyrail.models.checkpoints.checkpoint import Checkpoint
-from polyrail.models.quantized.cutting import read_cut
 from polyrail.models.quantized.format import Format, Matrix, StoredLayer
+from polyrail.models.quantized.shards import read_shard
 from polyrail.models.shard_spec import ShardSpec
 from polyrail.ops import QuantizedWeight
 
@@ -22,7 +22,9 @@ class QuantizedCheckpoint(Checkpoint):
         self.matrices: dict[str, Matrix] = {}
         self.changes = {}
         names = (name.rpartition(".") for name in self._stored.shapes)
-        for name in dict.fromkeys(layer for layer, _, kind in names if format.marks_a_layer(kind)):
+        for name in dict.fromkeys(
+            layer for layer, _, kind in names if format.implies_quantized(kind)
+        ):
             self._add(StoredLayer(self._stored, name, format.scheme(name)))
         if not self.matrices:
             raise ModelError(
@@ -46,12 +48,12 @@ class QuantizedCheckpoint(Checkpoint):
             raise layer.fault("weight", "is stored beside the layer's quantised codes")
         assert scale_dtype is not None
         quantization = layer.scheme.of(shape[1], scale_dtype, reordered=order is not None)
-        read = partial(read_cut, partial(self._read, layer, order), quantization)
+        read = partial(read_shard, partial(self._read, layer, order), quantization)
         self.matrices[name] = Matrix(shape, quantization, order, read)
         self.shapes[name], self.dtypes[name] = shape, scale_dtype
 
-    def _read(self, layer: StoredLayer, order: Tensor | None, cut: ShardSpec) -> QuantizedWeight:
-        codes, scales, zeros, _ = self._format.read(layer, cut)
+    def _read(self, layer: StoredLayer, order: Tensor | None, shard: ShardSpec) -> QuantizedWeight:
+        codes, scales, zeros, _ = self._format.read(layer, shard)
         if not scales.isfinite().all():
             raise layer.fault(self._format.scales, "holds a scale that is not finite")
         if layer.scheme.symmetric and zeros is not None:

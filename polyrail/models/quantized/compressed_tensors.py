@@ -62,7 +62,7 @@ class CompressedTensors(Format):
             else:
                 self._by_name[target] = scheme
 
-    def marks_a_layer(self, kind: str) -> bool:
+    def implies_quantized(self, kind: str) -> bool:
         return kind in ("weight_packed", "weight_scale")
 
     def scheme(self, layer: str) -> QuantScheme:
@@ -86,23 +86,23 @@ class CompressedTensors(Format):
         ordered = layer.has("weight_g_idx") or (layer.scheme in self._reordered and groups > 1)
         return (outputs, inputs), layer.claim_order("weight_g_idx", inputs) if ordered else None
 
-    def read(self, layer: StoredLayer, cut: ShardSpec) -> QuantizedWeight:
-        (outputs, inputs), bits = cut.whole, layer.scheme.bits
+    def read(self, layer: StoredLayer, shard: ShardSpec) -> QuantizedWeight:
+        (outputs, inputs), bits = shard.whole, layer.scheme.bits
         group = layer.scheme.span(inputs)
 
         def by_group(kind: str) -> Tensor:
-            return cut.of(layer.read(kind).expand(outputs, layer.scheme.groups(inputs)), 1, group)
+            return shard.of(layer.read(kind).expand(outputs, layer.scheme.groups(inputs)), 1, group)
 
         if layer.has("weight_packed"):
-            words = cut.of(layer.read("weight_packed"), 1, 32 // bits)
-            codes = unpack_across(words, bits)[:, : len(cut.columns)]
+            words = shard.of(layer.read("weight_packed"), 1, 32 // bits)
+            codes = unpack_across(words, bits)[:, : len(shard.columns)]
         else:
-            codes = _unsigned(layer, "weight", cut.of(layer.read("weight")))
+            codes = _unsigned(layer, "weight", shard.of(layer.read("weight")))
         if not layer.has(self.zeros):
             zeros = None
         elif layer.dtype(self.zeros) == torch.int32:
-            words = cut.of(layer.read(self.zeros), 32 // bits, group)
-            zeros = unpack_down(words, bits)[: cut.shape[0]]
+            words = shard.of(layer.read(self.zeros), 32 // bits, group)
+            zeros = unpack_down(words, bits)[: shard.shape[0]]
         else:
             zeros = _unsigned(layer, self.zeros, by_group(self.zeros))
         return QuantizedWeight(codes, by_group(self.scales), zeros)

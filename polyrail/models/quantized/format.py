@@ -17,7 +17,7 @@ from polyrail.models.shard_spec import ShardSpec
 from polyrail.ops import Quantization, QuantizedWeight, dtype_name
 
 SCALE_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
-CURE = "Use another release of the model, or the original with quantization set to int4 or int8."
+ADVICE = "Use another release of the model, or the original with quantization set to int4 or int8."
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -139,7 +139,7 @@ class Format(ABC):
     def __init__(self, config: Config) -> None: ...
 
     @abstractmethod
-    def marks_a_layer(self, kind: str) -> bool:
+    def implies_quantized(self, kind: str) -> bool:
         """Whether only a quantised layer has a tensor whose name ends in this word."""
 
     def scheme(self, layer: str) -> QuantScheme:
@@ -150,7 +150,7 @@ class Format(ABC):
         """Checks a layer's tensors. Gives its outputs and inputs, and its inputs' order."""
 
     @abstractmethod
-    def read(self, layer: StoredLayer, cut: ShardSpec) -> QuantizedWeight:
+    def read(self, layer: StoredLayer, shard: ShardSpec) -> QuantizedWeight:
         """With any zero points that are stored, and the codes in the order of the inputs.
 
         The cut is of whole words, and has the scales and zero points of the groups that it touches.
@@ -192,5 +192,5 @@ def unsupported(config: Config, key: str, instead: str) -> ModelError:
     found = f"{json.dumps(config.values[key]):.80}" if key in config.values else "missing"
     return ModelError(
         f"{config.source}: {config.spelling(key)} is {found}, and Polyrail reads only {instead}. "
-        f"{CURE}"
+        f"{ADVICE}"
     )

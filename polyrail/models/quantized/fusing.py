@@ -17,7 +17,7 @@ def fused(parts: Sequence[Part], matrices: Sequence[Matrix | None]) -> Matrix | 
     first, *others = matrices
     if first is None or not all(other and _alike(first, other) for other in others):
         return None
-    if not all(part.stored_cut(ShardSpec.all_of(part.shape)) for part in parts):
+    if not all(part.stored_shard(ShardSpec.all_of(part.shape)) for part in parts):
         return None
     shape = sum(part.shape[0] for part in parts), first.shape[1]
     read = partial(_read, parts, list(filter(None, matrices)))
@@ -30,13 +30,13 @@ def _alike(one: Matrix, other: Matrix) -> bool:
     return one.order is None or other.order is None or torch.equal(one.order, other.order)
 
 
-def _read(parts: Sequence[Part], matrices: Sequence[Matrix], cut: ShardSpec) -> QuantizedWeight:
-    shares = cut.among(part.shape[0] for part in parts)
-    stored = filter(None, map(Part.stored_cut, parts, shares))
-    weights = (matrix.read(share) for matrix, share in zip(matrices, stored, strict=True))
+def _read(parts: Sequence[Part], matrices: Sequence[Matrix], shard: ShardSpec) -> QuantizedWeight:
+    part_shards = shard.among(part.shape[0] for part in parts)
+    stored = filter(None, map(Part.stored_shard, parts, part_shards))
+    weights = (matrix.read(part_shard) for matrix, part_shard in zip(matrices, stored, strict=True))
     if len(matrices) == 1:
         return QuantizedWeight._make(x if x is None else x.contiguous() for x in next(weights))
-    return _stacked(weights, cut.shape[0])
+    return _stacked(weights, shard.shape[0])
 
 
 def _stacked(weights: Iterator[QuantizedWeight], rows: int) -> QuantizedWeight:

@@ -43,7 +43,7 @@ class Gptq(Format):
             if not key.startswith("-:")
         }
 
-    def marks_a_layer(self, kind: str) -> bool:
+    def implies_quantized(self, kind: str) -> bool:
         return kind in ("qweight", "qzeros")
 
     def scheme(self, layer: str) -> QuantScheme:
@@ -59,13 +59,13 @@ class Gptq(Format):
         ordered = layer.has("g_idx") or (self._needs_order and groups > 1)
         return (outputs, inputs), layer.claim_order("g_idx", inputs) if ordered else None
 
-    def read(self, layer: StoredLayer, cut: ShardSpec) -> QuantizedWeight:
-        bits, group = layer.scheme.bits, layer.scheme.span(cut.whole[1])
+    def read(self, layer: StoredLayer, shard: ShardSpec) -> QuantizedWeight:
+        bits, group = layer.scheme.bits, layer.scheme.span(shard.whole[1])
         offsets = sum(self._zero_offset << place for place in range(0, 32, bits))
-        words = cut.of(layer.read("qzeros").T, 32 // bits, group)
-        zeros = unpack_down(words.long() + offsets, bits)[: cut.shape[0]]
-        codes = unpack_across(cut.of(layer.read("qweight").T, 1, 32 // bits), bits)
-        return QuantizedWeight(codes, cut.of(layer.read("scales").T, 1, group), zeros)
+        words = shard.of(layer.read("qzeros").T, 32 // bits, group)
+        zeros = unpack_down(words.long() + offsets, bits)[: shard.shape[0]]
+        codes = unpack_across(shard.of(layer.read("qweight").T, 1, 32 // bits), bits)
+        return QuantizedWeight(codes, shard.of(layer.read("scales").T, 1, group), zeros)
 
 
 def _scheme(config: Config) -> QuantScheme:

@@ -16,7 +16,7 @@ BITS: dict[str, Literal[4, 8]] = {"int8": 8, "int4": 4}
 
 def swap_ops(model: Decoder, wanted: str | None, stored: Mapping[str, Matrix]) -> None:
     """What is `stored` as integers stays so. The rest is rounded if that is `wanted`."""
-    for layer, names in products(model):
+    for layer, names in quantizable_layers(model):
         if all(name in stored for name in names):
             schemes = [stored[name].quantization for name in names]
         elif wanted:
@@ -28,7 +28,7 @@ def swap_ops(model: Decoder, wanted: str | None, stored: Mapping[str, Matrix]) -
         layer.op = _quantized_op(layer.op, schemes)
 
 
-def products(model: Decoder) -> Iterator[tuple[Layer[Any], list[str]]]:
+def quantizable_layers(model: Decoder) -> Iterator[tuple[Layer[Any], list[str]]]:
     """The layers that can be quantised, with their matrices. A router's errors would be jumps."""
     routers = {module.router for module in model.modules() if isinstance(module, MoE)}
     for path, layer in model.named_modules():

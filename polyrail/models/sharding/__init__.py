@@ -3,14 +3,14 @@
 from polyrail import ops
 from polyrail.errors import OptionError
 from polyrail.models.decoder import Decoder
-from polyrail.models.sharding.stages import (
+from polyrail.models.sharding.pipeline_parallel import (
     hidden_width,
     keep_stage,
     most_stages,
     stage_blocks,
     stream_width,
 )
-from polyrail.models.sharding.tensors import keep_share, most_shares
+from polyrail.models.sharding.tensor_parallel import keep_share, most_shares
 
 __all__ = ["check_layout", "hidden_width", "shard", "stage_blocks", "stream_width"]
 

@@ -14,7 +14,7 @@ from polyrail.models.loading.loader import sizes
 from polyrail.models.parts import Block, Config, Llama, Norm, Scale, SelfAttention
 from polyrail.models.registry import skeleton
 from polyrail.models.sharding import check_layout, shard, stage_blocks
-from polyrail.models.sharding.shares import divide
+from polyrail.models.sharding.partition import divide
 from tests.models.sharding.ranks import Model
 from tests.support import edit_json
 from tests.tiny import ROTARY_SIZES

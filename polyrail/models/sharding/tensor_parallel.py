@@ -17,7 +17,7 @@ from polyrail import ops
 from polyrail.models.decoder import Decoder
 from polyrail.models.layers.basic import Embedding, Experts, HeadBias, Layer, Linear, Norm
 from polyrail.models.layers.blocks import CrossAttention, Mlp, MoE, NormedAttention, SelfAttention
-from polyrail.models.quantized.cutting import LEAST_GROUP, narrowed
+from polyrail.models.quantized.shards import LEAST_GROUP, narrowed
 from polyrail.models.quantized.swap import quantization_of
 from polyrail.models.shard_spec import ShardSpec, joined
 from polyrail.models.sharding.layers import (
@@ -28,7 +28,7 @@ from polyrail.models.sharding.layers import (
     ShardedLinear,
     ShardedLookup,
 )
-from polyrail.models.sharding.shares import divide
+from polyrail.models.sharding.partition import divide
 
 logger = logging.getLogger(__name__)
 
@@ -119,16 +119,16 @@ def _share_mlp(mlp: Mlp, peers: ops.Peers) -> None:
     mlp.down = _closing(mlp.down, shares, peers)
 
 
-def _share_experts(mixture: MoE, peers: ops.Peers) -> None:
+def _share_experts(moe: MoE, peers: ops.Peers) -> None:
     """Each rank has a part of every expert, so the ranks' work is even whatever the routing."""
-    layer, op = mixture.experts, mixture.experts.op
+    layer, op = moe.experts, moe.experts.op
     whole = quantization_of(op, "down")
     mine, halves = _features(op.inner, whole, peers)[peers.rank], 2 * op.experts
     _keep(layer, "up", rows=_within([op.inner] * halves, [mine] * halves))
     _keep(layer, "down", columns=mine)
     facts: dict[str, Any] = {"down_quantization": narrowed(whole, mine)} if whole else {}
     layer.op = replace(op, inner=len(mine), **facts)
-    mixture.experts = ShardedExperts(layer, Collective(ops.AllReduce(peers=peers)))
+    moe.experts = ShardedExperts(layer, Collective(ops.AllReduce(peers=peers)))
 
 
 def _share_vocabulary(model: Decoder, peers: ops.Peers) -> None:
@@ -182,5 +182,5 @@ def _within(heights: Sequence[int], runs: Sequence[range]) -> tuple[range, ...]:
 
 def _keep(layer: Layer[Any], kind: str, **part: Any) -> None:
     whole = layer.get_parameter(kind)
-    layer.cuts[kind] = cut = replace(ShardSpec.all_of(whole.shape), **part)
-    setattr(layer, kind, nn.Parameter(whole.new_empty(cut.shape[: whole.ndim])))
+    layer.shard_specs[kind] = shard = replace(ShardSpec.all_of(whole.shape), **part)
+    setattr(layer, kind, nn.Parameter(whole.new_empty(shard.shape[: whole.ndim])))

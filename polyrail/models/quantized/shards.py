@@ -25,19 +25,19 @@ def narrowed(whole: Quantization, inputs: range) -> Quantization | None:
     return None if size % LEAST_GROUP else replace(whole, group_size=size)
 
 
-def read_cut(
+def read_shard(
     read: Callable[[ShardSpec], QuantizedWeight],
     whole: Quantization,
-    cut: ShardSpec,
+    shard: ShardSpec,
     tile: tuple[int, int] = (WORD, WORD),
 ) -> QuantizedWeight:
     """`read` gives the codes of whole tiles, and the scales and zeros of the groups they touch."""
-    tiles = cut.widened(*tile)
+    tiles = shard.widened(*tile)
     codes, scales, zeros, order = read(tiles)
-    if tiles.rows != cut.rows:
-        rows = torch.searchsorted(tiles.row_numbers(), cut.row_numbers()).to(codes.device)
+    if tiles.rows != shard.rows:
+        rows = torch.searchsorted(tiles.row_numbers(), shard.row_numbers()).to(codes.device)
         codes, scales, zeros = codes[rows], scales[rows], None if zeros is None else zeros[rows]
-    if len(inputs := cut.columns) < cut.whole[1]:
+    if len(inputs := shard.columns) < shard.whole[1]:
         part, size, first = narrowed(whole, inputs), whole.group_size, tiles.columns.start
         assert part is not None
         starts = torch.arange(inputs.start, inputs.stop, part.group_size, device=codes.device)
