@@ -68,7 +68,7 @@ def test_a_failure_leaves_nothing(
 
 def test_a_disk_that_is_too_small_is_refused_first(tiny, tmp_path, monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=50_000))
-    monkeypatch.setattr(job, "Walk", None)
+    monkeypatch.setattr(job, "LayerwiseRunner", None)
     with pytest.raises(OptionError, match="will take"):
         quantize(tiny, tmp_path / "awq")
     assert listing(tmp_path) == []
