@@ -70,6 +70,9 @@ class Ranks:
     def any(self, flag: bool) -> bool:
         return bool(self.total(torch.tensor(float(flag), device=self.on)))
 
+    def barrier(self) -> None:
+        self.any(False)
+
     def by_first(self, work: Callable[[], T]) -> T:
         """Rank 0 does the work, and all get its result or its error."""
         outcome: list[Any] = [None]

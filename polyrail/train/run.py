@@ -134,6 +134,7 @@ class Run:
                     self._save(step)
                 if stops:
                     logger.warning("Saved after step %d. Give --resume to go on.", step)
+                    ranks.barrier()  # The first rank to exit ends the others.
                     raise KeyboardInterrupt
         if self._metrics is None:
             return None

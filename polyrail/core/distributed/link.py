@@ -1,7 +1,7 @@
-"""Messages between two ranks, in order.
+"""An ordered stream of control messages between two ranks.
 
-Tensors travel through torch.distributed. What tells a rank to compute travels here, since a socket
-can be polled, can be waited on for ever, and ends when the process behind it does.
+Tensors travel through torch.distributed. Control messages use a plain socket, because it can be
+polled, can be waited on without a timeout, and closes when the process at its other end dies.
 """
 
 import os
@@ -16,9 +16,9 @@ from queue import Queue
 
 LENGTH = struct.Struct("<Q")
 SPIN_SECONDS = 0.002
-"""Outlasts the Python between two steps. Waking a sleeper would take longer than a small layer."""
+"""A receiver spins through the gap between two steps: waking up costs more than a small layer."""
 KEEPALIVE = {"TCP_KEEPIDLE": 3, "TCP_KEEPINTVL": 1, "TCP_KEEPCNT": 5}
-"""A host that vanishes says nothing, and is noticed after 8 seconds."""
+"""With these, a host that vanishes without closing its sockets is noticed after 8 seconds."""
 
 
 class Link:
@@ -28,7 +28,7 @@ class Link:
         self._socket = connection
         self._incoming = select.poll()
         self._incoming.register(connection, select.POLLIN)
-        self._backlog: Queue[bytes | None] | None = None
+        self._unsent: Queue[bytes | None] | None = None
 
     def fileno(self) -> int:
         return self._socket.fileno()
@@ -40,9 +40,9 @@ class Link:
                 self._socket.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
 
     def send(self, message: bytes) -> None:
-        """Never waits, or two ranks that both send much would wait for each other."""
+        """Never blocks, or two ranks that send each other large messages would deadlock."""
         rest = LENGTH.pack(len(message)) + message
-        if self._backlog is None or not self._backlog.unfinished_tasks:
+        if self._unsent is None or not self._unsent.unfinished_tasks:
             try:
                 rest = rest[self._socket.send(rest, socket.MSG_DONTWAIT) :]
             except BlockingIOError:
@@ -50,13 +50,13 @@ class Link:
             except OSError:
                 return  # the rank is gone, which its lifeline reports
         if rest:
-            if self._backlog is None:
-                self._backlog = Queue()
-                threading.Thread(target=self._work_off, args=[self._backlog], daemon=True).start()
-            self._backlog.put(rest)
+            if self._unsent is None:
+                self._unsent = Queue()
+                threading.Thread(target=self._drain, args=[self._unsent], daemon=True).start()
+            self._unsent.put(rest)
 
     def has_message(self) -> bool:
-        """Or has ended, which `receive` then raises."""
+        """Also true if the connection has closed, in which case `receive` raises."""
         return bool(self._incoming.poll(0))
 
     def receive(self) -> bytes:
@@ -66,14 +66,14 @@ class Link:
         return self._read(*LENGTH.unpack(self._read(LENGTH.size)))
 
     def cut(self) -> None:
-        """Any thread may. Whoever waits at either end gets an error."""
+        """Shuts the link down, from any thread. A receiver at either end gets an error."""
         with suppress(OSError):
             self._socket.shutdown(socket.SHUT_RDWR)
 
     def close(self) -> None:
         self.cut()
-        if self._backlog is not None:
-            self._backlog.put(None)
+        if self._unsent is not None:
+            self._unsent.put(None)
         self._socket.close()
 
     def _read(self, size: int) -> bytes:
@@ -84,11 +84,11 @@ class Link:
             data += piece
         return data
 
-    def _work_off(self, backlog: "Queue[bytes | None]") -> None:
+    def _drain(self, unsent: "Queue[bytes | None]") -> None:
         with suppress(OSError):
-            for data in iter(backlog.get, None):
+            for data in iter(unsent.get, None):
                 self._socket.sendall(data)
-                backlog.task_done()
+                unsent.task_done()
 
 
 def wait_for_any(links: Iterable[Link], seconds: float) -> None:

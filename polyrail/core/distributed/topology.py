@@ -1,4 +1,4 @@
-"""Where a process stands among the ranks, and which launcher, if any, put it there."""
+"""A process's rank, its place in the parallel layout, and the launcher that started it."""
 
 import os
 from dataclasses import dataclass
@@ -8,7 +8,9 @@ from polyrail.core.options import EngineOptions
 from polyrail.errors import OptionError
 
 LOOPBACK = "127.0.0.1"
-USUAL_PORT = 29500
+DEFAULT_PORT = 29500
+SUPERVISOR = -1
+"""The rank of a process that starts and watches all ranks, and computes nothing itself."""
 
 LAUNCHERS = (
     ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"),
@@ -20,7 +22,7 @@ LAUNCHERS = (
 
 @dataclass(frozen=True)
 class Topology:
-    """Ranks count through a stage, then through a replica's stages, then through the replicas."""
+    """Consecutive ranks form a tensor-parallel group, groups a pipeline, and pipelines replicas."""
 
     tp: int
     pp: int
@@ -28,7 +30,7 @@ class Topology:
     rank: int
     local_rank: int
     local_ranks: int
-    """On this host."""
+    """The number of ranks on this host."""
     launched: bool = False
 
     @classmethod
@@ -37,7 +39,7 @@ class Topology:
 
     @classmethod
     def find(cls, options: EngineOptions) -> Self:
-        """As a launcher says. With none, this is rank 0, and it starts the others."""
+        """Reads a launcher's variables. Without them this is rank 0, which starts the others."""
         for rank, size, local_rank, local_size in LAUNCHERS:
             if rank not in os.environ or (launched := _number(size, 1)) == 1:
                 continue
@@ -56,12 +58,12 @@ class Topology:
 
     @property
     def replica(self) -> range:
-        return self._run_of(self.tp * self.pp)
+        return self._group_of(self.tp * self.pp)
 
     @property
     def peers(self) -> range:
-        """The ranks of its stage."""
-        return self._run_of(self.tp)
+        """The tensor-parallel group: the ranks of this rank's pipeline stage."""
+        return self._group_of(self.tp)
 
     @property
     def stage(self) -> int:
@@ -69,7 +71,7 @@ class Topology:
 
     @property
     def ring(self) -> range:
-        """The ranks that hand one another a step, one from each stage."""
+        """The pipeline-parallel group: one rank from each stage, in order."""
         return self.replica[self.rank % self.tp :: self.tp]
 
     @property
@@ -77,27 +79,27 @@ class Topology:
         """The first rank of each replica."""
         return range(0, self.ranks, self.tp * self.pp)
 
-    def superior_of(self, rank: int) -> int:
-        """Whose messages a rank waits for."""
+    def controller_of(self, rank: int) -> int:
+        """The rank that sends `rank` its work: its replica's leader, or rank 0 for a leader."""
         return 0 if rank in self.leaders else rank - rank % self.leaders.step
 
-    def meeting_point(self) -> tuple[str, int]:
-        """Of a launcher's ranks."""
+    def master_address(self) -> tuple[str, int]:
+        """The host and port of the store where a launcher's ranks meet."""
         host = os.environ.get("MASTER_ADDR")
         if not host and self.local_ranks < self.ranks:
             raise OptionError(
                 "Ranks on several hosts need to know where rank 0 is. Set MASTER_ADDR to its "
                 "address for all of them, as in `mpirun -x MASTER_ADDR=10.0.0.1`."
             )
-        return host or LOOPBACK, _number("MASTER_PORT", USUAL_PORT)
+        return host or LOOPBACK, _number("MASTER_PORT", DEFAULT_PORT)
 
-    def _run_of(self, size: int) -> range:
+    def _group_of(self, size: int) -> range:
         first = self.rank - self.rank % size
         return range(first, first + size)
 
 
 def launched_ranks() -> int:
-    """How many a launcher has started. 1 where there is none."""
+    """The number of ranks that a launcher has started, or 1 without a launcher."""
     sizes = (_number(size, 1) for rank, size, *_ in LAUNCHERS if rank in os.environ)
     return next((size for size in sizes if size > 1), 1)
 

@@ -1,4 +1,4 @@
-"""How the ranks find one another: a store to meet in, then links and process groups."""
+"""Starts the ranks and connects them: first through a store, then by links and process groups."""
 
 import json
 import math
@@ -8,16 +8,17 @@ import socket
 import time
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import asdict
 from datetime import timedelta
 from ipaddress import ip_address
-from typing import Any
+from typing import Any, ClassVar
 
 from torch._C._distributed_c10d import PrefixStore, Store, TCPStore
 from torch.distributed.rendezvous import rendezvous
 
 from polyrail.core.distributed.link import Link
 from polyrail.core.distributed.monitor import TICK, WorkerMonitor
-from polyrail.core.distributed.topology import LOOPBACK, Topology
+from polyrail.core.distributed.topology import LOOPBACK, SUPERVISOR, Topology
 from polyrail.core.options import EngineOptions
 from polyrail.devices import Claim, Device
 from polyrail.devices.discovery import choose_cards, find_device
@@ -25,75 +26,106 @@ from polyrail.devices.groups import check_backend, process_group
 from polyrail.errors import DeviceError, OptionError, first_line
 
 JOINING = timedelta(minutes=10)
-LONGEST_GREETING = 64
+JOB = "job"
+"""The key in the store under which the workers find their job."""
+HANDSHAKE_BYTES = 64
 GRACE_SECONDS = 10
-"""Collectives time out so much later than the watch, which knows more of the cause."""
+"""Collectives time out this much later than the monitor, which gives the better message."""
 
 
 class World:
+    """One process's view of all ranks.
+
+    Rank 0, or a supervisor, calls `start`. The workers get their world from `job.py`.
+    """
+
+    _has_used_launcher: ClassVar[bool] = False
+
     def __init__(self, topology: Topology, options: EngineOptions) -> None:
-        self.topology, self._options = topology, options
-        self.monitor = WorkerMonitor(options.rank_timeout)
+        self.topology, self.options = topology, options
+        self.monitor = WorkerMonitor(options.rank_timeout, topology.rank == SUPERVISOR)
         self.links: dict[int, Link] = {}
-        """By rank: to its superior, and to those whose superior it is."""
+        """The links, by rank, to this rank's controller and to the ranks that it controls."""
         self.lifeline: Link | None = None
-        self._rounds, self._process = 0, os.getpid()
+        self._rounds, self._pid = 0, os.getpid()
 
     def open_device(self) -> Device:
-        return open_rank_device(self.topology, self._options, len(self.topology.replica) > 1)
+        return open_rank_device(self.topology, self.options, len(self.topology.replica) > 1)
 
-    def join(self, store: Store) -> None:
-        """Connects every rank to its superior, and by a lifeline to rank 0."""
-        topology, self._store = self.topology, store
+    def start(self, entry_point: str, job: Any, device: str | None = None) -> None:
+        """Starts the workers, unless a launcher has done so, and returns once all have joined.
+
+        Each local worker calls `entry_point`, given as "module:function", with its world and a
+        JSON copy of `job`. `device` replaces the workers' option of that name.
+        """
+        topology, workers = self.topology, {}
+        if not topology.launched:
+            store, port = new_local_store()
+            for rank in range(topology.rank + 1, topology.ranks):
+                workers[rank] = [entry_point, *map(str, (self._pid, topology.rank, rank, port))]
+        elif World._has_used_launcher:
+            raise OptionError("A launcher's ranks serve one engine. Launch again for another.")
+        else:
+            World._has_used_launcher, store = True, launcher_store(topology)
+        options = asdict(self.options) | {"device": device or self.options.device}
+        store.set(JOB, json.dumps({"job": job, "options": options, "monitor_rank": topology.rank}))
+        self.monitor.start(workers)
+        self.join(store, topology.rank)
+
+    def join(self, store: Store, monitor_rank: int) -> None:
+        """Connects each rank to its controller by a link, and to the monitor by a lifeline."""
+        topology, self.store, self.monitor_rank = self.topology, store, monitor_rank
         self._address = _own_address(topology)
-        callers = {(rank, "lifeline") for rank in range(1, topology.ranks) if topology.rank == 0}
-        callers |= {
-            (rank, "link")
-            for rank in range(1, topology.ranks)
-            if topology.superior_of(rank) == topology.rank
-        }
+        # For each connection: the rank that opens it and its purpose, and the rank that accepts it.
+        routes = {(rank, "link"): topology.controller_of(rank) for rank in range(1, topology.ranks)}
+        for rank in range(monitor_rank + 1, topology.ranks):
+            routes[rank, "lifeline"] = monitor_rank
         family = socket.AF_INET6 if ":" in self._address else socket.AF_INET
         with socket.create_server(
             (self._address, 0), family=family, backlog=2 * topology.ranks
         ) as listener:
             auth_token = secrets.token_hex(16)
-            self._doors = self.gather(
-                [self._address, listener.getsockname()[1], auth_token], JOINING
-            )
-            if len({ip_address(address).is_loopback for address, *_ in self._doors}) > 1:
+            endpoint = [self._address, listener.getsockname()[1], auth_token]
+            self._endpoints = self.gather(endpoint, JOINING)
+            if len({ip_address(address).is_loopback for address, *_ in self._endpoints}) > 1:
                 raise OptionError(
                     "MASTER_ADDR means the loopback on rank 0's host, so other hosts cannot reach "
                     "it. Give the host's address in place of its name."
                 )
-            if topology.rank > 0:
-                self.lifeline = self._call(0, "lifeline")
-                superior = topology.superior_of(topology.rank)
-                self.links[superior] = self._call(superior, "link")
-            answered = self._answer(listener, auth_token, callers)
-        self.monitor.lifelines = {rank: one for (rank, use), one in answered if use == "lifeline"}
-        self.links |= {rank: one for (rank, use), one in answered if use == "link"}
+            if topology.rank != monitor_rank:
+                self.lifeline = self._connect(monitor_rank, "lifeline")
+            if (controller := routes.get((topology.rank, "link"))) is not None:
+                self.links[controller] = self._connect(controller, "link")
+            clients = {client for client, server in routes.items() if server == topology.rank}
+            accepted = self._accept(listener, auth_token, clients)
+        self.monitor.lifelines = {rank: one for (rank, use), one in accepted if use == "lifeline"}
+        self.links |= {rank: one for (rank, use), one in accepted if use == "link"}
         self.monitor.alarms += [link.cut for link in self.links.values()]
         for lifeline in filter(None, [self.lifeline, *self.monitor.lifelines.values()]):
             lifeline.keep_alive()
 
-    def gather(self, value: Any = None, patience: timedelta | None = None) -> list[Any]:
-        """Waits for every rank's value. It is for start-up, where one may download for hours."""
+    def gather(self, value: Any = None, timeout: timedelta | None = None) -> list[Any]:
+        """Returns every rank's JSON value, and after them a supervisor's, if there is one.
+
+        It has no timeout by default, since a rank may download its weights for hours.
+        """
         self._rounds += 1
-        keys = [f"round {self._rounds}/{rank}" for rank in range(self.topology.ranks)]
-        deadline = time.monotonic() + (patience.total_seconds() if patience else math.inf)
-        self._store.set(keys[self.topology.rank], json.dumps(value))
-        while not self._store.check(keys):
+        members = [*range(self.topology.ranks), *range(self.monitor_rank, 0)]
+        keys = [f"round {self._rounds}/{rank}" for rank in members]
+        deadline = time.monotonic() + (timeout.total_seconds() if timeout else math.inf)
+        self.store.set(keys[self.topology.rank], json.dumps(value))
+        while not self.store.check(keys):
             self.monitor.check()
             if time.monotonic() > deadline:
-                late = next(rank for rank, key in enumerate(keys) if not self._store.check([key]))
-                raise DeviceError(f"Rank {late} has not joined in {patience}. Check its output.")
+                late = next(rank for rank, key in enumerate(keys) if not self.store.check([key]))
+                raise DeviceError(f"Rank {late} has not joined in {timeout}. Check its output.")
             time.sleep(0.02)
-        return [json.loads(self._store.get(key)) for key in keys]
+        return [json.loads(self.store.get(key)) for key in keys]
 
     def group(self, device: Device, ranks: Sequence[int]) -> Any:
-        """Each of the `ranks` asks for it, with them in the same order."""
-        store = PrefixStore(f"group {list(ranks)}", self._store)
-        here, seconds = ranks.index(self.topology.rank), self._options.rank_timeout + GRACE_SECONDS
+        """Makes a process group. Each of the `ranks` must call this, with the same sequence."""
+        store = PrefixStore(f"group {list(ranks)}", self.store)
+        here, seconds = ranks.index(self.topology.rank), self.options.rank_timeout + GRACE_SECONDS
         backend = device.collective_backend
         group = process_group(backend, store, here, len(ranks), self._address, seconds)
         if hasattr(group, "abort"):
@@ -101,31 +133,31 @@ class World:
         return group
 
     def share_a_host(self, ranks: Sequence[int]) -> bool:
-        return len({self._doors[rank][0] for rank in ranks}) == 1
+        return len({self._endpoints[rank][0] for rank in ranks}) == 1
 
     def close(self) -> None:
-        if os.getpid() != self._process:
+        if os.getpid() != self._pid:
             return  # a forked child has only copies of the parent's connections
         self.monitor.close()
         for link in (*self.links.values(), *self.monitor.lifelines.values()):
             link.close()
         self.monitor.alarms.clear()
-        vars(self).pop("_store", None)
+        vars(self).pop("store", None)
 
-    def _call(self, rank: int, use: str) -> Link:
-        address, port, auth_token = self._doors[rank]
+    def _connect(self, rank: int, use: str) -> Link:
+        address, port, auth_token = self._endpoints[rank]
         connection = socket.create_connection((address, port), JOINING.total_seconds())
         connection.sendall(
-            f"{auth_token} {self.topology.rank} {use}".ljust(LONGEST_GREETING).encode()
+            f"{auth_token} {self.topology.rank} {use}".ljust(HANDSHAKE_BYTES).encode()
         )
         return Link(connection)
 
-    def _answer(
-        self, listener: socket.socket, auth_token: str, callers: set[tuple[int, str]]
+    def _accept(
+        self, listener: socket.socket, auth_token: str, clients: set[tuple[int, str]]
     ) -> list[tuple[tuple[int, str], Link]]:
-        """A caller that has not read the word in the store is a stray."""
-        awaited = {f"{auth_token} {rank} {use}".encode(): (rank, use) for rank, use in callers}
-        answered, deadline = [], time.monotonic() + JOINING.total_seconds()
+        """Accepts the `clients`, and drops any connection without the auth token from the store."""
+        awaited = {f"{auth_token} {rank} {use}".encode(): (rank, use) for rank, use in clients}
+        accepted, deadline = [], time.monotonic() + JOINING.total_seconds()
         listener.settimeout(TICK)
         while awaited:
             self.monitor.check()
@@ -137,12 +169,12 @@ class World:
             with suppress(OSError):
                 connection, _ = listener.accept()
                 connection.settimeout(GRACE_SECONDS)
-                greeting = connection.recv(LONGEST_GREETING, socket.MSG_WAITALL).rstrip()
-                if greeting in awaited:
-                    answered.append((awaited.pop(greeting), Link(connection)))
+                handshake = connection.recv(HANDSHAKE_BYTES, socket.MSG_WAITALL).rstrip()
+                if handshake in awaited:
+                    accepted.append((awaited.pop(handshake), Link(connection)))
                 else:
                     connection.close()
-        return answered
+        return accepted
 
 
 def open_rank_device(topology: Topology, options: EngineOptions, uses_collectives: bool) -> Device:
@@ -158,7 +190,7 @@ def open_rank_device(topology: Topology, options: EngineOptions, uses_collective
 
 
 def new_local_store(port: int = 0) -> tuple[Store, int]:
-    """With its port. Left to itself, torch would listen on every interface."""
+    """Returns a store on the loopback, and its port. torch would listen on every interface."""
     listener = socket.create_server((LOOPBACK, port))
     port = listener.getsockname()[1]
     listening = listener.detach()
@@ -171,8 +203,8 @@ def local_store(port: int) -> Store:
     return TCPStore(LOOPBACK, port, timeout=JOINING)
 
 
-def launchers_store(topology: Topology) -> Store:
-    host, port = topology.meeting_point()
+def launcher_store(topology: Topology) -> Store:
+    host, port = topology.master_address()
     url = f"tcp://[{host}]:{port}" if ":" in host else f"tcp://{host}:{port}"
     try:
         if topology.rank == 0 and host in (LOOPBACK, "localhost") and not _launcher_has_a_store():
@@ -193,10 +225,10 @@ def _launcher_has_a_store() -> bool:
 
 
 def _own_address(topology: Topology) -> str:
-    """The one on the route to rank 0. A host's name often stands for its loopback."""
+    """This host's address on the route to rank 0. Its host name often resolves to the loopback."""
     if topology.local_ranks == topology.ranks:
         return LOOPBACK
-    host, port = topology.meeting_point()
+    host, port = topology.master_address()
     family, *_, there = min(socket.getaddrinfo(host, port, type=socket.SOCK_DGRAM))
     with socket.socket(family, socket.SOCK_DGRAM) as probe:
         probe.connect(there)  # sends nothing

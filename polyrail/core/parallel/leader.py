@@ -1,14 +1,11 @@
 """The loop of rank 0, which answers for all the ranks."""
 
-import json
 import weakref
-from dataclasses import asdict
-from typing import ClassVar
 
 import torch
 
 from polyrail.core.distributed.topology import Topology
-from polyrail.core.distributed.world import World, launchers_store, new_local_store
+from polyrail.core.distributed.world import World
 from polyrail.core.intake import Prompt
 from polyrail.core.options import EngineOptions
 from polyrail.core.parallel import follow_if_launched
@@ -18,17 +15,12 @@ from polyrail.core.params import SamplingParams
 from polyrail.core.request import Request
 from polyrail.core.runner import context_length
 from polyrail.devices import Device
-from polyrail.errors import OptionError, PolyrailError
+from polyrail.errors import PolyrailError
 from polyrail.models.loading.loader import ModelSource
 from polyrail.models.sharding import check_layout
 
-ORDER = "order"
-"""In the store: what the other ranks are to load."""
-
 
 class Leader(Replica):
-    _has_led_launched_ranks: ClassVar[bool] = False
-
     def __init__(self, model: str, options: EngineOptions) -> None:
         follow_if_launched(model, options)
         world = World(Topology.find(options), options)
@@ -83,24 +75,10 @@ class Leader(Replica):
         topology, options = self._world.topology, self.options
         check_layout(source.model, options.tp, options.pp)
         context_length(source.model, options)
-        if not topology.launched:
-            if not options.random_weights:
-                source.stored_weights()  # so that one rank downloads them, or finds fault
-            store, port = new_local_store()
-            self._watch.start({rank: [str(rank), str(port)] for rank in range(1, topology.ranks)})
-        elif Leader._has_led_launched_ranks:
-            raise OptionError("A launcher's ranks serve one engine. Launch again for another.")
-        else:
-            Leader._has_led_launched_ranks = True
-            store = launchers_store(topology)
-            self._watch.start({})
-        order = {
-            "folder": str(source.folder.absolute()),
-            "config": source.config.values,
-            "options": asdict(options) | {"device": device.name},
-        }
-        store.set(ORDER, json.dumps(order))
-        self._world.join(store)
+        if not topology.launched and not options.random_weights:
+            source.stored_weights()  # so that one rank downloads them, or finds fault
+        job = {"model": str(source.folder.absolute()), "config": source.config.values}
+        self._world.start("polyrail.core.parallel.follower:follow", job, device.name)
         return super()._load(source, device)
 
     def _step_everywhere(self) -> list[Request]:

@@ -12,7 +12,7 @@ from tests.tiny import write_tiny
 @pytest.fixture(autouse=True)
 def _no_worker_starts(monkeypatch):
     started = []
-    monkeypatch.setattr(monitor, "_start_worker", started.append)
+    monkeypatch.setattr(monitor, "_start_worker", lambda *arguments: started.append(arguments))
     yield
     assert not started
 
@@ -47,12 +47,17 @@ def test_a_missing_shard_is_found_at_once(tmp_path):
 def test_a_launcher_says_where_a_rank_stands(monkeypatch, variables):
     for name, value in zip(variables, (11, 12, 3, 4), strict=True):
         monkeypatch.setenv(name, str(value))
-    place = Topology.find(EngineOptions(tp=2, pp=3, dp=2))
-    assert (place.rank, place.local_rank, place.local_ranks, place.stage) == (11, 3, 4, 2)
-    assert (list(place.peers), list(place.ring)) == ([10, 11], [7, 9, 11])
-    assert [place.superior_of(rank) for rank in (11, 6, 5)] == [6, 0, 0]
+    topology = Topology.find(EngineOptions(tp=2, pp=3, dp=2))
+    assert (topology.rank, topology.local_rank, topology.local_ranks, topology.stage) == (
+        11,
+        3,
+        4,
+        2,
+    )
+    assert (list(topology.peers), list(topology.ring)) == ([10, 11], [7, 9, 11])
+    assert [topology.controller_of(rank) for rank in (11, 6, 5)] == [6, 0, 0]
     with pytest.raises(OptionError, match="Set MASTER_ADDR"):
-        place.meeting_point()
+        topology.master_address()
     with pytest.raises(OptionError, match=r"started 12 ranks .* is 2"):
         Topology.find(EngineOptions(tp=2))
 

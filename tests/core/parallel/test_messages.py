@@ -10,7 +10,7 @@ import torch
 
 from polyrail.core.distributed.link import Link
 from polyrail.core.distributed.topology import Topology
-from polyrail.core.distributed.world import launchers_store
+from polyrail.core.distributed.world import launcher_store
 from polyrail.core.parallel import wire
 from polyrail.core.sequence import Chunk, Group, Sequence, Step
 from polyrail.core.staging import Staging
@@ -54,8 +54,8 @@ def test_mpirun_on_one_host_meets_on_the_loopback_only(monkeypatch):
     monkeypatch.delenv("MASTER_ADDR", raising=False)
     monkeypatch.setenv("MASTER_PORT", str(port))
     with ThreadPoolExecutor(2) as threads:
-        places = [Topology(2, 1, 1, rank, rank, 2, launched=True) for rank in range(2)]
-        first, second = threads.map(launchers_store, places)
+        topologies = [Topology(2, 1, 1, rank, rank, 2, launched=True) for rank in range(2)]
+        first, second = threads.map(launcher_store, topologies)
     first.set("key", "value")
     assert second.get("key") == b"value"
     listeners = [one for one in psutil.Process().net_connections() if one.status == "LISTEN"]
@@ -63,8 +63,8 @@ def test_mpirun_on_one_host_meets_on_the_loopback_only(monkeypatch):
 
 
 def test_two_ends_that_both_send_much_do_not_wait_for_each_other():
-    with socket.create_server(("127.0.0.1", 0)) as door:
-        ends = Link(socket.create_connection(door.getsockname())), Link(door.accept()[0])
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        ends = Link(socket.create_connection(listener.getsockname())), Link(listener.accept()[0])
     messages = [b"first", bytes(range(256)) * 100_000, b"", b"last"]
     for end in ends:
         for message in messages:

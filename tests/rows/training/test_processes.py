@@ -87,7 +87,7 @@ def test_no_rank_outlives_a_run(tiny, data, tmp_path, blow):
     words = arguments(tiny, data, out, pp=2, max_steps=10**6, save_steps=10**6)
     with running([*POLYRAIL, *words], log) as process:
         wait_until(lambda: (path := out / "metrics.jsonl").exists() and path.stat().st_size, 120)
-        ranks = [one for one in process.children() if "spawn_main" in " ".join(one.cmdline())]
+        ranks = sorted(process.children(), key=lambda rank: int(rank.cmdline()[-2]))
         assert len(ranks) == 2
         for one in (process, *ranks):
             listening = (x.laddr.ip for x in one.net_connections() if x.status == "LISTEN")
@@ -98,10 +98,11 @@ def test_no_rank_outlives_a_run(tiny, data, tmp_path, blow):
         wait_until(lambda: not any(map(is_alive, ranks)), 60)
     if blow == "kill a rank":
         assert status == 1
-        assert re.fullmatch(r"error: A rank failed .*\n", said(log))
+        assert re.fullmatch(r"error: Rank 1 died of signal 9 .* Give --resume .*\n", said(log))
     else:
         assert status == (130 if blow == "interrupt" else -signal.SIGKILL)
         assert (out / f"checkpoints/step-{len(metrics(out)):06}").exists()
+        assert re.fullmatch(r"warning: Saved after step .*\n", said(log))
 
 
 def said(log):
