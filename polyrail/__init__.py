@@ -1,5 +1,6 @@
 """One engine for running language models on any hardware."""
 
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from polyrail.core.outputs import Delta, Output, RequestOutput, Stats
@@ -11,6 +12,11 @@ from polyrail.text.chat import Chat
 if TYPE_CHECKING:
     from polyrail.core.api.async_engine import AsyncEngine
     from polyrail.core.api.engine import Engine
+    from polyrail.core.options import EngineOptions
+    from polyrail.text.reply_parser import ReplyParser
+    from polyrail.text.tokenizer import Tokenizer
+
+    __version__: str
 
 __all__ = [
     "AsyncEngine",
@@ -18,27 +24,38 @@ __all__ = [
     "Delta",
     "DeviceError",
     "Engine",
+    "EngineOptions",
     "ModelError",
     "OptionError",
     "Output",
     "PolyrailError",
+    "ReplyParser",
     "RequestError",
     "RequestOutput",
     "SamplingParams",
     "Stats",
+    "Tokenizer",
+    "__version__",
 ]
+
+# These are imported on first use, so that `polyrail --help` does not wait for torch or Jinja.
+_LAZY_MODULES = {
+    "AsyncEngine": "polyrail.core.api.async_engine",
+    "Engine": "polyrail.core.api.engine",
+    "EngineOptions": "polyrail.core.options",
+    "ReplyParser": "polyrail.text.reply_parser",
+    "Tokenizer": "polyrail.text.tokenizer",
+}
 
 
 def __getattr__(name: str) -> Any:
-    # The engine brings torch with it, which `polyrail --help` should not wait for.
-    if name == "Engine":
+    if name == "__version__":
+        return import_module("importlib.metadata").version("polyrail")
+    if name in _LAZY_MODULES:
         with gc_paused():
-            from polyrail.core.api.engine import Engine
-
-        return Engine
-    if name == "AsyncEngine":
-        with gc_paused():
-            from polyrail.core.api.async_engine import AsyncEngine
-
-        return AsyncEngine
+            return getattr(import_module(_LAZY_MODULES[name]), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -16,8 +16,9 @@ from polyrail.errors import RequestError
 from polyrail.models.decoder import Decoder
 from polyrail.models.prompt_inputs import PromptInputs
 from polyrail.text.chat import Chat
+from polyrail.text.continuation import encode_after, reply_tokenizer
 from polyrail.text.messages import Conversation
-from polyrail.text.scheme import Encoded
+from polyrail.text.spec import Encoded
 from polyrail.text.tokenizer import Tokenizer
 
 Prompt = str | Sequence[int] | Conversation
@@ -59,7 +60,7 @@ class Intake:
                 "Leave prompt_logprobs off."
             )
         rules = self._rules(layout, params)
-        tokenizer = self.tokenizer and self.tokenizer.for_reply(chat, literal=structured)
+        tokenizer = self.tokenizer and reply_tokenizer(self.tokenizer, chat, literal=structured)
         size = self.model.vocab_size
         if tokenizer and structured:
             grammar = grammar_of(params.json_schema, chat, tokenizer, layout.tokens)
@@ -103,7 +104,7 @@ class Intake:
         tokens = layout.tokens if stored is None else [stored]
         if params.target_language is not None:
             tokenizer = self._tokenizer_for("target_language needs")
-            language = tokenizer.language_id(params.target_language)
+            language = tokenizer.spec.language(params.target_language).token
             if tokens and tokens[0] in self.defaults.eos_token_ids:  # mBART-50
                 params = replace(params, forced_bos_token_id=language, target_language=None)
             else:
@@ -129,7 +130,7 @@ class Intake:
         prefix = params.forced_prefix or ()
         if isinstance(prefix, str):
             tokenizer = self._tokenizer_for("A forced_prefix of text needs")
-            prefix = tokenizer.encode_after(layout.tokens, prefix)
+            prefix = encode_after(tokenizer, layout.tokens, prefix)
         self._check_ids("forced_prefix", prefix)
         self._check_ids("forced_bos_token_id", [params.forced_bos_token_id])
         self._check_ids("forced_eos_token_id", [params.forced_eos_token_id])

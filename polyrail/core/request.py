@@ -10,7 +10,7 @@ from polyrail.core.sequence import Group, Sequence
 from polyrail.errors import PolyrailError, RequestError
 from polyrail.models.prompt_inputs import PromptInputs
 from polyrail.ops import NO_TOKEN
-from polyrail.text.scheme import Encoded
+from polyrail.text.spec import Encoded
 from polyrail.text.stream import TextStream
 from polyrail.text.tokenizer import Tokenizer
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from polyrail.core.outputs import Delta
-from polyrail.text.spelling import Detokenizer
+from polyrail.text.detokenizer import Detokenizer
 from polyrail.text.tokenizer import Tokenizer
 
 FLOOR = -9999.0
@@ -35,7 +35,7 @@ class Columns:
 
     def go_on_from(self, context: Sequence[int], offset: int) -> None:
         """The next token follows `context`, which decides whether a leading space is shown."""
-        self._text = self._tokenizer and Detokenizer(self._tokenizer.speller, context)
+        self._text = self._tokenizer and Detokenizer(self._tokenizer.token_cache, context)
         self._offset = offset
 
     def add(
@@ -63,7 +63,7 @@ class Columns:
 
 def spelt(tokenizer: Tokenizer | None, token: int) -> tuple[str, bytes]:
     """A name that tells a token from the others, and the bytes that it adds to a text."""
-    if tokenizer is None or (data := tokenizer.speller.spell(token, False)) is None:
+    if tokenizer is None or (data := tokenizer.token_bytes(token)) is None:
         return f"token_id:{token}", b""
     try:
         return data.decode(), data

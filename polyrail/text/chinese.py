@@ -55,12 +55,12 @@ class WordJoiner:
             if character == " ":
                 self._spaced = True
                 continue
-            if self._spaced and _stand_apart(self._last, character):
+            if self._spaced and _needs_space(self._last, character):
                 shown += " "
             shown += character
             self._last, self._spaced = character, False
         return shown
 
 
-def _stand_apart(left: str, right: str) -> bool:
+def _needs_space(left: str, right: str) -> bool:
     return not (not left or left in OPENING or right in CLOSING or CHINESE.search(left + right))

@@ -1,81 +1,78 @@
-"""One output's text as it grows, ended by stop strings."""
+"""The text of one output as it is generated, up to the first stop string."""
 
 from collections.abc import Sequence
 from copy import copy
 
-from polyrail.text.spelling import Detokenizer
+from polyrail.text.detokenizer import Detokenizer
+from polyrail.text.stop_strings import StopState, initial_state
 from polyrail.text.tokenizer import Tokenizer
 
 
 class TextStream:
-    """Gives out text as soon as no later token can change it or make it part of a stop string."""
+    """Returns text as soon as no later token can change it or make it part of a stop string."""
 
-    __slots__ = ("_detokenizer", "_header", "_held", "_opening", "_stop", "stopped")
+    __slots__ = ("_detokenizer", "_header", "_header_text", "_no_match", "_stop", "stopped")
 
     def __init__(
         self, tokenizer: Tokenizer, prompt_ids: Sequence[int], stop: Sequence[str]
     ) -> None:
-        self._detokenizer = Detokenizer(tokenizer.speller, prompt_ids)
-        header = tokenizer.reply_header
-        self._header = header if header and prompt_ids and prompt_ids[-1] == header.after else None
-        self._opening = ""
-        self._stop = stop
-        self._held = ""
+        self._detokenizer = Detokenizer(tokenizer.token_cache, prompt_ids)
+        header = tokenizer.spec.reply_header
+        has_header = header and prompt_ids and prompt_ids[-1] == header.after_token
+        self._header, self._header_text = header if has_header else None, ""
+        self._stop = self._no_match = initial_state(tuple(stop)) if stop else None
+        """The partial match of a stop string, which is also the text that is being held back."""
         self.stopped = False
-        """A stop string matched. It and all that follows it are left out."""
+        """Whether a stop string has matched. It and all the text after it are left out."""
 
     def fork(self) -> "TextStream":
-        """A copy that goes its own way from here."""
-        twin = copy(self)
-        twin._detokenizer = self._detokenizer.fork()
-        return twin
+        """Return an independent copy, for a beam that continues with other tokens."""
+        forked = copy(self)
+        forked._detokenizer = self._detokenizer.fork()
+        return forked
 
     def push(self, token: int, may_stop: bool = True) -> str:
-        """Returns the text that is now safe to show.
+        """Add a token, and return the text that is now final.
 
-        Without `may_stop`, a stop string that this token completes is ordinary text.
+        If `may_stop` is false, a stop string that this token completes is ordinary text.
         """
         if self.stopped:
             return ""
-        return self._release(self._past_header(self._detokenizer.push(token)), may_stop)
+        text = self._detokenizer.push(token)
+        if self._header is not None:
+            text = self._strip_header(text)
+        return text if self._stop is None else self._check_stop(self._stop, text, may_stop)
 
     def finish(self) -> str:
-        """Returns whatever was held back."""
+        """End the output, and return the text that was held back."""
         if self.stopped:
             return ""
-        shown = self._release(self._past_header("", final=True), may_stop=True)
-        held, self._held = self._held, ""
-        return shown if self.stopped else shown + held + self._detokenizer.finish()
+        text = self._strip_header("", final=True)
+        if self._stop is not None:
+            text = self._check_stop(self._stop, text, may_stop=True)
+            if self.stopped:
+                return text
+            text, self._stop = text + self._stop.string[: self._stop.depth], self._no_match
+        return text + self._detokenizer.finish()
 
-    def _past_header(self, text: str, final: bool = False) -> str:
+    def _strip_header(self, text: str, final: bool = False) -> str:
         if self._header is None:
             return text
-        self._opening += text
-        if not final and self._header.undecided.fullmatch(self._opening):
+        self._header_text += text
+        if not final and self._header.undecided.fullmatch(self._header_text):
             return ""
         header, self._header = self._header, None
-        return header.pattern.sub("", self._opening, count=1)
+        return header.pattern.sub("", self._header_text, count=1)
 
-    def _release(self, new: str, may_stop: bool) -> str:
-        if not self._stop:
-            return new
-        text = self._held + new
-        if may_stop and (start := self._earliest_new_match(text)) is not None:
-            self.stopped = True
-            return text[:start]
-        safe = min(_start_of_partial_match(text, stop) for stop in self._stop)
-        self._held = text[safe:]
-        return text[:safe]
-
-    def _earliest_new_match(self, text: str) -> int | None:
-        # A match that lies wholly in the held text has been passed over already.
-        starts = [text.find(stop, max(0, len(self._held) - len(stop) + 1)) for stop in self._stop]
-        return min((start for start in starts if start >= 0), default=None)
-
-
-def _start_of_partial_match(text: str, stop: str) -> int:
-    """Where the longest ending of `text` that could grow into `stop` starts."""
-    start = text.find(stop[0], max(0, len(text) - len(stop) + 1))
-    while start >= 0 and not stop.startswith(text[start:]):
-        start = text.find(stop[0], start + 1)
-    return len(text) if start < 0 else start
+    def _check_stop(self, held: StopState, text: str, may_stop: bool) -> str:
+        """Return the held text and `text`, up to the earliest match or a new partial match."""
+        state, end, starts = held, held.depth, []
+        for character in text:
+            state, end = state.advance(character), end + 1
+            if state.match_length and may_stop:
+                starts.append(end - state.match_length)
+        self._stop, self.stopped = state.partial, bool(starts)
+        length = min(starts) if starts else end - state.partial.depth
+        if length <= held.depth:
+            return held.string[:length]
+        return held.string[: held.depth] + text[: length - held.depth]

@@ -15,14 +15,15 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from polyrail.errors import RequestError, first_line
 from polyrail.models.files import blaming, read_text
-from polyrail.text.calls import END_THINK, THINK, format_in
 from polyrail.text.files import read_optional
 from polyrail.text.messages import Message, check_characters
-from polyrail.text.scheme import Encoded, TokenizerScheme, ToolUse
+from polyrail.text.reasoning import END_THINK, THINK
+from polyrail.text.spec import Encoded, TokenizerSpec, ToolSupport
+from polyrail.text.tool_formats import detect_tool_format
 
 END_MARK = "POLYRAIL_END_OF_CONTENT"
 RESERVED = ("messages", "add_generation_prompt")
-TURN_ENDS = ("<end_of_turn>", "<|eot_id|>", "<|eom_id|>")
+END_OF_TURN_TOKENS = ("<end_of_turn>", "<|eot_id|>", "<|eom_id|>")
 """Gemma and Llama 3 close a turn with these, yet many checkpoints list only another EOS."""
 QUESTION = {"role": "user", "content": "Why?"}
 
@@ -55,31 +56,33 @@ def check_options(options: object) -> None:
 
 
 class ChatTemplates:
-    """The chat format that a checkpoint's templates define, over any that `scheme` has in code."""
+    """The chat format that a checkpoint's templates define, over any that `spec` has in code."""
 
-    def __init__(self, sources: Mapping[str, str], scheme: TokenizerScheme) -> None:
+    def __init__(self, sources: Mapping[str, str], spec: TokenizerSpec) -> None:
         self._sources = sources
-        self._named_tokens = scheme.named_tokens
-        self._vocabulary = scheme.vocabulary
-        self._built_in, self._built_in_format = scheme.chat, scheme.tool_use.format
+        self._special_tokens_map = spec.special_tokens_map
+        self._vocabulary = spec.vocabulary
+        self._built_in, self._built_in_format = spec.chat_format, spec.tool_support.format
         self._source = "".join(map(str, sources.values()))
 
-    def turn_ends(self) -> list[int]:
-        written = [self._vocabulary.encode(text) for text in TURN_ENDS if text in self._source]
+    def end_of_turn_ids(self) -> list[int]:
+        written = [
+            self._vocabulary.encode(text) for text in END_OF_TURN_TOKENS if text in self._source
+        ]
         return [ids[0] for ids in written if len(ids) == 1]
 
     def thinks(self) -> bool:
         return THINK in self._source or END_THINK in self._source
 
-    def tool_use(self) -> ToolUse:
+    def tool_support(self) -> ToolSupport:
         """A word in the source proves nothing: a template may look for it in another place."""
-        return ToolUse(
-            format_in(self._source) or self._built_in_format,
-            takes_tools="tool_use" in self._sources or self._writes("tools", _offering),
-            takes_calls=self._writes("tool_calls", _calling),
+        return ToolSupport(
+            detect_tool_format(self._source) or self._built_in_format,
+            takes_tools="tool_use" in self._sources or self._renders("tools", _tools_sample),
+            takes_calls=self._renders("tool_calls", _calls_sample),
         )
 
-    def _writes(self, word: str, sample: Callable[[str], Sample]) -> bool:
+    def _renders(self, word: str, sample: Callable[[str], Sample]) -> bool:
         try:
             return word in self._source and self.encode(*sample("a")) != self.encode(*sample("b"))
         except RequestError:
@@ -94,19 +97,19 @@ class ChatTemplates:
                 f"This model has no default chat template, only {', '.join(self._sources)}. "
                 "Give it a plain prompt, or put a chat_template.jinja beside it."
             )
-        variables = {"tools": None, "documents": None, **self._named_tokens, **options}
+        variables = {"tools": None, "documents": None, **self._special_tokens_map, **options}
         text = Template(self._sources[name], variables).prompt(messages)
         check_characters(text)
         # The template writes the special tokens itself. Adding them would double the BOS.
         return Encoded(self._vocabulary.encode(text))
 
 
-def _offering(name: str) -> Sample:
+def _tools_sample(name: str) -> Sample:
     function = {"name": name, "description": "", "parameters": {"type": "object", "properties": {}}}
     return [QUESTION], {"tools": [{"type": "function", "function": function}]}
 
 
-def _calling(name: str) -> Sample:
+def _calls_sample(name: str) -> Sample:
     call = {"id": "123456789", "type": "function", "function": {"name": name, "arguments": {}}}
     turn = {"role": "assistant", "content": "", "tool_calls": [call]}
     return [QUESTION, turn, {"role": "tool", "content": "", "tool_call_id": call["id"]}], {}

@@ -4,28 +4,30 @@ from collections.abc import Callable
 from typing import Literal
 
 from polyrail.errors import RequestError
+from polyrail.text.detokenizer import TokenCache
 from polyrail.text.messages import Message
-from polyrail.text.scheme import Encoded
-from polyrail.text.spelling import Speller
+from polyrail.text.spec import Encoded
 
 Side = Literal["left", "right"]
 
 INSTRUCTION_ROLES = ("system", "developer")
 
 
-def cut_text(ids: list[int], framing: int, limit: int, side: Side, speller: Speller) -> list[int]:
-    """Drops tokens from one side of a text, so that it fits with `framing` tokens around it."""
-    room = limit - framing
+def truncate_ids(
+    ids: list[int], num_special: int, limit: int, side: Side, cache: TokenCache
+) -> list[int]:
+    """Drops tokens from one side of a text, so that it fits with `num_special` tokens around it."""
+    room = limit - num_special
     if room <= 0:
-        raise _no_room("special tokens alone take", framing, limit)
+        raise _no_room("special tokens alone take", num_special, limit)
     cut, step = (len(ids) - room, 1) if side == "left" else (room, -1)
     # Tokens that share a character go together.
-    while 0 < cut < len(ids) and speller.starts_inside_character(ids[cut]):
+    while 0 < cut < len(ids) and cache.starts_inside_character(ids[cut]):
         cut += step
     return ids[cut:] if side == "left" else ids[:cut]
 
 
-def cut_chat(
+def truncate_chat(
     messages: list[Message], encode: Callable[[list[Message]], Encoded], limit: int, side: Side
 ) -> Encoded:
     """Gives up the oldest exchanges first. A message that stays in part loses text from `side`.
@@ -47,20 +49,24 @@ def cut_chat(
             ]
         )
 
-    whole, recent = _most(len(starts) - 1, lambda count: since(starts[-count], set(), 0), limit)
+    whole, recent = _largest_that_fits(
+        len(starts) - 1, lambda count: since(starts[-count], set(), 0), limit
+    )
     start = starts[-whole - 1]
     if whole:  # Fill the room that is left with a part of the exchange before.
         shortened = set(range(start, starts[-whole])) - instructions
     else:
         shortened = set(range(len(messages)))
     # One length for all, so that a long document is cut before the short question beside it.
-    _, fuller = _most(longest, lambda length: since(start, shortened, length), limit)
+    _, fuller = _largest_that_fits(longest, lambda length: since(start, shortened, length), limit)
     if best := fuller or recent:
         return best
     raise _no_room("chat template alone takes", len(since(start, shortened, 0).ids), limit)
 
 
-def _most(high: int, encode: Callable[[int], Encoded], limit: int) -> tuple[int, Encoded | None]:
+def _largest_that_fits(
+    high: int, encode: Callable[[int], Encoded], limit: int
+) -> tuple[int, Encoded | None]:
     """Bisects for the largest amount from 1 to `high` whose ids fit. Gives 0 if none do."""
     best: tuple[int, Encoded | None] = (0, None)
     while best[0] < high:

@@ -7,6 +7,7 @@ import pytest
 from polyrail import RequestError
 from polyrail.server.replies import ReplyParser, schema_of
 from polyrail.text.chat import Chat
+from polyrail.text.continuation import reply_tokenizer
 from polyrail.text.stream import TextStream
 from polyrail.text.tokenizer import Tokenizer
 from tests.support import edit_json
@@ -159,7 +160,7 @@ def test_any_text_reads_the_same_however_it_is_cut(tokenizer, tool_format):
 
 def streamed(tokenizer, chat, ids):
     prompt = tokenizer.encode_chat(chat).ids
-    stream = TextStream(tokenizer.for_reply(chat), prompt, ())
+    stream = TextStream(reply_tokenizer(tokenizer, chat), prompt, ())
     return read(tokenizer, chat, [*map(stream.push, ids), stream.finish()], prompt)
 
 

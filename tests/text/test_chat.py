@@ -4,7 +4,7 @@ import pytest
 from transformers import AutoTokenizer
 
 from polyrail.errors import RequestError
-from polyrail.text.scheme import Encoded
+from polyrail.text.spec import Encoded
 from polyrail.text.tokenizer import Tokenizer
 from tests.support import edit_json
 

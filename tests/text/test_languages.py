@@ -42,9 +42,9 @@ def test_ids_equal_transformers(both, language):
 def test_every_code_has_its_id_and_no_text(both):
     ours, theirs = both
     assert {
-        code: ours.language_id(code) for code in theirs.lang_code_to_id
+        code: ours.spec.language(code).token for code in theirs.lang_code_to_id
     } == theirs.lang_code_to_id
-    reply = [ours.language_id("de_DE"), *ours.encode(TEXTS[0]).ids]
+    reply = [ours.spec.language("de_DE").token, *ours.encode(TEXTS[0]).ids]
     assert run(ours, reply, prompt=[ours.eos_token_id]).text == TEXTS[0]
 
 
@@ -53,7 +53,7 @@ def test_the_file_and_its_settings_need_name_no_language(tmp_path):
     (tmp_path / "tokenizer_config.json").unlink()
     edit_json(tmp_path / "config.json", model_type="mbart")
     ours = Tokenizer.load(tmp_path)
-    assert ours.encode("sky").ids[-2:] == [ours.eos_token_id, ours.language_id("en_XX")]
+    assert ours.encode("sky").ids[-2:] == [ours.eos_token_id, ours.spec.language("en_XX").token]
 
     edit_json(tmp_path / "tokenizer_config.json", src_lang="en_US")
     with pytest.raises(ModelError, match=r"'en_US'.*src_lang.*en_XX"):
@@ -64,13 +64,13 @@ def test_the_file_and_its_settings_need_name_no_language(tmp_path):
 def test_an_unknown_code_gets_a_suggestion(both, code, hint):
     ours, _ = both
     with pytest.raises(RequestError, match=f"no language '{code}'.*{hint}"):
-        ours.language_id(code)
+        ours.spec.language(code)
     with pytest.raises(RequestError, match=hint):
         ours.encode("sky", language=code)
 
 
 def test_other_models_have_no_languages(pieces):
     with pytest.raises(RequestError, match="no language codes"):
-        pieces.language_id("de_DE")
+        pieces.spec.language("de_DE")
     with pytest.raises(RequestError, match="no language codes"):
         pieces.encode("sky", language="de_DE")

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from polyrail import Engine, SamplingParams
 from polyrail.errors import ModelError, RequestError
-from polyrail.text.scheme import Encoded
+from polyrail.text.spec import Encoded
 from polyrail.text.tokenizer import Tokenizer
 from tests.support import edit_json, scripted
 from tests.text.legacy_tokenizers import CHATGLM3_SPECIAL, VOCAB_SIZE, WRITERS
@@ -88,7 +88,7 @@ def test_a_prompt_has_the_ids_of_the_raw_library(written, family):
     one = written[family]
     assert one.ours.encode(TEXT) == Encoded(one.ids(PREFIXES[family], TEXT))
     assert one.ours.decode(one.ours.encode(TEXT).ids) == TEXT
-    assert one.ours.speller.spell(VOCAB_SIZE, False) is None
+    assert one.ours.token_bytes(VOCAB_SIZE) is None
 
 
 @pytest.mark.parametrize(

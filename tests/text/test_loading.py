@@ -130,7 +130,7 @@ def test_vocab_and_merges_load_without_network_or_checkpoint_code(tmp_path, monk
 
 def test_tokenizer_json_needs_neither_torch_nor_transformers(folder):
     script = (
-        "import pathlib, sys; from polyrail.text import Tokenizer;"
+        "import pathlib, sys; from polyrail import Tokenizer;"
         "Tokenizer.load(pathlib.Path(sys.argv[1])).encode_chat([{'role': 'user', 'content': 'a'}]);"
         "print({'torch', 'transformers'} & set(sys.modules))"
     )

@@ -7,10 +7,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from tokenizers import decoders, models
 
-from polyrail.text.scheme import TokenizerScheme
+from polyrail.text.spec import TokenizerSpec
 from polyrail.text.stream import TextStream
 from polyrail.text.tokenizer import Tokenizer
-from polyrail.text.vocabularies.pipeline import Pipeline
+from polyrail.text.vocabularies.huggingface import HuggingFaceVocabulary
 from tests.text.streaming import run
 
 repeatable = settings(derandomize=True, database=None, deadline=None, max_examples=60)
@@ -69,7 +69,7 @@ def test_ids_beyond_the_vocabulary_give_no_text(pair):
 def test_other_decoders_read_as_in_their_library(decoder, words):
     backend = tokenizers.Tokenizer(models.WordLevel({word: n for n, word in enumerate(words)}))
     backend.decoder = decoder
-    ours = Tokenizer(TokenizerScheme(Pipeline(backend)))
+    ours = Tokenizer(TokenizerSpec(HuggingFaceVocabulary(backend)))
     for ids in itertools.permutations(range(len(words))):
         output = run(ours, ids[1:], prompt=ids[:1]).text
         assert ours.decode(ids[:1]) + output == backend.decode(ids)

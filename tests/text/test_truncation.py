@@ -3,7 +3,7 @@ import tokenizers
 from tokenizers import processors
 
 from polyrail.errors import RequestError
-from polyrail.text.scheme import Encoded
+from polyrail.text.spec import Encoded
 from polyrail.text.tokenizer import Tokenizer
 
 LONG = "Why " + "the sea and the sky " * 40 + "is blue"

@@ -15,7 +15,7 @@ from polyrail.core.params import SamplingParams
 from polyrail.core.request import Request
 from polyrail.errors import RequestError
 from polyrail.text.chat import Chat
-from polyrail.text.scheme import Encoded
+from polyrail.text.spec import Encoded
 
 News = dict[str, Any]
 """What has become of a request since the last news of it."""

@@ -14,7 +14,7 @@ from polyrail.core.params import SamplingParams
 from polyrail.core.request import Request
 from polyrail.devices import Device
 from polyrail.models.loading.loader import ModelSource
-from polyrail.text.scheme import Encoded
+from polyrail.text.spec import Encoded
 
 
 class Replica(Loop):

@@ -33,7 +33,7 @@ class Compiler:
     ) -> Callable[[], Guide]:
         if len(grammar) > LONGEST:
             raise RequestError(f"The schemas have more than {LONGEST:,} characters. Give fewer.")
-        if any(tokenizer.speller.spell(token, False) for token in rules.forced.values()):
+        if any(tokenizer.token_bytes(token) for token in rules.forced.values()):
             raise RequestError(
                 "The forced first token has text, which a grammar cannot allow for. "
                 "Set forced_bos_token_id to -1."
@@ -64,8 +64,8 @@ class Spellings:
     bos_token_id = None
 
     def __init__(self, tokenizer: Tokenizer, size: int) -> None:
-        spell = tokenizer.speller.spell
-        self.tokens = [*(spell(token, False) or HIDDEN for token in range(size)), HIDDEN]
+        token_bytes = tokenizer.token_bytes
+        self.tokens = [*(token_bytes(token) or HIDDEN for token in range(size)), HIDDEN]
         self.eos_token_id = size
         self._tokenizer = tokenizer
 

@@ -8,9 +8,11 @@ from typing import Any
 from polyrail.core.params import OFF, SamplingParams
 from polyrail.core.schemas import plain_schema
 from polyrail.errors import RequestError
-from polyrail.text.calls import CALL_FORMATS, END_THINK, THINK, CallFormat
 from polyrail.text.chat import Chat
+from polyrail.text.continuation import is_thinking
+from polyrail.text.reasoning import END_THINK, THINK
 from polyrail.text.tokenizer import Tokenizer
+from polyrail.text.tool_formats import FORMATS, ToolFormat
 
 ONE_LINE = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 """A model that may write any amount of whitespace can write nothing else."""
@@ -42,15 +44,15 @@ def grammar_of(
     rules: dict[str, str] = {}
     answers = []
     if chat and chat.functions:
-        answers.append(_calls(chat, CALL_FORMATS[chat.tool_format or tokenizer.tool_format], rules))
+        answers.append(_calls(chat, FORMATS[chat.tool_format or tokenizer.tool_format], rules))
     if not (chat and chat.must_call):
         rules["document"] = _json(plain_schema(schema, "json_schema"))
         answers.append("document")
 
     # SentencePiece starts a text with a space, and GLM's replies start with an empty line.
-    padded = tokenizer.reply_header or not tokenizer.speller.byte_level
+    padded = tokenizer.spec.reply_header or not tokenizer.spec.vocabulary.byte_level
     opening = r'" "? ("\n" " "?)?' if padded else ""
-    thinking = tokenizer.is_thinking(prompt) if chat and chat.reasoning else False
+    thinking = is_thinking(tokenizer, prompt) if chat and chat.reasoning else False
     if thinking is not False:
         rules["thought[lazy]"] = f"/(?s:.*)/ {_text(END_THINK)}"
         after = r'thought "\n"? "\n"?'
@@ -61,7 +63,7 @@ def grammar_of(
     return options + "".join(f"{name}: {rule}\n" for name, rule in rules.items())
 
 
-def _calls(chat: Chat, calls: CallFormat, rules: dict[str, str]) -> str:
+def _calls(chat: Chat, calls: ToolFormat, rules: dict[str, str]) -> str:
     choices = []
     for index, (name, function) in enumerate(chat.functions.items()):
         rules[f"arguments_{index}"] = _json(_arguments(function))

@@ -5,30 +5,30 @@ from pathlib import Path
 from typing import Any
 
 from polyrail.errors import ModelError
+from polyrail.text.builtin_chat import continues_final_message, text_messages
 from polyrail.text.files import read_optional
 from polyrail.text.messages import Message
-from polyrail.text.scheme import Encoded, TokenizerScheme
-from polyrail.text.turns import is_continued, read_turns
+from polyrail.text.spec import Encoded, TokenizerSpec
 from polyrail.text.vocabularies.added import WithAddedTokens
-from polyrail.text.vocabularies.pieces import Pieces
+from polyrail.text.vocabularies.sentencepiece import SentencePieceVocabulary
 
 
-def load(path: Path) -> TokenizerScheme:
+def load(path: Path) -> TokenizerSpec:
     folder = path.parent
-    pieces = Pieces(path)
+    base = SentencePieceVocabulary(path)
     settings = read_optional(folder / "tokenizer_config.json")
-    vocabulary = WithAddedTokens(pieces, pieces.special, folder)
-    return TokenizerScheme(
+    vocabulary = WithAddedTokens(base, base.special, folder)
+    return TokenizerSpec(
         vocabulary,
-        before=vocabulary.encode("<s>") if settings.get("add_bos_token") else (),
-        after=[pieces.eos] if settings.get("add_eos_token") else (),
-        eos=pieces.eos,
-        chat=_chat(pieces, folder / "generation_config.json"),
-        named_tokens={"bos_token": "<s>", "eos_token": "</s>"},
+        prefix_ids=vocabulary.encode("<s>") if settings.get("add_bos_token") else (),
+        suffix_ids=[base.eos] if settings.get("add_eos_token") else (),
+        eos_token_id=base.eos,
+        chat_format=_chat(base, folder / "generation_config.json"),
+        special_tokens_map={"bos_token": "<s>", "eos_token": "</s>"},
     )
 
 
-def _chat(pieces: Pieces, path: Path) -> "RoleIds | None":
+def _chat(base: SentencePieceVocabulary, path: Path) -> "BaichuanChatFormat | None":
     generation = read_optional(path)
     user, assistant = generation.get("user_token_id"), generation.get("assistant_token_id")
     if user is None:  # A base model.
@@ -38,17 +38,17 @@ def _chat(pieces: Pieces, path: Path) -> "RoleIds | None":
             f"{path}: user_token_id and assistant_token_id must be integers, and are {user!r} and "
             f"{assistant!r}. The published models have 195 and 196."
         )
-    return RoleIds(pieces, user, assistant)
+    return BaichuanChatFormat(base, user, assistant)
 
 
-class RoleIds:
-    def __init__(self, pieces: Pieces, user: int, assistant: int) -> None:
-        self._encode = pieces.encode
+class BaichuanChatFormat:
+    def __init__(self, base: SentencePieceVocabulary, user: int, assistant: int) -> None:
+        self._encode = base.encode
         self._openers = {"system": [], "user": [user], "assistant": [assistant]}
 
     def encode(self, messages: list[Message], options: Mapping[str, Any]) -> Encoded:
-        turns = read_turns(messages, options)
+        turns = text_messages(messages, options)
         ids: list[int] = []
         for turn in turns:
             ids += self._openers[turn.role] + self._encode(turn.text)
-        return Encoded(ids if is_continued(turns) else ids + self._openers["assistant"])
+        return Encoded(ids if continues_final_message(turns) else ids + self._openers["assistant"])

@@ -7,27 +7,27 @@ from pathlib import Path
 from typing import Any
 
 from polyrail.models.files import blaming, config_path, read_bytes
+from polyrail.text.builtin_chat import continues_final_message, text_messages
 from polyrail.text.files import read_config, read_optional
 from polyrail.text.messages import Message
-from polyrail.text.scheme import Encoded, ReplyHeader, TokenizerScheme, ToolUse
-from polyrail.text.turns import is_continued, read_turns
+from polyrail.text.spec import Encoded, ReplyHeader, TokenizerSpec, ToolSupport
 from polyrail.text.vocabularies.added import WithAddedTokens
 from polyrail.text.vocabularies.base import Vocabulary
-from polyrail.text.vocabularies.pieces import Pieces
-from polyrail.text.vocabularies.ranks import TiktokenVocabulary, is_rank_file, word_pattern
+from polyrail.text.vocabularies.sentencepiece import SentencePieceVocabulary
+from polyrail.text.vocabularies.tiktoken import TiktokenVocabulary, is_tiktoken_file, word_pattern
 
 ROLES = ("system", "user", "assistant", "observation")
 MASKS = ("[MASK]", "[gMASK]", "[sMASK]")
 MEDIA = ("<|begin_of_image|>", "<|end_of_image|>", "<|begin_of_video|>", "<|end_of_video|>")
-GLM4_RANKS = 151_329
+GLM4_VOCAB_SIZE = 151_329
 # These two are parts of ordinary words. A template writes "[gMASK]sop".
 BARE_TOKENS = {"sop": r"(?<=\[gMASK\])sop", "eop": "(?!)"}
 METADATA = r" *[\w/-]{0,64} *"
 """Nothing, or a tool's name. Any other first line of ChatGLM3's is part of the answer."""
 
 
-def load(path: Path) -> TokenizerScheme:
-    if is_rank_file(path):
+def load(path: Path) -> TokenizerSpec:
+    if is_tiktoken_file(path):
         return _glm4(path)
     return _chatglm2(path) if _is_second_generation(path.parent) else _chatglm3(path)
 
@@ -46,54 +46,56 @@ def _is_second_generation(folder: Path) -> bool:
     return config.get("seq_length") == 32768 and config.get("rope_ratio", 1) in (1, 16)
 
 
-def _chatglm2(path: Path) -> TokenizerScheme:
-    pieces = Pieces(path)
-    special = dict(zip([*MASKS, *BARE_TOKENS], count(pieces.size)))
-    before = [special["[gMASK]"], special["sop"]]
-    return TokenizerScheme(
-        WithAddedTokens(pieces, pieces.special | special, path.parent, BARE_TOKENS),
-        before=before,
-        eos=pieces.eos,
-        chat=Rounds(pieces, before),
-        named_tokens={"eos_token": "</s>"},
+def _chatglm2(path: Path) -> TokenizerSpec:
+    base = SentencePieceVocabulary(path)
+    special = dict(zip([*MASKS, *BARE_TOKENS], count(base.size)))
+    prefix_ids = [special["[gMASK]"], special["sop"]]
+    return TokenizerSpec(
+        WithAddedTokens(base, base.special | special, path.parent, BARE_TOKENS),
+        prefix_ids=prefix_ids,
+        eos_token_id=base.eos,
+        chat_format=ChatGlm2ChatFormat(base, prefix_ids),
+        special_tokens_map={"eos_token": "</s>"},
     )
 
 
-def _chatglm3(path: Path) -> TokenizerScheme:
-    pieces = Pieces(path)
-    special = dict(zip([*MASKS, *BARE_TOKENS, *map(_role_token, ROLES)], count(pieces.size)))
-    before = [special["[gMASK]"], special["sop"]]
+def _chatglm3(path: Path) -> TokenizerSpec:
+    base = SentencePieceVocabulary(path)
+    special = dict(zip([*MASKS, *BARE_TOKENS, *map(_role_token, ROLES)], count(base.size)))
+    prefix_ids = [special["[gMASK]"], special["sop"]]
     # SentencePiece puts a space before the text.
     header, undecided = re.compile(rf"({METADATA}\n)? ?"), re.compile(rf"{METADATA}\n?")
-    return TokenizerScheme(
-        WithAddedTokens(pieces, pieces.special | special, path.parent, BARE_TOKENS),
-        before=before,
-        eos=pieces.eos,
-        turn_ends=[special["<|user|>"], special["<|observation|>"]],
-        chat=RoleLines(pieces, before, special),
-        tool_use=ToolUse("chatglm3", takes_tools=False, takes_calls=False),
+    return TokenizerSpec(
+        WithAddedTokens(base, base.special | special, path.parent, BARE_TOKENS),
+        prefix_ids=prefix_ids,
+        eos_token_id=base.eos,
+        end_of_turn_ids=[special["<|user|>"], special["<|observation|>"]],
+        chat_format=GlmChatFormat(base, prefix_ids, special),
+        tool_support=ToolSupport("chatglm3", takes_tools=False, takes_calls=False),
         reply_header=ReplyHeader(special["<|assistant|>"], header, undecided),
-        named_tokens={"eos_token": "</s>"},
+        special_tokens_map={"eos_token": "</s>"},
         reads_stored_template=False,  # Its ids differ from those that the model was trained on.
     )
 
 
-def _glm4(path: Path) -> TokenizerScheme:
+def _glm4(path: Path) -> TokenizerSpec:
     with blaming(config_path(path.parent)):
-        full_size = read_config(path.parent).get("padded_vocab_size", 0) > GLM4_RANKS
-    ranks = TiktokenVocabulary(path, word_pattern(r"\p{N}{1,3}"), GLM4_RANKS if full_size else 0)
+        full_size = read_config(path.parent).get("padded_vocab_size", 0) > GLM4_VOCAB_SIZE
+    base = TiktokenVocabulary(
+        path, word_pattern(r"\p{N}{1,3}"), GLM4_VOCAB_SIZE if full_size else 0
+    )
     names = ["<|endoftext|>", *MASKS, "<sop>", "<eop>", *map(_role_token, ROLES), *MEDIA]
-    special = dict(zip(names, count(ranks.size)))
-    before = [special["[gMASK]"], special["<sop>"]]
-    return TokenizerScheme(
-        WithAddedTokens(ranks, special, path.parent),
-        before=before,
-        eos=special["<|endoftext|>"],
-        turn_ends=[special["<|user|>"], special["<|observation|>"]],
-        chat=RoleLines(ranks, before, special),
-        tool_use=ToolUse("glm4", takes_tools=False, takes_calls=False),
+    special = dict(zip(names, count(base.size)))
+    prefix_ids = [special["[gMASK]"], special["<sop>"]]
+    return TokenizerSpec(
+        WithAddedTokens(base, special, path.parent),
+        prefix_ids=prefix_ids,
+        eos_token_id=special["<|endoftext|>"],
+        end_of_turn_ids=[special["<|user|>"], special["<|observation|>"]],
+        chat_format=GlmChatFormat(base, prefix_ids, special),
+        tool_support=ToolSupport("glm4", takes_tools=False, takes_calls=False),
         reply_header=ReplyHeader(special["<|assistant|>"], re.compile(r"\n?"), re.compile("")),
-        named_tokens={"eos_token": "<|endoftext|>"},
+        special_tokens_map={"eos_token": "<|endoftext|>"},
         reads_stored_template=False,  # It drops a message that is empty.
     )
 
@@ -102,14 +104,14 @@ def _role_token(role: str) -> str:
     return f"<|{role}|>"
 
 
-class Rounds:
+class ChatGlm2ChatFormat:
     """Numbered questions and answers, in one text. A system message is a paragraph of it."""
 
-    def __init__(self, pieces: Pieces, before: list[int]) -> None:
-        self._encode, self._before = pieces.encode, before
+    def __init__(self, base: SentencePieceVocabulary, prefix_ids: list[int]) -> None:
+        self._encode, self._prefix_ids = base.encode, prefix_ids
 
     def encode(self, messages: list[Message], options: Mapping[str, Any]) -> Encoded:
-        turns = read_turns(messages, options)
+        turns = text_messages(messages, options)
         rounds = count(1)
         paragraphs = []
         for role, text, _ in turns:
@@ -117,21 +119,23 @@ class Rounds:
                 paragraphs += [f"[Round {next(rounds)}]", f"问：{text}"]  # noqa: RUF001
             else:
                 paragraphs.append(f"答：{text}" if role == "assistant" else text)  # noqa: RUF001
-        if not is_continued(turns):
+        if not continues_final_message(turns):
             paragraphs.append("答：")  # noqa: RUF001
-        return Encoded(self._before + self._encode("\n\n".join(paragraphs)))
+        return Encoded(self._prefix_ids + self._encode("\n\n".join(paragraphs)))
 
 
-class RoleLines:
+class GlmChatFormat:
     """For each message: its role's id, a line of metadata that is mostly empty, and its text."""
 
-    def __init__(self, plain: Vocabulary, before: list[int], special: Mapping[str, int]) -> None:
-        self._encode, self._before = plain.encode, before
+    def __init__(
+        self, plain: Vocabulary, prefix_ids: list[int], special: Mapping[str, int]
+    ) -> None:
+        self._encode, self._prefix_ids = plain.encode, prefix_ids
         self._roles = {role: special[_role_token(role)] for role in ROLES}
 
     def encode(self, messages: list[Message], options: Mapping[str, Any]) -> Encoded:
-        turns = read_turns(messages, options, ROLES)
-        ids = list(self._before)
+        turns = text_messages(messages, options, ROLES)
+        ids = list(self._prefix_ids)
         for role, text, metadata in turns:
             ids += [self._roles[role], *self._encode(f"{metadata}\n"), *self._encode(text)]
-        return Encoded(ids if is_continued(turns) else [*ids, self._roles["assistant"]])
+        return Encoded(ids if continues_final_message(turns) else [*ids, self._roles["assistant"]])

@@ -11,10 +11,10 @@ import tokenizers
 from tokenizers import decoders, models, normalizers, pre_tokenizers
 
 from polyrail.text.loaders.mbart import language_codes
-from polyrail.text.vocabularies.pipeline import is_byte_level
-from polyrail.text.vocabularies.ranks import word_pattern
+from polyrail.text.vocabularies.huggingface import is_byte_level
+from polyrail.text.vocabularies.tiktoken import word_pattern
 
-IMPLIED = {
+DEFAULT_CLASSES = {
     "GPT2Tokenizer": ("codegen", "gpt2", "gptj", "opt"),
     "GemmaTokenizer": ("gemma", "gemma2", "gemma3", "gemma3_text"),
     "MBartTokenizer": ("mbart",),
@@ -23,7 +23,7 @@ IMPLIED = {
     "T5Tokenizer": ("t5",),
 }
 """The model types that have each class when their checkpoint names none."""
-IMPOSED = {"qwen2": "Qwen2Tokenizer", "glm": "", "glm4": "", "mistral": "", "mixtral": ""}
+FORCED_CLASSES = {"qwen2": "Qwen2Tokenizer", "glm": "", "glm4": "", "mistral": "", "mixtral": ""}
 """The class that a model type has whatever its checkpoint names. With none, the file holds."""
 FAIRSEQ_TOKENS = {
     "bos_token": "<s>",
@@ -63,10 +63,10 @@ def apply_class(
 
 def class_name(settings: Mapping[str, Any], model_config: Mapping[str, Any]) -> str:
     model_type = str(model_config.get("model_type"))
-    if model_type in IMPOSED:
-        return IMPOSED[model_type]
+    if model_type in FORCED_CLASSES:
+        return FORCED_CLASSES[model_type]
     declared = settings.get("tokenizer_class") or model_config.get("tokenizer_class")
-    implied = next((name for name, types in IMPLIED.items() if model_type in types), "")
+    implied = next((name for name, types in DEFAULT_CLASSES.items() if model_type in types), "")
     return str(declared or implied).removesuffix("Fast")
 
 

@@ -4,43 +4,45 @@ from pathlib import Path
 
 from polyrail.text.chinese import split_words, without_accents
 from polyrail.text.files import read_optional
-from polyrail.text.scheme import TokenizerScheme
+from polyrail.text.spec import TokenizerSpec
 from polyrail.text.vocabularies.added import WithAddedTokens
-from polyrail.text.vocabularies.pieces import Pieces
+from polyrail.text.vocabularies.sentencepiece import SentencePieceVocabulary
 
 SPECIAL = ("<pad>", "<mask>", "<cls>", "<sep>", "<eop>", "<eod>")
-TO_STAND_INS = str.maketrans(" \n", "▂▃")
-FROM_STAND_INS = str.maketrans("▂▃", " \n", " ")
+TO_PLACEHOLDERS = str.maketrans(" \n", "▂▃")
+FROM_PLACEHOLDERS = str.maketrans("▂▃", " \n", " ")
 
 
-def load(path: Path) -> TokenizerScheme:
+def load(path: Path) -> TokenizerSpec:
     """A prompt is not closed with <sep> and <cls>, which transformers' class has from XLNet."""
-    pieces = Pieces(path)
+    base = SentencePieceVocabulary(path)
     settings = read_optional(path.parent / "tokenizer_config.json")
-    words = Words(pieces, bool(settings.get("keep_accents")), bool(settings.get("do_lower_case")))
-    special = pieces.special | pieces.find(SPECIAL)
-    return TokenizerScheme(
+    words = CpmVocabulary(
+        base, bool(settings.get("keep_accents")), bool(settings.get("do_lower_case"))
+    )
+    special = base.special | base.find(SPECIAL)
+    return TokenizerSpec(
         WithAddedTokens(words, special, path.parent),
-        eos=special.get("</s>"),
-        turn_ends=[special["<eod>"]] if "<eod>" in special else [],
-        named_tokens={"bos_token": "<s>", "eos_token": "</s>"},
+        eos_token_id=special.get("</s>"),
+        end_of_turn_ids=[special["<eod>"]] if "<eod>" in special else [],
+        special_tokens_map={"bos_token": "<s>", "eos_token": "</s>"},
     )
 
 
-class Words:
+class CpmVocabulary:
     byte_level = False
 
-    def __init__(self, pieces: Pieces, keep_accents: bool, lower_case: bool) -> None:
-        self._pieces, self._keep_accents, self._lower_case = pieces, keep_accents, lower_case
+    def __init__(self, base: SentencePieceVocabulary, keep_accents: bool, lower_case: bool) -> None:
+        self._base, self._keep_accents, self._lower_case = base, keep_accents, lower_case
 
     def encode(self, text: str) -> list[int]:
-        spaced = " ".join(word.translate(TO_STAND_INS) for word in split_words(text))
+        spaced = " ".join(word.translate(TO_PLACEHOLDERS) for word in split_words(text))
         text = " ".join(spaced.split())
         text = text if self._keep_accents else without_accents(text)
-        return self._pieces.encode(text.lower() if self._lower_case else text)
+        return self._base.encode(text.lower() if self._lower_case else text)
 
-    def spell(self, token: int, opens_text: bool) -> bytes | None:
-        if (data := self._pieces.spell(token, opens_text=False)) is None:
+    def token_bytes(self, token: int, starts_text: bool) -> bytes | None:
+        if (data := self._base.token_bytes(token, starts_text=False)) is None:
             return None
-        text = data.decode(errors="surrogateescape").translate(FROM_STAND_INS)
+        text = data.decode(errors="surrogateescape").translate(FROM_PLACEHOLDERS)
         return text.encode(errors="surrogateescape")

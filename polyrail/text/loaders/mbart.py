@@ -8,7 +8,7 @@ from typing import Any
 import tokenizers
 
 from polyrail.errors import ModelError, suggest
-from polyrail.text.scheme import Language, TokenizerScheme
+from polyrail.text.spec import Language, TokenizerSpec
 
 CLASSES = ("MBartTokenizer", "MBart50Tokenizer")
 CODE = re.compile(r"[a-z]{2}_[A-Z]{2}")
@@ -20,9 +20,9 @@ def language_codes(backend: tokenizers.Tokenizer) -> dict[str, int]:
 
 
 def with_languages(
-    scheme: TokenizerScheme, codes: Mapping[str, int], class_name: str, settings: Mapping[str, Any]
-) -> TokenizerScheme:
-    end = [] if scheme.eos is None else [scheme.eos]
+    spec: TokenizerSpec, codes: Mapping[str, int], class_name: str, settings: Mapping[str, Any]
+) -> TokenizerSpec:
+    end = [] if spec.eos_token_id is None else [spec.eos_token_id]
     leads = class_name == "MBart50Tokenizer"
     languages = {
         code: Language(id_, [id_], end) if leads else Language(id_, [], [*end, id_])
@@ -34,5 +34,5 @@ def with_languages(
             f"The vocabulary has no code for the source language {default!r}. "
             f"Set src_lang in tokenizer_config.json. {suggest(default, languages)}"
         )
-    _, before, after = languages[default]
-    return replace(scheme, before=before, after=after, languages=languages)
+    _, prefix_ids, suffix_ids = languages[default]
+    return replace(spec, prefix_ids=prefix_ids, suffix_ids=suffix_ids, languages=languages)

@@ -13,8 +13,8 @@ from polyrail.models.files import blaming, read_bytes, read_text
 from polyrail.text.files import read_config, read_optional
 from polyrail.text.loaders import mbart
 from polyrail.text.loaders.classes import apply_class, class_name
-from polyrail.text.scheme import TokenizerScheme
-from polyrail.text.vocabularies.pipeline import Pipeline
+from polyrail.text.spec import TokenizerSpec
+from polyrail.text.vocabularies.huggingface import HuggingFaceVocabulary
 
 SETTINGS_FILES = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
 OTHER_VOCABULARY_FILES = (
@@ -30,11 +30,11 @@ TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 class Loaded(NamedTuple):
     backend: tokenizers.Tokenizer
-    named_tokens: dict[str, str]
+    special_tokens_map: dict[str, str]
     """The text of `bos_token`, `eos_token` and their like."""
 
 
-def load(folder: Path) -> TokenizerScheme | None:
+def load(folder: Path) -> TokenizerSpec | None:
     """None when the folder has no tokenizer files."""
     if (folder / "tokenizer.json").exists():
         loaded = _from_tokenizer_json(folder)
@@ -44,19 +44,19 @@ def load(folder: Path) -> TokenizerScheme | None:
         raise ModelError(f"{folder} has {settings[0]} but no tokenizer.json. Download that too.")
     else:
         return None
-    vocabulary = Pipeline(loaded.backend)
-    eos = loaded.named_tokens.get("eos_token")
-    scheme = TokenizerScheme(
+    vocabulary = HuggingFaceVocabulary(loaded.backend)
+    eos = loaded.special_tokens_map.get("eos_token")
+    spec = TokenizerSpec(
         vocabulary,
-        *vocabulary.frame(),
-        eos=loaded.backend.token_to_id(eos) if eos else None,
-        named_tokens=loaded.named_tokens,
+        *vocabulary.special_ids_around_text(),
+        eos_token_id=loaded.backend.token_to_id(eos) if eos else None,
+        special_tokens_map=loaded.special_tokens_map,
     )
     stated = read_optional(folder / "tokenizer_config.json")
     name = class_name(stated, read_config(folder))
     if name in mbart.CLASSES and (codes := mbart.language_codes(loaded.backend)):
-        return mbart.with_languages(scheme, codes, name, stated)
-    return scheme
+        return mbart.with_languages(spec, codes, name, stated)
+    return spec
 
 
 def _present(folder: Path, names: tuple[str, ...]) -> list[str]:

@@ -5,50 +5,50 @@ from pathlib import Path
 from typing import Any
 
 from polyrail.errors import RequestError, suggest
+from polyrail.text.builtin_chat import TextMessage, continues_final_message, text_messages
 from polyrail.text.files import read_optional
 from polyrail.text.messages import Message
-from polyrail.text.scheme import Encoded, TokenizerScheme
-from polyrail.text.turns import Turn, is_continued, read_turns
+from polyrail.text.spec import Encoded, TokenizerSpec
 from polyrail.text.vocabularies.added import WithAddedTokens
 from polyrail.text.vocabularies.base import Vocabulary
-from polyrail.text.vocabularies.listed import ListedPieces, TokenList, WordPieces
-from polyrail.text.vocabularies.pieces import Pieces
+from polyrail.text.vocabularies.sentencepiece import SentencePieceVocabulary
+from polyrail.text.vocabularies.vocab_txt import PlatoVocabulary, VocabTxt, WordPieceVocabulary
 
 NEEDED = ("[CLS]", "[SEP]", "[UNK]")
 TASKS = {"chitchat": "[CHAT]", "knowledge": "[KNOW]", "recommend": "[RECO]"}
-MOST_KNOWLEDGE = 127
+MAX_KNOWLEDGE_TOKENS = 127
 """The tokens of knowledge, or of a title, that the models were trained with."""
 
 
-def load_plato(path: Path) -> TokenizerScheme:
+def load_plato(path: Path) -> TokenizerSpec:
     folder = path.parent
-    tokens = TokenList(path, NEEDED)
+    tokens = VocabTxt(path, NEEDED)
     lower_case = read_optional(folder / "tokenizer_config.json").get("do_lower_case", False)
-    plain = ListedPieces(Pieces(folder / "spm.model"), tokens, bool(lower_case))
-    return _scheme(plain, tokens.special, "[SEP]", folder)
+    plain = PlatoVocabulary(SentencePieceVocabulary(folder / "spm.model"), tokens, bool(lower_case))
+    return _spec(plain, tokens.special, "[SEP]", folder)
 
 
-def load_unimo(path: Path) -> TokenizerScheme:
-    tokens = TokenList(path, (*NEEDED, "[MASK]"))
+def load_unimo(path: Path) -> TokenizerSpec:
+    tokens = VocabTxt(path, (*NEEDED, "[MASK]"))
     lower_case = read_optional(path.parent / "tokenizer_config.json").get("do_lower_case", True)
-    return _scheme(WordPieces(tokens, bool(lower_case)), tokens.special, "[MASK]", path.parent)
+    return _spec(
+        WordPieceVocabulary(tokens, bool(lower_case)), tokens.special, "[MASK]", path.parent
+    )
 
 
-def _scheme(
-    plain: Vocabulary, special: Mapping[str, int], end: str, folder: Path
-) -> TokenizerScheme:
-    return TokenizerScheme(
+def _spec(plain: Vocabulary, special: Mapping[str, int], end: str, folder: Path) -> TokenizerSpec:
+    return TokenizerSpec(
         WithAddedTokens(plain, special, folder),
-        before=[special["[CLS]"]],
-        after=[special["[SEP]"], special["[CLS]"]],
-        eos=special[end],
-        chat=Dialogue(plain, special),
-        named_tokens={"cls_token": "[CLS]", "sep_token": "[SEP]", "eos_token": end},
+        prefix_ids=[special["[CLS]"]],
+        suffix_ids=[special["[SEP]"], special["[CLS]"]],
+        eos_token_id=special[end],
+        chat_format=PlatoChatFormat(plain, special),
+        special_tokens_map={"cls_token": "[CLS]", "sep_token": "[SEP]", "eos_token": end},
         joins_words=True,
     )
 
 
-class Dialogue:
+class PlatoChatFormat:
     """System messages are PLATO's knowledge or UNIMO's title, and may name a task as metadata."""
 
     def __init__(self, plain: Vocabulary, special: Mapping[str, int]) -> None:
@@ -56,25 +56,28 @@ class Dialogue:
         self._tasks = {task: special[token] for task, token in TASKS.items() if token in special}
 
     def encode(self, messages: list[Message], options: Mapping[str, Any]) -> Encoded:
-        turns = read_turns(messages, options)
-        reply = [self._cls, *self._encode(turns.pop().text if is_continued(turns) else "")]
+        turns = text_messages(messages, options)
+        reply = [
+            self._cls,
+            *self._encode(turns.pop().text if continues_final_message(turns) else ""),
+        ]
         system = [turn for turn in turns if turn.role == "system"]
         ids = [self._cls, *self._task(system, options)]
         if knowledge := self._encode(" ".join(turn.text for turn in system)):
-            ids += [*knowledge[:MOST_KNOWLEDGE], self._sep]
+            ids += [*knowledge[:MAX_KNOWLEDGE_TOKENS], self._sep]
         roles = [0] * len(ids)
         for role, text, _ in turns:
             if role != "system":
                 ids += [*self._encode(text), self._sep]
                 roles += [int(role == "user")] * (len(ids) - len(roles))
         roles += [0] * len(reply)
-        return Encoded(ids + reply, len(knowledge) > MOST_KNOWLEDGE, {"roles": roles})
+        return Encoded(ids + reply, len(knowledge) > MAX_KNOWLEDGE_TOKENS, {"roles": roles})
 
-    def _task(self, system: list[Turn], options: Mapping[str, Any]) -> list[int]:
+    def _task(self, system: list[TextMessage], options: Mapping[str, Any]) -> list[int]:
         named = [options.get("task_type"), *(turn.metadata for turn in system)]
         if not (task := str(next(filter(None, named), ""))):
             return []
         if task not in self._tasks:
-            cure = suggest(task, self._tasks) if self._tasks else "It has none, so leave it out."
-            raise RequestError(f"This model has no token for the task {task!r}. {cure}")
+            advice = suggest(task, self._tasks) if self._tasks else "It has none, so leave it out."
+            raise RequestError(f"This model has no token for the task {task!r}. {advice}")
         return [self._tasks[task]]

@@ -23,11 +23,11 @@ class WithAddedTokens:
         self._plain = plain
         self.byte_level = plain.byte_level
         self._ids = dict(special)
-        self._spellings: dict[int, bytes | None] = dict.fromkeys(special.values())
+        self._bytes: dict[int, bytes | None] = dict.fromkeys(special.values())
         for text, id_, hidden in _read_added(folder):
-            if text and text not in self._ids and id_ not in self._spellings:
+            if text and text not in self._ids and id_ not in self._bytes:
                 self._ids[text] = id_
-                self._spellings[id_] = None if hidden else text.encode()
+                self._bytes[id_] = None if hidden else text.encode()
         longest_first = sorted(self._ids, key=len, reverse=True)
         choices = "|".join((patterns or {}).get(text, re.escape(text)) for text in longest_first)
         self._added = re.compile(f"({choices})")
@@ -38,10 +38,10 @@ class WithAddedTokens:
             ids += [self._ids[part]] if place % 2 else self._plain.encode(part)
         return ids
 
-    def spell(self, token: int, opens_text: bool) -> bytes | None:
-        if token in self._spellings:
-            return self._spellings[token]
-        return self._plain.spell(token, opens_text)
+    def token_bytes(self, token: int, starts_text: bool) -> bytes | None:
+        if token in self._bytes:
+            return self._bytes[token]
+        return self._plain.token_bytes(token, starts_text)
 
 
 def _read_added(folder: Path) -> list[tuple[str, int, bool]]:

@@ -2,6 +2,8 @@
 
 from typing import Protocol
 
+REPLACEMENT = "\ufffd"
+
 
 class Vocabulary(Protocol):
     byte_level: bool
@@ -10,5 +12,5 @@ class Vocabulary(Protocol):
     def encode(self, text: str) -> list[int]:
         """A special token that the text spells out becomes its id. None is put around it."""
 
-    def spell(self, token: int, opens_text: bool) -> bytes | None:
+    def token_bytes(self, token: int, starts_text: bool) -> bytes | None:
         """None for a token that is hidden or unknown. One that opens a text may lose a space."""

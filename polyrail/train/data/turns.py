@@ -8,9 +8,10 @@ from itertools import takewhile
 from typing import Any, NamedTuple
 
 from polyrail.errors import RequestError
-from polyrail.text.calls import END_THINK, THINK
 from polyrail.text.chat import Chat
+from polyrail.text.continuation import encode_after, is_thinking
 from polyrail.text.messages import Message
+from polyrail.text.reasoning import END_THINK, THINK
 from polyrail.text.templates import check_options
 from polyrail.text.tokenizer import Tokenizer
 
@@ -51,7 +52,7 @@ class BareTurns:
         def shorten(room: int) -> list[int]:
             return [*self._opening, *prompt[len(prompt) - room + len(self._opening) :]]
 
-        return Turn(prompt, [*self._tokenizer.encode_after(prompt, text), self._eos], shorten)
+        return Turn(prompt, [*encode_after(self._tokenizer, prompt, text), self._eos], shorten)
 
 
 class ChatTurns:
@@ -74,8 +75,8 @@ class ChatTurns:
         elif (whole := self._encode(question, reply))[: len(prompt)] == prompt:
             answer = whole[len(prompt) :]
         else:  # The template drops thoughts, say, or writes a past answer under another header.
-            answer = self._tokenizer.encode_after(
-                prompt, self._continuing(prompt, reply["content"])
+            answer = encode_after(
+                self._tokenizer, prompt, self._continuing(prompt, reply["content"])
             )
         if not answer or answer[-1] not in self._stops:
             answer.append(self._closing if self._closing in self._stops else self._eos)
@@ -103,7 +104,7 @@ class ChatTurns:
         return whole[:start], answer
 
     def _continuing(self, prompt: list[int], text: str) -> str:
-        if not self._tokenizer.is_thinking(prompt):
+        if not is_thinking(self._tokenizer, prompt):
             return text
         return (
             text.lstrip().removeprefix(THINK).lstrip()

@@ -60,7 +60,7 @@ def test_qwen_gives_the_ids_of_tiktoken(qwen):
 def test_qwen_spells_every_id_of_its_embedding(qwen):
     ours, raw = qwen
     expected = [*map(raw.decode_single_token_bytes, range(151643)), *[None] * 293]
-    assert [ours.speller.spell(token, False) for token in range(151936)] == expected
+    assert [ours.token_bytes(token) for token in range(151936)] == expected
 
 
 def test_qwen_chats_once_its_config_says_so(qwen, published, tmp_path):

@@ -6,7 +6,7 @@ from pathlib import Path
 from polyrail.models.files import blaming, read_bytes
 
 
-class Pieces:
+class SentencePieceVocabulary:
     byte_level = False
 
     def __init__(self, path: Path) -> None:
@@ -25,7 +25,7 @@ class Pieces:
         ids: list[int] = self._model.Encode(text)
         return ids
 
-    def cut(self, text: str) -> list[str]:
+    def tokenize(self, text: str) -> list[str]:
         pieces: list[str] = self._model.EncodeAsPieces(text)
         return pieces
 
@@ -34,12 +34,12 @@ class Pieces:
         ids = {piece: self._model.PieceToId(piece) for piece in pieces}
         return {piece: id_ for piece, id_ in ids.items() if not self._model.IsUnknown(id_)}
 
-    def spell(self, token: int, opens_text: bool) -> bytes | None:
+    def token_bytes(self, token: int, starts_text: bool) -> bytes | None:
         model = self._model
         if not 0 <= token < self.size or model.IsControl(token) or model.IsUnknown(token):
             return None
         piece: str = model.IdToPiece(token)
         if model.IsByte(token):
             return bytes([int(piece.strip("<>"), 16)])
-        text: str = model.Decode([token]) if opens_text else piece.replace("▁", " ")
+        text: str = model.Decode([token]) if starts_text else piece.replace("▁", " ")
         return text.encode()

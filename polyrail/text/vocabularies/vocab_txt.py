@@ -11,15 +11,15 @@ from tokenizers import models, normalizers, pre_tokenizers
 from polyrail.errors import ModelError
 from polyrail.models.files import blaming, get_again, read_text
 from polyrail.text.chinese import CHINESE, split_words, without_accents
-from polyrail.text.vocabularies.pieces import Pieces
+from polyrail.text.vocabularies.sentencepiece import SentencePieceVocabulary
 
 SPECIAL = re.compile(r"\[(PAD|UNK|CLS|SEP|MASK|CHAT|KNOW|RECO)\]|</?s>|<unk>")
-STRAIGHTENED = str.maketrans("\u201c\u201d\u2018\u2019\u2014", "\"\"''-")
+ASCII_PUNCTUATION = str.maketrans("\u201c\u201d\u2018\u2019\u2014", "\"\"''-")
 SYMBOL = "[\\p{S}\u00b2\u00b5\u00ba\u00d8\u014b\u01b1\u3007]"
 """PaddleNLP sets these apart as BERT does punctuation."""
 
 
-class TokenList:
+class VocabTxt:
     """A token on each line, then a tab and its id, which is otherwise the line's number."""
 
     def __init__(self, path: Path, needed: Collection[str]) -> None:
@@ -32,32 +32,32 @@ class TokenList:
             raise ModelError(f"{path} lacks the token {missing[0]}. {get_again(path)}")
         self.special = {token: id_ for token, id_ in self.ids.items() if SPECIAL.fullmatch(token)}
         hidden = set(self.special.values())
-        self.shown: Mapping[int, str] = {
+        self.text_of: Mapping[int, str] = {
             id_: token for token, id_ in self.ids.items() if id_ not in hidden
         }
 
 
-class ListedPieces:
+class PlatoVocabulary:
     """PLATO's: SentencePiece cuts one word at a time, and its own ids are not used."""
 
     byte_level = False
 
-    def __init__(self, pieces: Pieces, tokens: TokenList, lower_case: bool) -> None:
+    def __init__(self, pieces: SentencePieceVocabulary, tokens: VocabTxt, lower_case: bool) -> None:
         self._pieces, self._tokens, self._lower_case = pieces, tokens, lower_case
         self._is_chinese = any(map(CHINESE.search, tokens.ids))
 
     def encode(self, text: str) -> list[int]:
         text = without_accents(" ".join(split_words(text)) if self._is_chinese else text)
-        words = (text.lower() if self._lower_case else text).translate(STRAIGHTENED).split()
+        words = (text.lower() if self._lower_case else text).translate(ASCII_PUNCTUATION).split()
         ids, unknown = self._tokens.ids, self._tokens.ids["[UNK]"]
         return [
             ids.get(piece, unknown)
             for word in words
-            for piece in self._pieces.cut(_without_controls(word))
+            for piece in self._pieces.tokenize(_without_controls(word))
         ]
 
-    def spell(self, token: int, opens_text: bool) -> bytes | None:
-        piece = self._tokens.shown.get(token)
+    def token_bytes(self, token: int, starts_text: bool) -> bytes | None:
+        piece = self._tokens.text_of.get(token)
         return None if piece is None else piece.replace("▁", " ").encode()
 
 
@@ -65,12 +65,12 @@ def _without_controls(word: str) -> str:
     return "".join(c for c in word if not unicodedata.category(c).startswith("C"))
 
 
-class WordPieces:
+class WordPieceVocabulary:
     """UNIMO's: BERT's WordPiece."""
 
     byte_level = False
 
-    def __init__(self, tokens: TokenList, lower_case: bool) -> None:
+    def __init__(self, tokens: VocabTxt, lower_case: bool) -> None:
         self._tokens = tokens
         self._backend = tokenizers.Tokenizer(models.WordPiece(tokens.ids, unk_token="[UNK]"))
         self._backend.normalizer = normalizers.BertNormalizer(lowercase=lower_case)
@@ -83,7 +83,7 @@ class WordPieces:
         ids: list[int] = self._backend.encode(text).ids
         return ids
 
-    def spell(self, token: int, opens_text: bool) -> bytes | None:
-        if (piece := self._tokens.shown.get(token)) is None:
+    def token_bytes(self, token: int, starts_text: bool) -> bytes | None:
+        if (piece := self._tokens.text_of.get(token)) is None:
             return None
         return (piece[2:] if piece.startswith("##") else f" {piece}").encode()

@@ -1,10 +1,10 @@
-"""Finding a marker in text that comes in pieces."""
+"""Finds a short marker, such as `</think>`, in text that arrives in chunks."""
 
 
 def split_at(text: str, marker: str, final: bool) -> tuple[str, bool, str]:
-    """What precedes the marker, whether it is there, and what follows.
+    """Return the text before the marker, whether the marker was found, and the text after it.
 
-    If it is not, what follows is the ending that could still grow into it.
+    If it was not found, the last item is the suffix that more text could extend to the marker.
     """
     before, found, after = text.partition(marker)
     if found or final:

@@ -4,7 +4,7 @@ import re
 
 import tokenizers
 
-from polyrail.text.spelling import REPLACEMENT
+from polyrail.text.vocabularies.base import REPLACEMENT
 
 BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
@@ -19,7 +19,7 @@ def is_byte_level(backend: tokenizers.Tokenizer) -> bool:
     return backend.decoder is not None and backend.decoder.decode(["Ã", "©"]) == "é"
 
 
-class Pipeline:
+class HuggingFaceVocabulary:
     def __init__(self, backend: tokenizers.Tokenizer) -> None:
         backend.no_padding()
         backend.no_truncation()
@@ -29,7 +29,7 @@ class Pipeline:
         added = backend.get_added_tokens_decoder()
         self._special = {id_ for id_, token in added.items() if token.special}
 
-    def frame(self) -> tuple[list[int], list[int]]:
+    def special_ids_around_text(self) -> tuple[list[int], list[int]]:
         """The ids that the post-processor puts before a text, and after it."""
         one_token = tokenizers.Tokenizer(tokenizers.models.WordLevel({"a": 0})).encode("a")
         framed = self._backend.post_process(one_token)
@@ -41,12 +41,12 @@ class Pipeline:
         ids: list[int] = self._backend.encode_batch_fast([text], add_special_tokens=False)[0].ids
         return ids
 
-    def spell(self, token: int, opens_text: bool) -> bytes | None:
+    def token_bytes(self, token: int, starts_text: bool) -> bytes | None:
         piece = self._backend.id_to_token(token) if 0 <= token < 2**32 else None
         if piece is None or token in self._special:
             return None
         # Decoders treat the ends of a text differently, so the piece is given neighbours.
-        before = [] if opens_text else ["a"]
+        before = [] if starts_text else ["a"]
         after = self._join(["a", "a"])[1:]
         text: str = self._join([*before, piece, "a"])[len(before) : -len(after)]
         if REPLACEMENT in text:  # The token may hold only a part of a character.

@@ -26,7 +26,7 @@ def word_pattern(number: str) -> str:
     )
 
 
-def is_rank_file(path: Path) -> bool:
+def is_tiktoken_file(path: Path) -> bool:
     return LINE.match(read_start(path).decode("utf-8-sig", "replace")) is not None
 
 
@@ -60,7 +60,7 @@ class TiktokenVocabulary:
                 "Shorten its longest run of whitespace."
             ) from error
 
-    def spell(self, token: int, opens_text: bool) -> bytes | None:
+    def token_bytes(self, token: int, starts_text: bool) -> bytes | None:
         return self._tokens[token] if 0 <= token < self.size else None
 
 

@@ -1,21 +1,22 @@
-"""Parts the think block that may open a reply from the answer."""
+"""Separates the `<think>` block that may start a reply from the answer after it."""
 
-from polyrail.server.replies.markers import split_at
-from polyrail.text.calls import END_THINK, THINK
+from polyrail.text.markers import split_at
+
+THINK, END_THINK = "<think>", "</think>"
 
 
-class ThoughtFinder:
-    """Whitespace next to the markers is dropped. A block that never closes is all thought."""
+class ReasoningParser:
+    """Drops the whitespace next to the tags. A block that never closes is all reasoning."""
 
     def __init__(self, is_open: bool) -> None:
-        """`is_open` says that the prompt has opened the block."""
+        """`is_open` says that the prompt already ends with `<think>`."""
         self._stage = self._before
         self._is_open = is_open
         self._held = ""
         self._trims = False
 
     def push(self, text: str, final: bool) -> tuple[str, str]:
-        """The next pieces of the thought and of the answer."""
+        """Return the new reasoning text and the new answer text."""
         text, self._held = self._held + text, ""
         return self._stage(text, final)
 
@@ -32,12 +33,12 @@ class ThoughtFinder:
 
     def _inside(self, text: str, final: bool) -> tuple[str, str]:
         before, closed, after = split_at(self._trimmed(text), END_THINK, final)
-        thought = before.rstrip()
+        reasoning = before.rstrip()
         if closed:
             self._stage, self._trims = self._after, True
-            return thought, self._trimmed(after)
-        self._held = before[len(thought) :] + after
-        return thought, ""
+            return reasoning, self._trimmed(after)
+        self._held = before[len(reasoning) :] + after
+        return reasoning, ""
 
     def _after(self, text: str, final: bool) -> tuple[str, str]:
         return "", self._trimmed(text)

@@ -1,11 +1,15 @@
-"""OpenAI's `response_format`, as the `json_schema` of `SamplingParams`."""
+"""The shape of a chat reply: the schema that a request asks for, and the parser's classes."""
 
 from typing import Any
 
 from polyrail.errors import RequestError
+from polyrail.text.reply_parser import Reply, ReplyParser, ToolCall
+
+__all__ = ["Reply", "ReplyParser", "ToolCall", "schema_of"]
 
 
 def schema_of(response_format: object) -> dict[str, Any] | None:
+    """Convert OpenAI's `response_format` to the `json_schema` of `SamplingParams`."""
     match response_format:
         case None | {"type": "text"}:
             return None
