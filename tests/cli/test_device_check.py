@@ -42,6 +42,9 @@ def test_the_clock_waits_for_the_device(polyrail, monkeypatch):
     monkeypatch.setattr(Cpu, "synchronize", lambda self: now.append(now.pop() + 2))
     [report] = polyrail(*CHECK, "--dtype", "fp16", "--json").records
     assert report["passed"]
+    assert report.keys() >= {"device", "description", "capture", "passed", "checks"}
+    keys = {"subject", "label", "dtype", "provider", "error", "tolerance", "seconds", "fault"}
+    assert all(one.keys() >= keys | {"passed"} for one in report["checks"])
     assert [(one["dtype"], one["seconds"]) for one in report["checks"]] == [
         *[("float16", 2)] * 3,
         ("float16", None),

@@ -1,0 +1,3 @@
+from tests.cli.conftest import polyrail
+
+__all__ = ["polyrail"]
