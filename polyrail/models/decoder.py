@@ -1,122 +1,204 @@
-"""What the engine and the loader know of every family."""
+"""The base classes of every family, and the loop over a model's blocks."""
 
 from collections.abc import Mapping, Sequence
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from polyrail.models.batch import Batch
 from polyrail.models.config import Config, ConfigSchema
-from polyrail.models.layers.basic import Attention, Embedding, Linear
+from polyrail.models.layers.basic import Add, Attention, Embedding, Linear, Norm
 from polyrail.models.layers.blocks import CrossAttention
 from polyrail.models.prompt_inputs import PromptInputs
-from polyrail.models.weight_names import Stored, WeightNames, several
+from polyrail.models.weight_names import Stored, WeightNames, as_tuple
 
 Annotations = Mapping[str, Sequence[int]]
 """What a tokenizer knows of each token of a prompt beyond its id, such as its speaker."""
+BlockState = tuple[Tensor, Tensor | None]
+"""What a block takes and returns: `x`, and a residual that the next norm will add to it."""
+BlockArguments = Sequence[tuple[Any, ...]]
+"""For each block, the arguments that follow `x` and `residual`. The first is the batch."""
 
 
-class Decoder(nn.Module):
-    """`forward(batch)` gives the final hidden state of every token, and `logits` the rest.
+class BlockStack(nn.Module):
+    """A list of blocks and the loop that runs them.
 
-    Both hold only layers and views and never read a value, so they can be captured.
+    A family overrides the three methods that say what comes before the blocks, what each block is
+    given and what comes after them. A forward pass is captured and replayed, so these methods may
+    only call layers and take views of tensors, and must never read a tensor's values.
     """
+
+    # The names here are long so that they do not collide with those of a plugin's subclass.
+    blocks: nn.ModuleList
+    norm: Norm | None
+    recomputes_blocks_in_backward = False
+    """Whether training uses activation checkpointing, which saves only each block's inputs."""
+
+    def input_to_first_block(self, embedded: Tensor, batch: Batch) -> BlockState:
+        """Applies what lies between the token embedding and the blocks, such as positions."""
+        return embedded, None
+
+    def arguments_for_blocks(self, batch: Batch) -> BlockArguments:
+        """Computes what the blocks share, such as RoPE's angles. Every pipeline stage calls it."""
+        return [(batch,)] * len(self.blocks)
+
+    def output_from_last_block(self, x: Tensor, residual: Tensor | None) -> Tensor:
+        """Returns the final hidden states. A post-norm model has no final norm and no residual."""
+        return x if self.norm is None else self.norm.of(x, residual)
+
+    def forward_block_range(
+        self, indices: range, state: BlockState, arguments: BlockArguments
+    ) -> BlockState:
+        blocks = list(self.blocks)
+        for index in indices:
+            if self.recomputes_blocks_in_backward:
+                state = checkpoint(blocks[index], *state, *arguments[index], use_reentrant=False)
+            else:
+                state = blocks[index](*state, *arguments[index])
+        return state
+
+
+class Decoder(BlockStack):
+    """A language model. `forward` returns each token's final hidden state, which `logits` takes."""
 
     dialect: ClassVar[ConfigSchema] = ConfigSchema()
     names: WeightNames
-    blocks: nn.ModuleList
     context_length: int
     extrapolates = False
     """Whether positions are only relative, so that a user may ask for a longer context."""
     banned_tokens: tuple[int, ...] = ()
-    """Never generated, whatever the request."""
+    """Tokens that are never generated, whatever the request."""
+    pipeline_block_range: range | None = None
+    """The blocks of this pipeline stage, or None for a whole model. The other blocks are None."""
+    pipeline_output_add: Add
+    """Only a pipeline stage that has a successor has this layer."""
 
     def __init__(self, config: Config, width: int, head_bias: bool = False) -> None:
         super().__init__()
         config.require("is_causal", True)
         self.vocab_size = config.size("vocab_size")
         self.embedding: Embedding | None = None
+        """None if the embedding is tied to the head, or is on an earlier pipeline stage."""
         self.head = Linear(width, [self.vocab_size], head_bias)
         if not config.flag("tie_word_embeddings"):
             self.untie()
 
     def untie(self) -> None:
-        """Gives the embedding a table of its own, where it read the head's."""
+        """Gives the embedding a table of its own, instead of sharing the head's weight."""
         with self.head.weight.device:
             self.embedding = Embedding(*self.head.weight.shape)
 
     def layout(self, ids: list[int], annotations: Annotations) -> PromptInputs:
+        """Turns a prompt into the model's inputs, with any token features that the family needs."""
         return PromptInputs(ids)
 
     def embed(self, ids: Tensor) -> Tensor:
         return self.head.lookup(ids) if self.embedding is None else self.embedding.forward(ids)
 
+    def forward(self, batch: Batch) -> Tensor:
+        """On a pipeline stage other than the last, returns the next stage's `batch.handed`."""
+        indices = self.pipeline_block_range or range(len(self.blocks))
+        if indices.start == 0:
+            state = self.input_to_first_block(self.embed(batch.ids), batch)
+        else:
+            assert batch.handed is not None
+            state = batch.handed, None
+        x, residual = self.forward_block_range(indices, state, self.arguments_for_blocks(batch))
+        if indices.stop == len(self.blocks):
+            return self.output_from_last_block(x, residual)
+        # The next block's norm would add the two, so only their sum has to be sent.
+        return x if residual is None else self.pipeline_output_add.forward(x, residual)
+
     def logits(self, hidden: Tensor) -> Tensor:
         return self.head.forward(hidden)
 
     def cached_layers(self) -> list[list[Attention]]:
-        """Each block's attention layers. They share one tensor, and differ in the blocks used."""
-        return _attention_by_block(self)
+        """The layers that have a KV cache, as one list for each of this stage's blocks."""
+        by_block = (
+            [layer for layer in block.modules() if isinstance(layer, Attention)]
+            for block in self.blocks.children()
+        )
+        return [layers for layers in by_block if layers]
 
     def idle_layers(self) -> list[nn.Module]:
-        """Those whose weights a decoding step reads few or none of."""
+        """The layers of which a decode step reads few weights or none, such as embedding tables."""
         return [layer for layer in self.modules() if isinstance(layer, Embedding)]
 
 
-class EncoderDecoder(Decoder):
-    """A prompt is the encoder's source, and may be as long as the context.
+class EncoderDecoderStack(BlockStack):
+    """The encoder or the decoder of an encoder-decoder, without the embedding that they share."""
 
-    Each side is a module that takes embedded tokens and the batch. The decoder has `blocks`.
+    def forward(self, embedded: Tensor, batch: Batch) -> Tensor:
+        state = self.input_to_first_block(embedded, batch)
+        arguments = self.arguments_for_blocks(batch)
+        state = self.forward_block_range(range(len(self.blocks)), state, arguments)
+        return self.output_from_last_block(*state)
+
+
+class EncoderDecoder(Decoder):
+    """A model whose prompt is the encoder's source, which may be as long as the context.
+
+    `forward` runs the decoder's blocks, and those are what a pipeline divides among its stages.
     """
 
     def __init__(
         self,
         config: Config,
         width: int,
-        encoder: nn.Module,
-        decoder: nn.Module,
+        encoder: EncoderDecoderStack,
+        decoder: EncoderDecoderStack,
         head_bias: bool = False,
     ) -> None:
         super().__init__(config, width, head_bias)
-        self.encoder, self.decoder = encoder, decoder
+        self.encoder: EncoderDecoderStack | None = encoder
+        """Only the first pipeline stage has it."""
+        self.decoder = decoder
         key = "decoder_start_token_id"
         self._start = [config.token(key)] if key in config.values else []
 
     @staticmethod
     def on_both_sides(names: Mapping[str, Stored]) -> dict[str, Stored]:
+        """Repeats one stack's weight names under `encoder.` and under `decoder.`."""
         return {
-            f"{side}.{ours}": tuple(f"{side}.{name}" for name in several(stored))
+            f"{side}.{ours}": tuple(f"{side}.{name}" for name in as_tuple(stored))
             for side in ("encoder", "decoder")
             for ours, stored in names.items()
         }
 
+    @property
+    def blocks(self) -> nn.ModuleList:  # type: ignore[override]
+        return self.decoder.blocks
+
+    def input_to_first_block(self, embedded: Tensor, batch: Batch) -> BlockState:
+        return self.decoder.input_to_first_block(embedded, batch)
+
+    def arguments_for_blocks(self, batch: Batch) -> BlockArguments:
+        return self.decoder.arguments_for_blocks(batch)
+
+    def output_from_last_block(self, x: Tensor, residual: Tensor | None) -> Tensor:
+        return self.decoder.output_from_last_block(x, residual)
+
     def layout(self, ids: list[int], annotations: Annotations) -> PromptInputs:
-        """Where the config names no start token, the request must."""
+        """If the config names no start token for the decoder, the request has to give one."""
         return PromptInputs(self._start, source=ids)
 
-    def cached_layers(self) -> list[list[Attention]]:
-        return _attention_by_block(self.decoder)
-
     def idle_layers(self) -> list[nn.Module]:
-        crosses = (layer for layer in self.modules() if isinstance(layer, CrossAttention))
-        return [*super().idle_layers(), self.encoder, *(cross.kv for cross in crosses)]
+        encoder = [] if self.encoder is None else [self.encoder]
+        return [*super().idle_layers(), *encoder, *(cross.kv for cross in self._cross_attentions())]
 
     def encode(self, sources: Batch) -> Tensor:
-        """Gives the encoder's output, having put its cross-attention KV in the sources' slots."""
-        encoded: Tensor = self.encoder(self.embed(sources.ids), sources)
-        for cross in self.decoder.modules():
-            if isinstance(cross, CrossAttention):
-                cross.encode(encoded, sources)
+        """Returns the encoder's output, and writes this stage's cross-attention KV to the cache.
+
+        A later pipeline stage has no encoder, and is given its output in `sources.handed`.
+        """
+        encoded = sources.handed
+        if self.encoder is not None:
+            encoded = self.encoder(self.embed(sources.ids), sources)
+        assert encoded is not None
+        for cross in self._cross_attentions():
+            cross.encode(encoded, sources)
         return encoded
 
-    def forward(self, batch: Batch) -> Tensor:
-        hidden: Tensor = self.decoder(self.embed(batch.ids), batch)
-        return hidden
-
-
-def _attention_by_block(stack: nn.Module) -> list[list[Attention]]:
-    each = (
-        [layer for layer in block.modules() if isinstance(layer, Attention)]
-        for block in stack.get_submodule("blocks").children()
-    )
-    return list(filter(None, each))  # another stage's blocks have none
+    def _cross_attentions(self) -> list[CrossAttention]:
+        return [layer for layer in self.blocks.modules() if isinstance(layer, CrossAttention)]

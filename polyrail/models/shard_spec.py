@@ -41,7 +41,7 @@ class ShardSpec:
         """The tiles of that size that it touches, in the order in which they are stored."""
         runs = (_widened(run, rows, self.whole[0]) for run in sorted(self.rows, key=lambda x: x[0]))
         span = _widened(self.columns, columns, self.whole[1])
-        return replace(self, rows=joined(runs), columns=span)
+        return replace(self, rows=merge_ranges(runs), columns=span)
 
     def runs_of(self, matrix: Tensor, rows: int = 1, columns: int = 1) -> list[Tensor]:
         """Views of a matrix in which each element stands for a tile of that size."""
@@ -52,7 +52,7 @@ class ShardSpec:
         return torch.cat(runs) if len(runs) > 1 else runs[0]
 
 
-def joined(runs: Iterable[range]) -> tuple[range, ...]:
+def merge_ranges(runs: Iterable[range]) -> tuple[range, ...]:
     """Makes one of the runs that meet or overlap."""
     longest: list[range] = []
     for run in runs:

@@ -87,7 +87,7 @@ class WeightNames:
         layer = model.get_submodule(path)
         rows, *columns = layer.get_parameter(kind).shape
         if whole := self.parameters.get(f"{pattern}.{kind}"):
-            names = several(whole)
+            names = as_tuple(whole)
             splits = [rows // len(names)] * len(names)
         elif pattern not in self.layers:
             raise ModelError(
@@ -95,7 +95,7 @@ class WeightNames:
                 f"{pattern!r}. Add that to its `names`."
             )
         else:
-            names = tuple(f"{name}.{kind}" for name in several(self.layers[pattern]))
+            names = tuple(f"{name}.{kind}" for name in as_tuple(self.layers[pattern]))
             splits = layer.splits if isinstance(layer, Linear) and len(names) > 1 else [rows]
         transposed = kind == "weight" and pattern in self.transposed
         return [
@@ -117,5 +117,5 @@ class Regrouped:
         return by_group.transpose(0, 1)[thirds].flatten(0, 2)
 
 
-def several(stored: Stored) -> tuple[str, ...]:
+def as_tuple(stored: Stored) -> tuple[str, ...]:
     return (stored,) if isinstance(stored, str) else stored

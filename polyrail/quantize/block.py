@@ -22,17 +22,17 @@ def fold_scales(
     """Changes the block's parameters and not its output. Gives each junction's new inputs."""
     inputs = []
     # In order: a junction's readers are searched before the next junction rescales their rows.
-    for group in scale_groups:
-        before = group.gram.sensitivity()
-        del group.gram
-        scales = best_scales(group.matrix(), before.costs, group.channels, group_size)
-        if group.norm is not None:
+    for scale_group in scale_groups:
+        before = scale_group.gram.sensitivity()
+        del scale_group.gram
+        scales = best_scales(scale_group.matrix(), before.costs, scale_group.channels, group_size)
+        if scale_group.norm is not None:
             # The readers undo just what the 16-bit norm will do, so its rounding costs nothing.
-            norm = group.writers[0]
-            scales = (norm / storable(group.norm, norm / scales)).nan_to_num(0, 0, 0)
+            norm = scale_group.writers[0]
+            scales = (norm / storable(scale_group.norm, norm / scales)).nan_to_num(0, 0, 0)
             scales = scales.where(scales > 0, 1)
-        group.fold(scales)
-        inputs.append(before.divided(scales[group.channels]))
+        scale_group.fold(scales)
+        inputs.append(before.divided(scales[scale_group.channels]))
     return inputs
 
 
@@ -41,11 +41,11 @@ def round_readers(
 ) -> dict[str, QuantizedWeight]:
     """By parameter name, on the host."""
     pieces = defaultdict(list)
-    for group, its_inputs in zip(scale_groups, inputs, strict=True):
-        rounded = round_matrix(group.matrix(), its_inputs, group_size)
-        rows = [len(view) for _, view in group.readers]
+    for scale_group, its_inputs in zip(scale_groups, inputs, strict=True):
+        rounded = round_matrix(scale_group.matrix(), its_inputs, group_size)
+        rows = [len(view) for _, view in scale_group.readers]
         split = (tensor.cpu().split(rows) for tensor in rounded if tensor is not None)
-        for (name, _), *piece in zip(group.readers, *split, strict=True):
+        for (name, _), *piece in zip(scale_group.readers, *split, strict=True):
             pieces[name].append(piece)
     return {
         name: QuantizedWeight(*map(torch.cat, zip(*runs, strict=True)))

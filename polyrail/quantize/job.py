@@ -74,15 +74,11 @@ class Job:
             device.activate()
             weights, _ = source.stored_weights()
             checkpoint = weights.checkpoint
-            runner, exporter = (
-                LayerwiseRunner(model, weights, device.torch_device),
-                Exporter(model, checkpoint),
-            )
+            runner = LayerwiseRunner(model, weights, device.torch_device)
+            exporter = Exporter(model, checkpoint)
             try:
-                calibration, held_out = (
-                    runner.start(windows.calibration),
-                    runner.start(windows.held_out),
-                )
+                calibration = runner.start(windows.calibration)
+                held_out = runner.start(windows.held_out)
                 with progress("Blocks", len(model.blocks)) as advance:
                     for index in range(len(model.blocks)):
                         staged.add(self._quantized(index, runner, exporter, calibration, held_out))
@@ -119,12 +115,10 @@ class Job:
         path = f"blocks.{index}"
         with runner.loaded(path) as block:
             assert isinstance(block, Block)
-            for window in held_out:
-                window.cross(block, index)
+            runner.run_block(index, held_out)
             with collecting_statistics(block) as scale_groups, _fast_products():
-                for window in calibration:
-                    window.cross(block, index)
-            self._check_finite(f"Block {index}", (window.stream for window in calibration))
+                runner.run_block(index, calibration)
+            self._check_finite(f"Block {index}", (window.hidden for window in calibration))
             inputs = fold_scales(
                 scale_groups,
                 self._group_size,

@@ -1,16 +1,15 @@
 """Turns a family's skeleton into the part of it that one rank trains."""
 
 from collections.abc import Callable
-from functools import partial
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.nn import functional
-from torch.utils.checkpoint import checkpoint
 
 from polyrail import ops
 from polyrail.errors import DeviceError, OptionError
+from polyrail.models import legacy_forward
 from polyrail.models.decoder import Decoder
 from polyrail.models.layers.basic import Layer, Linear
 from polyrail.models.shard_spec import ShardSpec
@@ -69,9 +68,11 @@ def build(plan: Plan, ranks: Ranks) -> tuple[Scorer, list[ParamShard]]:
         _keep_stage(model, ranks)
     shard(model, ranks.peers)
     _make_trainable(model, plan, dtype)
-    blocks = [block for block in model.blocks if list(block.parameters())]
-    for block in blocks if plan.settings.recompute else ():
-        block.forward = partial(checkpoint, block.forward, use_reentrant=False)
+    if plan.settings.recompute and legacy_forward.has_own_forward(model):
+        legacy_forward.recompute_blocks_in_backward(model)
+    else:
+        model.recomputes_blocks_in_backward = plan.settings.recompute
+    blocks = [block for block in model.blocks.children() if list(block.parameters())]
     if ranks.readers > 1:
         policy = MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
         mesh, sharded = ranks.mesh["dp", "fsdp"], ranks.fsdp > 1

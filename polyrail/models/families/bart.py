@@ -5,7 +5,7 @@ from torch import Tensor, nn
 from polyrail import ops
 from polyrail.models.batch import Batch
 from polyrail.models.config import Config, ConfigSchema
-from polyrail.models.decoder import EncoderDecoder
+from polyrail.models.decoder import BlockState, EncoderDecoder, EncoderDecoderStack
 from polyrail.models.layers.basic import Embedding, Norm, Scale
 from polyrail.models.layers.blocks import (
     Block,
@@ -36,7 +36,7 @@ STACK: dict[str, Stored] = {
 }
 
 
-class Stack(nn.Module):
+class Stack(EncoderDecoderStack):
     def __init__(self, config: Config, side: str, pre_norm: bool) -> None:
         super().__init__()
         width, decodes = config.size("d_model"), side == "decoder"
@@ -60,11 +60,8 @@ class Stack(nn.Module):
         )
         self.norm = Norm("layer", width, EPS) if pre_norm else None
 
-    def forward(self, x: Tensor, batch: Batch) -> Tensor:
-        x, residual = self.embedding_norm.of(self.scale(x), self.positions(batch.positions)), None
-        for block in self.blocks:
-            x, residual = block(x, residual, batch)
-        return self.norm.of(x, residual) if self.norm else x
+    def input_to_first_block(self, embedded: Tensor, batch: Batch) -> BlockState:
+        return self.embedding_norm.of(self.scale(embedded), self.positions(batch.positions)), None
 
 
 class Bart(EncoderDecoder):

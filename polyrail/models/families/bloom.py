@@ -5,7 +5,7 @@ from torch import Tensor, nn
 from polyrail import ops
 from polyrail.models.batch import Batch
 from polyrail.models.config import Config, ConfigSchema
-from polyrail.models.decoder import Decoder
+from polyrail.models.decoder import BlockState, Decoder
 from polyrail.models.layers.basic import Norm
 from polyrail.models.layers.blocks import Block, Mlp, SelfAttention, alibi_slopes, plain_attention
 from polyrail.models.weight_names import Regrouped, WeightNames
@@ -59,8 +59,5 @@ class Bloom(Decoder):
         )
         self.norm = Norm("layer", width, eps)
 
-    def forward(self, batch: Batch) -> Tensor:
-        x, residual = self.embedding_norm.of(self.embed(batch.ids)), None
-        for block in self.blocks:
-            x, residual = block(x, residual, batch)
-        return self.norm.of(x, residual)
+    def input_to_first_block(self, embedded: Tensor, batch: Batch) -> BlockState:
+        return self.embedding_norm.of(embedded), None

@@ -1,8 +1,9 @@
-from torch import Tensor, nn
+from torch import nn
 
 from polyrail import ops
 from polyrail.models.batch import Batch
 from polyrail.models.config import Config, ConfigSchema
+from polyrail.models.decoder import BlockArguments
 from polyrail.models.families.gemma import Gemma2, with_norms_around_one
 from polyrail.models.families.qwen3 import NORMED_ATTENTION
 from polyrail.models.layers.blocks import NormedAttention
@@ -29,7 +30,8 @@ class Gemma3(Gemma2):
 
     def __init__(self, config: Config) -> None:
         super().__init__(config)
-        self.context_length = config.size("max_position_embeddings")  # its scaling is counted in
+        # Its configs state the context after RoPE scaling, so the factor is not applied again.
+        self.context_length = config.size("max_position_embeddings")
         local = config.changed(
             rope_scaling=None, rope_theta=config.positive("rope_local_base_freq")
         )
@@ -53,16 +55,13 @@ class Gemma3(Gemma2):
         bias = config.flag("attention_bias")
         return NormedAttention(self.width, self.scaled(config, op), bias, self.eps)
 
-    def forward(self, batch: Batch) -> Tensor:
-        x, residual = self.embed(batch.ids), None
-        local, whole = self.local_rotary(batch), self.rotary(batch)
-        for block, is_local in zip(self.blocks, self.is_local, strict=True):
-            x, residual = block(x, residual, batch, local if is_local else whole)
-        return self.norm.of(x, residual)
+    def arguments_for_blocks(self, batch: Batch) -> BlockArguments:
+        local_angles, global_angles = self.local_rotary(batch), self.rotary(batch)
+        return [(batch, local_angles if is_local else global_angles) for is_local in self.is_local]
 
 
 class Gemma3WithoutVision(Gemma3):
-    """The language model inside a checkpoint that can also see."""
+    """The language model of a checkpoint that also has a vision tower."""
 
     dialect = ConfigSchema(defaults={"tie_word_embeddings": True})
     names = Gemma3.names.but(

@@ -5,7 +5,7 @@ from torch import Tensor, nn
 from polyrail import ops
 from polyrail.models.batch import Batch
 from polyrail.models.config import Config, ConfigSchema
-from polyrail.models.decoder import Decoder
+from polyrail.models.decoder import BlockState, Decoder
 from polyrail.models.layers.basic import Embedding, Norm
 from polyrail.models.layers.blocks import Block, Mlp, SelfAttention, plain_attention
 from polyrail.models.weight_names import WeightNames
@@ -60,8 +60,6 @@ class Gpt2(Decoder):
         self.blocks = nn.ModuleList(map(block, range(config.size("n_layer"))))
         self.norm = Norm("layer", width, eps)
 
-    def forward(self, batch: Batch) -> Tensor:
-        x, residual = self.embed(batch.ids), self.positions(batch.positions)
-        for block in self.blocks:
-            x, residual = block(x, residual, batch)
-        return self.norm.of(x, residual)
+    def input_to_first_block(self, embedded: Tensor, batch: Batch) -> BlockState:
+        # The positions go in as the residual, so the first norm adds them.
+        return embedded, self.positions(batch.positions)

@@ -6,14 +6,14 @@ from polyrail import ops
 from polyrail.errors import ModelError
 from polyrail.models.batch import Batch
 from polyrail.models.config import Config, ConfigSchema
-from polyrail.models.decoder import Decoder
+from polyrail.models.decoder import BlockArguments, Decoder
 from polyrail.models.layers.basic import Add, Norm
 from polyrail.models.layers.blocks import Mlp, SelfAttention, plain_attention
 from polyrail.models.layers.rope import Rotary
 from polyrail.models.weight_names import Regrouped, WeightNames
 
 CODEGEN_SHARDS = 4
-"""CodeGen was trained on four cores, and its fused rows still run core by core."""
+"""CodeGen was trained on four cores, and its fused QKV rows are still stored core by core."""
 CODEGEN2_KEYS = ("auto_map", "head_dim")
 
 
@@ -71,12 +71,8 @@ class GptJ(Decoder):
         )
         self.norm = Norm("layer", width, eps)
 
-    def forward(self, batch: Batch) -> Tensor:
-        x, residual = self.embed(batch.ids), None
-        angles = self.rotary(batch)
-        for block in self.blocks:
-            x, residual = block(x, residual, batch, angles)
-        return self.norm.of(x, residual)
+    def arguments_for_blocks(self, batch: Batch) -> BlockArguments:
+        return [(batch, self.rotary(batch))] * len(self.blocks)
 
 
 class CodeGen(GptJ):

@@ -1,9 +1,9 @@
-from torch import Tensor, nn
+from torch import nn
 
 from polyrail import ops
 from polyrail.models.batch import Batch
 from polyrail.models.config import Config, ConfigSchema
-from polyrail.models.decoder import Annotations, Decoder
+from polyrail.models.decoder import Annotations, BlockArguments, Decoder
 from polyrail.models.layers.basic import Norm
 from polyrail.models.layers.blocks import Block, Mlp, SelfAttention
 from polyrail.models.layers.rope import Rotary, rope_section
@@ -12,7 +12,7 @@ from polyrail.models.weight_names import WeightNames
 
 
 class Llama(Decoder):
-    """Its many relatives each replace a method or two."""
+    """Llama, and the base class of its many relatives, which each override a method or two."""
 
     dialect = ConfigSchema(defaults={"max_position_embeddings": 2048})
     names = WeightNames(
@@ -82,12 +82,8 @@ class Llama(Decoder):
     def layout(self, ids: list[int], annotations: Annotations) -> PromptInputs:
         return PromptInputs(ids, marks=self.rotary.marks(len(ids)))
 
-    def forward(self, batch: Batch) -> Tensor:
-        x, residual = self.embed(batch.ids), None
-        angles = self.rotary(batch)
-        for block in self.blocks:
-            x, residual = block(x, residual, batch, angles)
-        return self.norm.of(x, residual)
+    def arguments_for_blocks(self, batch: Batch) -> BlockArguments:
+        return [(batch, self.rotary(batch))] * len(self.blocks)
 
 
 def slides(config: Config, index: int, otherwise: bool) -> bool:

@@ -3,7 +3,7 @@ from torch import Tensor, nn
 from polyrail import ops
 from polyrail.models.batch import Batch
 from polyrail.models.config import Config, ConfigSchema
-from polyrail.models.decoder import Decoder
+from polyrail.models.decoder import BlockState, Decoder
 from polyrail.models.layers.basic import Add, Embedding, Linear, Norm
 from polyrail.models.layers.blocks import Block, Mlp, PostNormBlock, SelfAttention, plain_attention
 from polyrail.models.weight_names import WeightNames
@@ -60,9 +60,8 @@ class Opt(Decoder):
         self.norm = Norm("layer", width, EPS) if pre_norm else None
         self.narrow = nn.Identity() if outer == width else Linear(width, [outer], bias=False)
 
-    def forward(self, batch: Batch) -> Tensor:
-        x = self.add(self.widen(self.embed(batch.ids)), self.positions(batch.positions))
-        residual = None
-        for block in self.blocks:
-            x, residual = block(x, residual, batch)
-        return self.narrow.forward(self.norm.of(x, residual) if self.norm else x)
+    def input_to_first_block(self, embedded: Tensor, batch: Batch) -> BlockState:
+        return self.add(self.widen(embedded), self.positions(batch.positions)), None
+
+    def output_from_last_block(self, x: Tensor, residual: Tensor | None) -> Tensor:
+        return self.narrow.forward(super().output_from_last_block(x, residual))

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from polyrail import ops
 from polyrail.models.batch import Batch
 from polyrail.models.config import Config, ConfigSchema
-from polyrail.models.decoder import EncoderDecoder
+from polyrail.models.decoder import BlockArguments, EncoderDecoder, EncoderDecoderStack
 from polyrail.models.layers.basic import HeadBias, Norm, Scale
 from polyrail.models.layers.blocks import Block, CrossAttention, Mlp, SelfAttention
 from polyrail.models.weight_names import Stored, WeightNames
@@ -32,7 +32,7 @@ STACK: dict[str, Stored] = {
 }
 
 
-class Stack(nn.Module):
+class Stack(EncoderDecoderStack):
     bucket_of: Tensor
 
     def __init__(self, config: Config, depth: int, decodes: bool, act: ops.Activation) -> None:
@@ -66,12 +66,9 @@ class Stack(nn.Module):
         )
         self.norm = Norm("rms", width, eps)
 
-    def forward(self, x: Tensor, batch: Batch) -> Tensor:
-        batch = replace(batch, rows=replace(batch.rows, relative_bias=self.bias(self.bucket_of)))
-        residual = None
-        for block in self.blocks:
-            x, residual = block(x, residual, batch)
-        return self.norm.of(x, residual)
+    def arguments_for_blocks(self, batch: Batch) -> BlockArguments:
+        rows = replace(batch.rows, relative_bias=self.bias(self.bucket_of))
+        return [(replace(batch, rows=rows),)] * len(self.blocks)
 
 
 class T5(EncoderDecoder):
@@ -94,7 +91,7 @@ class T5(EncoderDecoder):
         decoder = Stack(config, config.size("num_decoder_layers", depth), True, act)
         super().__init__(config, width, encoder, decoder)
         self.context_length = config.size("n_positions", 512)
-        # The first T5 scales before its tied head. Newer configs say so apart from the tying.
+        # The first T5 scales the input of its tied head. Newer configs have a separate entry.
         scales = config.flag("scale_decoder_outputs", config.flag("tie_word_embeddings"))
         self.scale = Scale(width**-0.5 if scales else 1)
         for side, place in (("encoder", 1), ("decoder", 2)):
@@ -109,7 +106,7 @@ class T5(EncoderDecoder):
 
 
 def _buckets(count: int, reach: int, causal: bool) -> Tensor:
-    """For each distance from -reach to reach. Near keys have a bucket each, and far ones share."""
+    """The bucket of each distance from -reach to reach. Only near keys have one to themselves."""
     ahead = torch.arange(-reach, reach + 1, device="cpu")
     each_way = count if causal else count // 2
     distance, near = (-ahead).clamp(min=0) if causal else ahead.abs(), each_way // 2

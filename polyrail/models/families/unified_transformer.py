@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from polyrail import ops
 from polyrail.models.batch import Batch
 from polyrail.models.config import Config, ConfigSchema
-from polyrail.models.decoder import Annotations, Decoder
+from polyrail.models.decoder import Annotations, BlockState, Decoder
 from polyrail.models.layers.basic import Add, Embedding, Linear, Norm
 from polyrail.models.layers.blocks import Block, Mlp, PostNormBlock, SelfAttention, plain_attention
 from polyrail.models.prompt_inputs import PromptInputs, listed
@@ -51,6 +51,7 @@ class UnifiedTransformer(Decoder):
         parameters={"head.weight": "lm_head.decoder_weight", "head.bias": "lm_head.decoder_bias"},
         transposed=tuple(LINEARS),
     )
+    norm: Norm
     pre_norm: ClassVar[bool] = True
     """`norm` follows pre-norm blocks, and precedes post-norm ones."""
     bans: ClassVar[tuple[str, ...]] = ("unk_token_id", "bos_token_id", "mask_token_id")
@@ -61,10 +62,10 @@ class UnifiedTransformer(Decoder):
         heads = config.divisor("num_attention_heads", width, 12)
         attention = replace(plain_attention(width, heads), prefixed=True)
         activation = ops.Activation(kind=config.activation("hidden_act", "gelu"))
-        places = config.size("max_position_embeddings", 512)
+        num_positions = config.size("max_position_embeddings", 512)
         has_roles = "role_type_size" in config.values
 
-        self.positions, self.add = Embedding(places, width), Add()
+        self.positions, self.add = Embedding(num_positions, width), Add()
         self.types = Embedding(_pair_or_more(config, "type_vocab_size"), width)
         self.roles = (
             Embedding(_pair_or_more(config, "role_type_size"), width) if has_roles else None
@@ -89,31 +90,31 @@ class UnifiedTransformer(Decoder):
         self._style = config.values.get("position_style", "relative" if has_roles else "continuous")
         if self._style not in ("continuous", "restarted", "relative"):
             raise config.complaint("position_style", "continuous, restarted or relative")
-        self._reply_places = (
+        self._reply_positions = (
             config.size("max_response_len", 128) if self._style == "relative" else 0
         )
-        self.context_length = places - self._reply_places
+        self.context_length = num_positions - self._reply_positions
         if self.context_length < 2:
             raise config.complaint("max_position_embeddings", "well above max_response_len")
 
     def layout(self, ids: list[int], annotations: Annotations) -> PromptInputs:
         context = max((at for at, token in enumerate(ids) if token == self._cls), default=0)
         reply = len(ids) - context
-        marks = {
+        features = {
             "types": listed([0] * context + [1] * reply),
             "positions": listed(self._positions(context, reply), step=1),
         }
         if self.roles is not None:
             roles = annotations.get("roles") or self._speakers(ids[:context]) + [0] * reply
-            marks["roles"] = listed(roles)
-        return PromptInputs(ids, bidirectional=context, marks=marks)
+            features["roles"] = listed(roles)
+        return PromptInputs(ids, bidirectional=context, marks=features)
 
     def _positions(self, context: int, reply: int) -> Sequence[int]:
         if self._style == "continuous":
             return range(context + reply)
         if self._style == "restarted":
             return [*range(context), *range(reply)]
-        return [*(self._reply_places + back for back in reversed(range(context))), *range(reply)]
+        return [*(self._reply_positions + back for back in reversed(range(context))), *range(reply)]
 
     def _speakers(self, context: list[int]) -> list[int]:
         """Each [SEP] ends a turn. The latest turn has the role 1, and the one before it 0."""
@@ -123,14 +124,14 @@ class UnifiedTransformer(Decoder):
             turns_left -= token == self._sep
         return roles
 
-    def forward(self, batch: Batch) -> Tensor:
-        x = self.add(self.embed(batch.ids), self.positions(batch.marks["positions"]))
-        x, residual = self.add(x, self.types(batch.marks["types"])), None
+    def input_to_first_block(self, embedded: Tensor, batch: Batch) -> BlockState:
+        x = self.add(embedded, self.positions(batch.marks["positions"]))
+        x = self.add(x, self.types(batch.marks["types"]))
         if self.roles is not None:
             x = self.add(x, self.roles(batch.marks["roles"]))
-        x = x if self.pre_norm else self.norm.of(x)
-        for block in self.blocks:
-            x, residual = block(x, residual, batch)
+        return (x if self.pre_norm else self.norm.of(x)), None
+
+    def output_from_last_block(self, x: Tensor, residual: Tensor | None) -> Tensor:
         x = self.norm.of(x, residual) if self.pre_norm else x
         return self.transform_norm.of(self.transform(x))
 

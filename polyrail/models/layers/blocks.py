@@ -7,9 +7,12 @@ from torch import Tensor, nn
 from polyrail import ops
 from polyrail.models.batch import Batch
 from polyrail.models.layers.basic import Attention, Experts, Linear, Norm
+from polyrail.models.layers.tp_plan import ShardByFeatures, ShardByHeads, ShardEachExpert
 
 
 class SelfAttention(nn.Module):
+    tp_plan = ShardByHeads(attention="attend", column_parallel={"qkv": "qkv"}, row_parallel="out")
+
     def __init__(self, width: int, op: ops.Attention, qkv_bias: bool, out_bias: bool) -> None:
         super().__init__()
         q_width, kv_width = op.heads * op.head_dim, op.kv_heads * op.head_dim
@@ -22,7 +25,17 @@ class SelfAttention(nn.Module):
 
 
 class NormedAttention(nn.Module):
-    """Normalises each query and key head. Projected apart, their heads are a view of rows."""
+    """Attention with QK-norm, which normalises each query head and each key head.
+
+    The projections are not fused, so that each one's output can be viewed as a row for each head.
+    """
+
+    tp_plan = ShardByHeads(
+        attention="attend",
+        column_parallel={"q": "q", "k": "k", "v": "v"},
+        row_parallel="out",
+        replicated=("q_norm", "k_norm"),
+    )
 
     def __init__(self, width: int, op: ops.Attention, bias: bool, eps: float) -> None:
         super().__init__()
@@ -41,6 +54,10 @@ class NormedAttention(nn.Module):
 
 class CrossAttention(nn.Module):
     """Attends to an encoder's output, whose keys and values `encode` puts in the cache."""
+
+    tp_plan = ShardByHeads(
+        attention="attend", column_parallel={"q": "q", "kv": "kv"}, row_parallel="out"
+    )
 
     def __init__(self, width: int, op: ops.Attention, bias: bool) -> None:
         super().__init__()
@@ -61,6 +78,8 @@ class CrossAttention(nn.Module):
 
 
 class Mlp(nn.Module):
+    tp_plan = ShardByFeatures(column_parallel="up", row_parallel="down")
+
     def __init__(self, width: int, inner: int, activation: ops.Activation, bias: bool) -> None:
         super().__init__()
         self.up = Linear(width, [inner, inner] if activation.gated else [inner], bias, activation)
@@ -71,6 +90,8 @@ class Mlp(nn.Module):
 
 
 class MoE(nn.Module):
+    tp_plan = ShardEachExpert(experts="experts", replicated=("router",))
+
     def __init__(self, op: ops.Experts) -> None:
         super().__init__()
         self.router = Linear(op.width, [op.experts], bias=False)
@@ -81,7 +102,10 @@ class MoE(nn.Module):
 
 
 class Block(nn.Module):
-    """A pre-norm block. Its last branch goes out unadded, for the next norm to add as it reads."""
+    """A pre-norm block.
+
+    It returns the MLP's output and the residual separately, because the next norm fuses their sum.
+    """
 
     def __init__(
         self,
@@ -110,7 +134,7 @@ class Block(nn.Module):
 
 
 class PostNormBlock(Block):
-    """Each norm follows its branch and replaces the stream, so there is never a residual."""
+    """Each norm follows its residual add, so the block never returns a separate residual."""
 
     def forward(
         self, x: Tensor, residual: Tensor | None, batch: Batch, angles: Tensor | None = None
@@ -139,7 +163,7 @@ class SandwichBlock(Block):
 
 
 def plain_attention(width: int, heads: int) -> ops.Attention:
-    """Heads that divide the width among them, each with keys and values of its own."""
+    """Standard multi-head attention: the heads divide the width, and each has its own KV head."""
     head_dim = width // heads
     return ops.Attention(heads=heads, kv_heads=heads, head_dim=head_dim, scale=head_dim**-0.5)
 

@@ -9,12 +9,12 @@ import torch
 from polyrail.models.shard_spec import ShardSpec
 from polyrail.ops import Quantization, QuantizedWeight
 
-LEAST_GROUP = 32
+MIN_GROUP_SIZE = 32
 WORD = 8
 """The most codes that a checkpoint packs together, along either side."""
 
 
-def narrowed(whole: Quantization, inputs: range) -> Quantization | None:
+def shard_quantization(whole: Quantization, inputs: range) -> Quantization | None:
     """How those inputs are held, if they can be. A cut inside a group makes all groups smaller."""
     size = whole.group_size
     if whole.reordered:
@@ -22,7 +22,7 @@ def narrowed(whole: Quantization, inputs: range) -> Quantization | None:
     if inputs[0] // size == inputs[-1] // size:
         return replace(whole, group_size=len(inputs))
     size = math.gcd(size, inputs.start)
-    return None if size % LEAST_GROUP else replace(whole, group_size=size)
+    return None if size % MIN_GROUP_SIZE else replace(whole, group_size=size)
 
 
 def read_shard(
@@ -38,7 +38,7 @@ def read_shard(
         rows = torch.searchsorted(tiles.row_numbers(), shard.row_numbers()).to(codes.device)
         codes, scales, zeros = codes[rows], scales[rows], None if zeros is None else zeros[rows]
     if len(inputs := shard.columns) < shard.whole[1]:
-        part, size, first = narrowed(whole, inputs), whole.group_size, tiles.columns.start
+        part, size, first = shard_quantization(whole, inputs), whole.group_size, tiles.columns.start
         assert part is not None
         starts = torch.arange(inputs.start, inputs.stop, part.group_size, device=codes.device)
         groups = starts // size - first // size

@@ -1,84 +1,34 @@
-"""Pipeline parallelism: a stage holds a run of the blocks, and stand-ins for the others.
+"""Pipeline parallelism: divides a model's blocks among stages, and keeps one stage's weights.
 
-Every stage runs the family's whole `forward`, and what it computes outside its blocks is cheap and
-goes unused. The stages make a ring. The last one's hidden state goes back to the first, which holds
-the head beside the embedding, and the encoder if there is one.
+The stages form a ring. The last one sends its hidden states back to the first, which has the head
+as well as the embedding, and the encoder if there is one. Other layers outside the blocks are
+small, and every stage keeps them.
 """
 
 import inspect
 from bisect import bisect_left
 from itertools import accumulate, pairwise
-from typing import Any
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 
-from polyrail import ops
-from polyrail.models.batch import Batch
+from polyrail.models import legacy_forward
 from polyrail.models.decoder import Decoder, EncoderDecoder
-from polyrail.models.layers.basic import Add, Embedding, Layer, Norm
-from polyrail.models.sharding.layers import Localize
-
-Streams = tuple[Tensor, Tensor | None]
-"""What a block takes and gives: a branch, and the residual that it is yet to be added to."""
-
-
-class Absent(nn.Module):
-    """Stands for another stage's block."""
-
-    def forward(self, x: Tensor, residual: Tensor | None, *_: Any, **__: Any) -> Streams:
-        return x, residual
-
-
-class Exit(Absent):
-    """Stands for the next stage's first block, and keeps what that would get."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.add = Add()
-
-    def forward(self, x: Tensor, residual: Tensor | None, *_: Any, **__: Any) -> Streams:
-        # The next norm would add the two, so their sum is all that has to travel.
-        self._stream = x if residual is None else self.add.forward(x, residual)
-        return x, residual
-
-    def hand_on(self, *_: Any) -> Tensor:
-        stream: Tensor = vars(self).pop("_stream")
-        return stream
-
-
-class EarlierEncoder(nn.Module):
-    def forward(self, x: Tensor, sources: Batch) -> Tensor | None:
-        return sources.handed
-
-
-class NoEmbedding(Embedding):
-    """Gives zeros of an embedding's shape."""
-
-    zeros: Tensor
-
-    def __init__(self, width: int) -> None:
-        Layer.__init__(self, ops.Embed())
-        self.localize = Localize(range(1))
-        self.register_buffer("zeros", torch.zeros(1, width, device="cpu"), persistent=False)
-
-    def forward(self, ids: Tensor) -> Tensor:
-        return self.op(self.localize.forward(ids)[0], self.zeros)
+from polyrail.models.layers.basic import Add, Norm
 
 
 def stream_width(model: Decoder) -> int:
-    """Of what one stage hands to the next."""
-    return next(layer.op.width for layer in _blocks(model).modules() if isinstance(layer, Norm))
+    """The width of the residual stream, which one stage sends to the next."""
+    return next(layer.op.width for layer in model.blocks.modules() if isinstance(layer, Norm))
 
 
 def hidden_width(model: Decoder) -> int:
-    """Of what the last stage hands back to the first."""
+    """The width of the final hidden states, which the last stage sends back to the first."""
     return model.head.op.in_features
 
 
-def most_stages(model: Decoder) -> tuple[int, str]:
-    """How many stages the model can be cut into, and why no more."""
-    blocks = _blocks(model)
+def max_pp_size(model: Decoder) -> tuple[int, str]:
+    """The most stages that the model can be divided into, and the reason for that limit."""
+    blocks = model.blocks
     for block in blocks:
         if list(inspect.signature(block.forward).parameters)[1:3] != ["residual", "batch"]:
             return 1, f"{type(block).__name__} does not take (x, residual, batch) as blocks do"
@@ -86,53 +36,42 @@ def most_stages(model: Decoder) -> tuple[int, str]:
 
 
 def stage_blocks(model: Decoder, stages: int) -> list[range]:
-    """At least one for each stage, such that the fullest stage holds the fewest parameters."""
-    sizes = [_size(block) for block in _blocks(model)]
-    sizes[0] += _size(model) - sum(sizes)
+    """Each stage's blocks: at least one, and such that the largest stage is as small as can be."""
+    sizes = [_num_parameters(block) for block in model.blocks]
+    sizes[0] += _num_parameters(model) - sum(sizes)
     totals = [0, *accumulate(sizes)]
 
-    def edges(room: int) -> list[int]:
+    def edges(capacity: int) -> list[int]:
+        """Fills the stages in turn up to `capacity`, leaving a block for each later stage."""
         ends = [0]
         for later in reversed(range(stages)):
-            fitting = bisect_left(totals, totals[ends[-1]] + room + 1) - 1
+            fitting = bisect_left(totals, totals[ends[-1]] + capacity + 1) - 1
             ends.append(min(fitting, len(sizes) - later))
         return ends
 
-    rooms = range(max(sizes), totals[-1] + 1)
-    least = rooms[bisect_left(rooms, True, key=lambda room: edges(room)[-1] == len(sizes))]
-    return [range(*ends) for ends in pairwise(edges(least))]
+    capacities = range(max(sizes), totals[-1] + 1)
+    smallest = bisect_left(capacities, True, key=lambda size: edges(size)[-1] == len(sizes))
+    return [range(*ends) for ends in pairwise(edges(capacities[smallest]))]
 
 
 def keep_stage(model: Decoder, stage: int, stages: int) -> None:
-    blocks, mine = _blocks(model), stage_blocks(model, stages)[stage]
-    for index in range(len(blocks)):
-        if index not in mine:
-            blocks[index] = Absent()
-    if stage < stages - 1:
-        blocks[mine.stop] = way_out = Exit()
-        model.register_forward_hook(way_out.hand_on)
+    indices, embedding_width = stage_blocks(model, stages)[stage], hidden_width(model)
+    for index in range(len(model.blocks)):
+        if index not in indices:
+            # Deleting the entry would renumber the later blocks, and so rename their weights.
+            model.blocks.register_module(str(index), None)
     if stage > 0:
-        _enter_at(blocks[mine.start])
-        model.embedding = NoEmbedding(hidden_width(model))
+        model.embedding = None
         del model.head
         if isinstance(model, EncoderDecoder):
-            model.encoder = EarlierEncoder()
+            model.encoder = None
+    if legacy_forward.has_own_forward(model):
+        legacy_forward.stand_in_for_other_stages(model, indices, embedding_width)
+        return
+    model.pipeline_block_range = indices
+    if stage < stages - 1:
+        model.pipeline_output_add = Add()
 
 
-def _enter_at(block: nn.Module) -> None:
-    own = block.forward
-
-    def forward(x: Tensor, residual: Tensor | None, batch: Batch, *more: Any, **named: Any) -> Any:
-        return own(batch.handed, None, batch, *more, **named)
-
-    block.forward = forward
-
-
-def _blocks(model: Decoder) -> nn.ModuleList:
-    blocks = (model.decoder if isinstance(model, EncoderDecoder) else model).blocks
-    assert isinstance(blocks, nn.ModuleList)
-    return blocks
-
-
-def _size(module: nn.Module) -> int:
+def _num_parameters(module: nn.Module) -> int:
     return sum(parameter.numel() for parameter in module.parameters())
