@@ -15,7 +15,7 @@ from collections.abc import Callable
 from functools import cache, cached_property
 from pathlib import Path
 
-from huggingface_hub import snapshot_download
+from polyrail.models.loading.hub import fetch
 
 HERE = Path(__file__).parent
 LLAMA_VERSION = "0.3.38"
@@ -86,14 +86,14 @@ class Home:
     def _llama_source(self) -> Path:
         name = f"llama_cpp_python-{LLAMA_VERSION}"
 
-        def fetch(draft: Path) -> None:
+        def unpack(draft: Path) -> None:
             download = ("-m", "pip", "download", "--no-deps", "--no-binary", "llama-cpp-python")
             package = f"llama-cpp-python=={LLAMA_VERSION}"
             self._run("Fetching llama.cpp", self._python, *download, package, "-d", draft.parent)
             with tarfile.open(draft.parent / f"{name}.tar.gz") as archive:
                 archive.extractall(draft.parent, filter="data")
 
-        return self._kept(self.folder / name, fetch)
+        return self._kept(self.folder / name, unpack)
 
     @cached_property
     def _llama_libraries(self) -> Path:
@@ -162,5 +162,4 @@ def site_folders() -> list[str]:
 
 @cache
 def checkpoint(model: str) -> Path:
-    files = ["*.json", "*.txt", "model*.safetensors"]
-    return Path(snapshot_download(model, allow_patterns=files, ignore_patterns=["*/*"]))
+    return fetch(model, "huggingface", weights=True)

@@ -59,7 +59,9 @@ class Loop:
         self.options = options
         device = self._open_device()
         try:
-            source = ModelSource(model, options.hub, options.model_format, options.lora)
+            source = ModelSource(
+                model, options.hub, options.model_format, options.lora, options.revision
+            )
             self.tokenizer = _tokenizer(source.folder, options)
             stops = self.tokenizer.stop_token_ids if self.tokenizer else ()
             defaults = GenerationDefaults(source.folder, source.config.values, stops)

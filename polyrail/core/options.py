@@ -69,6 +69,8 @@ class EngineOptions:
     """A smaller model with the same vocabulary, to guess tokens. The output stays the same."""
     hub: Literal["huggingface", "modelscope"] = "huggingface"
     """Where a model that is not a folder comes from."""
+    revision: str | None = None
+    """The model's branch, tag or commit on the hub. Any hub name may also be NAME@REVISION."""
     random_weights: bool = False
     """Make the weights up, to measure speed. Only the model's config is needed."""
 
@@ -106,6 +108,8 @@ class EngineOptions:
         self._check_speculation()
         self._check_ranks()
         check.choice("hub", self.hub, ("huggingface", "modelscope"))
+        if not isinstance(self.revision, str | None):
+            raise OptionError(f"revision must be a string, not {self.revision!r:.60}.")
         check.flag("prefix_caching", self.prefix_caching)
         check.flag("random_weights", self.random_weights)
         dtype = str(self.dtype).removeprefix("torch.")

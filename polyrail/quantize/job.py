@@ -51,7 +51,7 @@ class Job:
     ) -> None:
         check_vacant(target)
         self._target, self._options = target, options
-        self._source = ModelSource(model, options.hub)
+        self._source = ModelSource(model, options.hub, revision=options.revision)
         self._model = plan.suitable_model(self._source)
         self._group_size = plan.chosen_group_size(self._model, group_size)
 

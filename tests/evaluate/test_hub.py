@@ -7,7 +7,7 @@ import pytest
 from polyrail.errors import OptionError
 from polyrail.evaluate.benchmarks import MMLU
 from polyrail.evaluate.dataset import load_tasks
-from polyrail.models.loading.hub import download
+from polyrail.models.loading.hub import background
 from tests.evaluate.samples import ROWS, as_parquet, laid_out, mmlu_records, plainly
 from tests.models.hub_double import Handler
 from tests.models.test_hub import server  # noqa: F401
@@ -23,8 +23,9 @@ class DataSetHandler(Handler):
         if self.path.partition("?")[0] == "/api/datasets/cais/mmlu":
             siblings = [{"rfilename": name} for name in hub.files]
             self.send_listing({"id": "cais/mmlu", "sha": hub.commit, "siblings": siblings})
-        elif self.path.startswith(prefix := f"/datasets/cais/mmlu/resolve/{hub.commit}/"):
-            self.send_file(self.path.removeprefix(prefix))
+        elif self.path.startswith("/datasets/cais/mmlu/resolve/"):
+            *_, revision, name = self.path.split("/", 6)
+            self.send_file(name, hub.files_at(revision))
         else:
             self.send(404, b"{}")
 
@@ -75,7 +76,8 @@ def test_offline_the_cache_serves_but_a_part_is_not_the_whole(hub, monkeypatch):
 def test_a_silent_hub_is_not_waited_for(hub, monkeypatch):
     fetched(subjects=["logic"])
     hub.silent = True
-    monkeypatch.setattr(download, "PATIENCE", 0.05)
+    monkeypatch.setattr(background, "TIMEOUT_IF_CACHED", 0.05)
+    monkeypatch.setattr(background, "TIMEOUT", 0.05)
     assert fetched(subjects=["logic"]) == LOGIC
     with pytest.raises(OptionError, match=rf"Cannot reach {hub.url}.*HF_ENDPOINT.*--data-dir"):
         fetched()

@@ -2,12 +2,17 @@
 
 import hashlib
 import json
+import re
 import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import parse_qs, urlsplit
+from urllib.parse import parse_qs, unquote, urlsplit
 
 MODEL = "acme/tiny-1.5"
+
+
+def commit_of(files):
+    return hashlib.sha1(repr(files).encode()).hexdigest()
 
 
 class HubDouble(ThreadingHTTPServer):
@@ -17,6 +22,7 @@ class HubDouble(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.files = dict(files)
+        self.branches = {}  # The files of each branch other than the default.
         self.changed = {}  # When each file was last pushed.
         self.listings = 0
         self.downloads = []
@@ -24,6 +30,8 @@ class HubDouble(ThreadingHTTPServer):
         self.delay = 0
         self.listing_status = 200
         self.listing_body = None
+        self.rate_limited = 0  # How many listings are refused before one is answered.
+        self.before_download = lambda name: None
         self.download_status = 200
         self.breaks_off = None  # The file whose download dies half way.
         self.stopping = threading.Event()
@@ -31,7 +39,13 @@ class HubDouble(ThreadingHTTPServer):
 
     @property
     def commit(self):
-        return hashlib.sha1(repr(self.files).encode()).hexdigest()
+        return commit_of(self.files)
+
+    def files_at(self, revision):
+        if revision in ("main", "master"):
+            return self.files
+        commits = {commit_of(files): files for files in (self.files, *self.branches.values())}
+        return (self.branches | commits).get(unquote(revision))
 
     def push(self, name, content):
         self.files[name], self.changed[name] = content, time.time()
@@ -47,24 +61,34 @@ class HubDouble(ThreadingHTTPServer):
 
 class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
-        hub, url = self.server, urlsplit(self.path)
-        if url.path == f"/api/models/{MODEL}":
-            siblings = [{"rfilename": name} for name in hub.files]
-            self.send_listing({"id": MODEL, "sha": hub.commit, "siblings": siblings})
+        url = urlsplit(self.path)
+        query = {name: values[0] for name, values in parse_qs(url.query).items()}
+        named = re.search(r"/(?:revision|resolve)/([^/]+)", url.path)
+        files = self.server.files_at(named[1] if named else query.get("Revision", "main"))
+        if files is None:
+            self.send(404, b"{}", {"X-Error-Code": "RevisionNotFound"})
+        # There is no tree listing, as on some mirrors of Hugging Face.
+        elif url.path.partition("/revision/")[0] == f"/api/models/{MODEL}":
+            siblings = [{"rfilename": name} for name in files]
+            self.send_listing({"id": MODEL, "sha": commit_of(files), "siblings": siblings})
         elif url.path == f"/api/v1/models/{MODEL}/repo/files":
-            self.send_listing({"Data": {"Files": [self.describe(name) for name in hub.files]}})
+            listed = [
+                one
+                for one in files.items()
+                if "/" not in one[0] or query.get("Recursive") == "True"
+            ]
+            self.send_listing({"Data": {"Files": [self.describe(*one) for one in listed]}})
         elif url.path.startswith(f"/{MODEL}/resolve/"):
-            self.send_file(url.path.split("/", 5)[-1])
+            self.send_file(url.path.split("/", 5)[-1], files)
         elif url.path == f"/api/v1/models/{MODEL}/repo":
-            self.send_file(parse_qs(url.query)["FilePath"][0])
+            self.send_file(query["FilePath"], files)
         else:
             self.send(404, b"{}")
 
     def do_HEAD(self):
         self.do_GET()
 
-    def describe(self, name):
-        content = self.server.files[name]
+    def describe(self, name, content):
         return {
             "Path": name,
             "Size": len(content),
@@ -75,19 +99,25 @@ class Handler(BaseHTTPRequestHandler):
     def send_listing(self, listing):
         hub = self.server
         hub.listings += 1
-        if not hub.stopping.wait(None if hub.silent else hub.delay):
+        if hub.listings <= hub.rate_limited:
+            self.send(429, b"{}", {"Retry-After": 7})
+        elif not hub.stopping.wait(None if hub.silent else hub.delay):
             body = hub.listing_body or json.dumps(listing).encode()
             self.send(hub.listing_status, body, {"X-HF-Warning": f"Log in ({hub.url})."})
 
-    def send_file(self, name):
+    def send_file(self, name, files):
         hub = self.server
-        if hub.download_status != 200 or name not in hub.files:
-            self.send(hub.download_status if name in hub.files else 404, b"{}")
+        if hub.download_status != 200 or name not in files:
+            self.send(hub.download_status if name in files else 404, b"{}")
             return
         if self.command == "GET":
             hub.downloads.append(name)
-        content = hub.files[name]
-        headers = {"ETag": f'"{hashlib.sha256(content).hexdigest()}"', "X-Repo-Commit": hub.commit}
+            hub.before_download(name)
+        content = files[name]
+        headers = {
+            "ETag": f'"{hashlib.sha256(content).hexdigest()}"',
+            "X-Repo-Commit": commit_of(files),
+        }
         self.send(200, content, headers, half=name == hub.breaks_off)
 
     def send(self, status, body, headers=None, half=False):

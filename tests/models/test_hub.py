@@ -5,9 +5,11 @@ import json
 import logging
 import os
 import resource
+import signal
 import socket
 import subprocess
 import sys
+import threading
 import time
 from pathlib import Path
 from types import SimpleNamespace
@@ -15,9 +17,11 @@ from types import SimpleNamespace
 import pytest
 from huggingface_hub import constants, hf_hub_download
 
+from polyrail import Engine, SamplingParams
 from polyrail.errors import ModelError, OptionError
-from polyrail.models.loading.hub import download, fetch, fetch_adapter
-from tests.models.hub_double import MODEL, HubDouble
+from polyrail.models.loading.hub import background, fetch, fetch_adapter, open_model
+from tests.models.hub_double import MODEL, HubDouble, commit_of
+from tests.tiny import write_tiny
 
 INDEX = "model.safetensors.index.json"
 SMALL = {
@@ -82,6 +86,9 @@ def server(tmp_path, monkeypatch):
     monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
     # Between them, the clients would sleep for half a minute before they give up.
     monkeypatch.setattr("huggingface_hub.file_download.time", SimpleNamespace(sleep=bool))
+    double.waits = []
+    clock = SimpleNamespace(**vars(time) | {"sleep": double.waits.append})
+    monkeypatch.setattr("huggingface_hub.utils._http.time", clock)
     monkeypatch.setattr("modelscope_hub._download.DOWNLOAD_RETRY_TIMES", 1)
     monkeypatch.setattr("modelscope_hub._legacy_api.REPO_TREE_PAGE_MAX_ATTEMPTS", 1)
     monkeypatch.setattr(socket, "getaddrinfo", loopback_only)
@@ -99,17 +106,17 @@ def impatient(monkeypatch):
     """A call that cuts the deadlines short. The test of a whole process keeps the real ones."""
 
     def shorten(uncached=0.3, cached=0.3):
-        monkeypatch.setattr(download, "PATIENCE", uncached)
-        monkeypatch.setattr(download, "PATIENCE_IF_CACHED", cached)
+        monkeypatch.setattr(background, "TIMEOUT", uncached)
+        monkeypatch.setattr(background, "TIMEOUT_IF_CACHED", cached)
 
     return shorten
 
 
-def start(hub, model=MODEL):
+def start(hub, model=MODEL, revision=None):
     """The two calls that the engine makes."""
-    first = fetch(model, hub, weights=False)
-    assert fetch(model, hub, weights=True) == first
-    return first
+    files = open_model(model, hub, revision)
+    files.fetch_weights()
+    return files.folder
 
 
 def contents(folder):
@@ -240,7 +247,8 @@ def test_a_cached_start_asks_once_and_prints_nothing(server, hub, capfd, monkeyp
     for handler in logging.getLogger("huggingface_hub").handlers:
         monkeypatch.setattr(handler, "stream", sys.stderr)
     folder = start(hub)
-    assert "Log in" not in capfd.readouterr().err
+    capfd.readouterr()
+    monkeypatch.setattr("huggingface_hub.utils._http._WARNED_TOPICS", set())
     server.listings, server.downloads = 0, []
     assert start(hub) == folder
     assert (server.listings, server.downloads) == (1, [])
@@ -358,12 +366,14 @@ except ModelError as error:
     assert_names_the_cures(line)
 
 
-def test_a_mirrors_password_is_not_printed(server, monkeypatch):
+def test_a_mirrors_password_is_not_printed(server, monkeypatch, caplog):
+    monkeypatch.setattr(logging.getLogger("huggingface_hub"), "propagate", True)
     monkeypatch.setenv("HF_ENDPOINT", server.url.replace("//", "//me:hunter2@"))
     server.listing_status = 500
     message = complaint("huggingface")
     assert server.url in message
-    assert "hunter2" not in message
+    assert server.url in caplog.text
+    assert "hunter2" not in message + caplog.text
 
 
 @pytest.mark.parametrize("status", [401, 403, 404])
@@ -444,3 +454,164 @@ def test_an_adapter_is_fetched_and_then_found_offline(server, hub, monkeypatch):
         assert {name: (folder / name).read_bytes() for name in files} == files
         monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     assert set(server.downloads) == files.keys()
+
+
+def test_extra_chat_templates_are_fetched_even_for_a_cached_model(server, hub):
+    template = {"additional_chat_templates/tool_use.jinja": b"{{ tools }}"}
+    server.files |= template | {"additional_chat_templates/notes.md": b"?"}
+    (start(hub) / next(iter(template))).unlink()
+    assert contents(fetch(MODEL, hub, weights=False)) == SMALL | SHARDS | template
+
+
+def test_shards_download_at_the_same_time(server, hub):
+    both = threading.Barrier(2, timeout=10)
+    server.before_download = lambda name: name.endswith(".safetensors") and both.wait()
+    assert contents(start(hub)) == SMALL | SHARDS
+    assert not both.broken
+
+
+def test_ctrl_c_does_not_wait_for_a_download(server):
+    began = threading.Event()
+
+    def stall(name):
+        if name == "2.safetensors":
+            began.set()
+            server.stopping.wait()
+
+    server.before_download = stall
+    code = f"""
+import signal
+from polyrail.models.loading.hub import fetch
+signal.signal(signal.SIGINT, signal.default_int_handler)
+fetch({MODEL!r}, "huggingface", weights=True)
+"""
+    with subprocess.Popen([sys.executable, "-c", code], cwd=Path(__file__).parents[2]) as process:
+        try:
+            assert began.wait(60)
+            process.send_signal(signal.SIGINT)
+            assert process.wait(10) == -signal.SIGINT
+        finally:
+            process.kill()
+
+
+def test_a_rate_limit_is_waited_out(server):
+    server.rate_limited = 2
+    assert contents(start("huggingface")) == SMALL | SHARDS
+    assert min(server.waits) >= 7
+
+
+def test_a_lasting_rate_limit_advises_logging_in(server):
+    server.rate_limited = 100
+    assert "(HTTP 429)" in (message := complaint("huggingface"))
+    assert "HF_TOKEN" in message
+
+
+def test_a_cached_model_does_not_wait_out_a_rate_limit(server):
+    folder = start("huggingface")
+    server.rate_limited = 100
+    assert start("huggingface") == folder
+    assert server.waits == []
+
+
+def test_a_push_between_config_and_weights_does_not_mix_versions(server):
+    files = open_model(MODEL, "huggingface")
+    server.branches["before"] = dict(server.files)
+    server.push("1.safetensors", b"x" * 1000)
+    files.fetch_weights()
+    assert contents(files.folder) == SMALL | SHARDS
+
+
+def test_a_cache_that_the_first_release_filled_serves_offline(server, tmp_path, monkeypatch):
+    root = tmp_path / "cache" / f"models--{MODEL.replace('/', '--')}"
+    folder = root / "snapshots" / server.commit
+    for path in (folder, root / "refs"):
+        path.mkdir(parents=True)
+    (root / "refs/main").write_text(server.commit)
+    for name, content in (SMALL | SHARDS).items():
+        (folder / name).write_bytes(content)
+    assert start("huggingface") == folder
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    assert start("huggingface") == folder
+    assert server.downloads == []
+
+
+@pytest.mark.parametrize("revision", ["4.0bpw", "refs/pr/1", "a commit"])
+def test_a_revision_is_cached_beside_the_default(server, hub, monkeypatch, revision):
+    other = SMALL | {"config.json": b"{}", "model.safetensors": b"other"}
+    revision = commit_of(other) if revision == "a commit" else revision
+    server.branches[revision] = other
+    for _ in ("online", "offline"):
+        assert contents(start(hub)) == SMALL | SHARDS
+        folder = start(hub, f"{MODEL}@{revision}")
+        assert contents(folder) == other
+        assert start(hub, MODEL, revision) == folder == start(hub, f"{MODEL}@{revision}", revision)
+        monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+
+
+def test_an_unknown_revision_never_gets_the_default(server, hub, monkeypatch):
+    start(hub)
+    message = complaint(hub, f"{MODEL}@v9")
+    assert f"'{MODEL}@v9'" in message
+    assert "Check the name and the revision" in message
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    assert "Unset HF_HUB_OFFLINE" in complaint(hub, f"{MODEL}@v9")
+
+
+def test_modelscopes_older_cache_is_not_taken_for_a_revision(server, tmp_path):
+    older = tmp_path / "cache/models" / MODEL.replace(".", "___")
+    older.mkdir(parents=True)
+    (older / "config.json").write_text("{}")
+    assert "cannot tell revisions apart" in complaint("modelscope", f"{MODEL}@v2")
+
+
+@pytest.mark.parametrize(
+    ("model", "revision", "cause"),
+    [
+        (f"{MODEL}@v1", "v2", "names the revision 'v1', but the revision option is 'v2'"),
+        ("mine", "v1", "'mine', which is a local folder"),
+        ("mine@v1", None, "'mine', which is a local folder"),
+        (f"{MODEL}@", None, "'' is not a valid revision"),
+        (MODEL, "", "'' is not a valid revision"),
+        (MODEL, "two words", "is not a valid revision"),
+        (f"{MODEL}@a/../b", None, "is not a valid revision"),
+        (MODEL, "/v1", "is not a valid revision"),
+    ],
+)
+def test_a_bad_revision_is_refused_without_asking(
+    server, tmp_path, monkeypatch, model, revision, cause
+):
+    monkeypatch.chdir(tmp_path)
+    Path("mine").mkdir()
+    Path("mine/config.json").touch()
+    with pytest.raises(OptionError, match=cause):
+        start("huggingface", model, revision)
+    assert server.listings == 0
+
+
+def test_a_folder_with_an_at_sign_stays_a_folder(server, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (folder := Path(f"{MODEL}@v1")).mkdir(parents=True)
+    for name in ("config.json", "adapter_config.json"):
+        (folder / name).touch()
+    assert start("huggingface", str(folder)) == folder == fetch_adapter(str(folder), "huggingface")
+    assert server.listings == 0
+
+
+def test_an_adapter_has_its_own_revision(server, hub):
+    server.branches["lora"] = {"adapter_config.json": b"{}", "adapter_model.bin": b"weights"}
+    assert contents(fetch_adapter(f"{MODEL}@lora", hub)) == server.branches["lora"]
+
+
+def test_the_engine_takes_a_revision_for_its_model_and_another_for_its_draft(server, tmp_path):
+    folder = write_tiny(tmp_path / "tiny", "llama")
+    server.branches = {"big": contents(folder), "small": contents(folder) | {"README.md": b"?"}}
+
+    def tokens(model, **options):
+        with Engine(model, num_blocks=16, **options) as engine:
+            (result,) = engine.generate([[3, 4, 5]], SamplingParams(temperature=0, max_tokens=4))
+        return result.outputs[0].token_ids
+
+    assert tokens(MODEL, revision="big", draft_model=f"{MODEL}@small") == tokens(folder)
+    assert {ref.name for ref in tmp_path.glob("cache/*/refs/*")} == {"big", "small"}
+    with pytest.raises(OptionError, match="revision must be a string"):
+        Engine(MODEL, revision=1.5)

@@ -26,7 +26,7 @@ def follow_launched(model: str, options: EngineOptions, topology: Topology) -> N
 @torch.inference_mode()
 def follow(world: World, job: dict[str, Any]) -> None:
     model, options = job["model"], world.options
-    source = ModelSource(model, options.hub, options.model_format, options.lora)
+    source = ModelSource(model, options.hub, options.model_format, options.lora, options.revision)
     if json.dumps(source.config.values) != json.dumps(job["config"]):
         raise OptionError(f"{model} is not the model that rank 0 has. Give all ranks the same.")
     link = world.links[world.topology.controller_of(world.topology.rank)]

@@ -15,7 +15,7 @@ from polyrail.models.decoder import Decoder
 from polyrail.models.files import config_path, read_json
 from polyrail.models.layers.basic import Layer
 from polyrail.models.loading.adapter import Adapter
-from polyrail.models.loading.hub import fetch, fetch_adapter
+from polyrail.models.loading.hub import fetch_adapter, open_model
 from polyrail.models.loading.quantized_weights import QuantizedWeights, RandomQuantizedWeights
 from polyrail.models.loading.weights import (
     RandomWeights,
@@ -33,13 +33,23 @@ from polyrail.models.shard_spec import ShardSpec
 
 
 class ModelSource:
-    """Fetches the small files first, so that a model that cannot run costs no long download."""
+    """A model's config and skeleton, and the way to its weights.
+
+    Only the small files are downloaded at first, so that a model that cannot run is refused before
+    a long download. `revision` applies to the model. An adapter names its own as `NAME@REVISION`.
+    """
 
     def __init__(
-        self, name: str, hub: str, model_format: str = "auto", lora: str | None = None
+        self,
+        name: str,
+        hub: str,
+        model_format: str = "auto",
+        lora: str | None = None,
+        revision: str | None = None,
     ) -> None:
         self.name, self.hub = name, hub
-        self.folder = fetch(name, hub, weights=False)
+        self._files = open_model(name, hub, revision)
+        self.folder = self._files.folder
         path = config_path(self.folder)
         self.config = Config(flattened(read_json(path)), str(path))
         self.model = skeleton(self.config)
@@ -47,7 +57,8 @@ class ModelSource:
         self._adapter = Adapter(fetch_adapter(lora, hub)) if lora else None
 
     def stored_weights(self) -> tuple[StoredWeights, torch.dtype]:
-        folder = fetch(self.name, self.hub, weights=True)
+        self._files.fetch_weights()
+        folder = self.folder
         checkpoint = QuantizedCheckpoint(folder, self.format) if self.format else Checkpoint(folder)
         if self._adapter:
             self._adapter.merge_into(checkpoint, self.model)

@@ -1,65 +1,68 @@
-"""Puts a hub's many ways to fail into one line each."""
+"""Turns a hub client's exceptions into one-line errors that say what the user can do."""
 
 import errno
 import os
-import re
 from collections.abc import Iterator
 
 from polyrail.errors import ModelError, first_line
-from polyrail.models.loading.hub.repository import Repository
+from polyrail.models.loading.hub.repository import Repository, without_password
 
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 NOT_WRITABLE = (errno.EACCES, errno.EROFS, errno.ENOTDIR, errno.EEXIST)
 
 
-def address(repository: Repository) -> str:
-    return _without_password(repository.endpoint)
-
-
 def not_cached(repository: Repository) -> ModelError:
     return ModelError(
-        f"{repository.name!r} is not a folder, the cache {repository.cache} lacks all or part of "
+        f"{repository.label!r} is not a folder, the cache {repository.cache} lacks all or part of "
         "it, and HF_HUB_OFFLINE forbids a download. Unset HF_HUB_OFFLINE, or give a local folder."
     )
 
 
 def listing_failed(repository: Repository, error: Exception) -> ModelError:
-    return _refusal(repository, error) or ModelError(
-        f"Cannot reach {address(repository)} ({_reason(error)}), and {repository.name!r} is "
-        f"neither a folder nor whole in the cache. You can {repository.other_routes}, give a "
+    if denied := _access_denied(repository, error):
+        return denied
+    if repository.http_status(error) == 429:
+        return ModelError(
+            f"{repository.address} is limiting your requests (HTTP 429), and {repository.label!r} "
+            f"is not complete in the cache. Try again later, or log in with {repository.login}."
+        )
+    return ModelError(
+        f"Cannot reach {repository.address} ({_reason(error)}), and {repository.label!r} is "
+        f"neither a folder nor complete in the cache. You can {repository.alternatives}, give a "
         f"local folder, or copy a filled cache to {repository.cache} and set HF_HUB_OFFLINE=1."
     )
 
 
 def download_failed(repository: Repository, file: str, error: Exception) -> ModelError:
-    # By text, because native downloaders pass the system's error on without its number.
+    # Match on the text, because native downloaders report a system error without its errno.
     causes = " ".join(map(str, _causes(error)))
     for code in (*NO_ROOM, *NOT_WRITABLE):
         if os.strerror(code) in causes:
-            cure = "Free some disk space" if code in NO_ROOM else "Make it a writable folder"
+            advice = "Free some disk space" if code in NO_ROOM else "Make it a writable folder"
             return ModelError(
                 f"Cannot write {file} to the cache {repository.cache} ({os.strerror(code)}). "
-                f"{cure}, or move the cache with {repository.cache_variable}."
+                f"{advice}, or move the cache with {repository.cache_variable}."
             )
-    if repository.status(error) != 404 and (refusal := _refusal(repository, error)):
-        return refusal
+    if repository.http_status(error) != 404 and (denied := _access_denied(repository, error)):
+        return denied
     return ModelError(
-        f"The download of {file} for {repository.name!r} from {address(repository)} failed "
+        f"The download of {file} for {repository.label!r} from {repository.address} failed "
         f"({_reason(error)}). Run again; finished files are kept. Or else "
-        f"{repository.other_routes}, give a local folder, or set HF_HUB_OFFLINE=1 to use an "
+        f"{repository.alternatives}, give a local folder, or set HF_HUB_OFFLINE=1 to use an "
         "earlier download."
     )
 
 
-def _refusal(repository: Repository, error: Exception) -> ModelError | None:
-    statuses = (repository.status(cause) for cause in _causes(error))
+def _access_denied(repository: Repository, error: Exception) -> ModelError | None:
+    statuses = (repository.http_status(cause) for cause in _causes(error))
     status = next((status for status in statuses if status in (401, 403, 404)), None)
     if status is None:
         return None
-    # Hubs hide private models by answering for them as for unknown ones.
+    # A hub answers for a private model as it does for an unknown one, so either may be the cause.
+    spelling = "the name and the revision" if repository.revision else "the spelling"
     return ModelError(
-        f"{repository.name!r} is not a folder, and on {address(repository)} it is unknown, private "
-        f"or gated (HTTP {status}). Check the spelling; if the model is restricted, ask for access "
+        f"{repository.label!r} is not a folder, and on {repository.address} it is unknown, private "
+        f"or gated (HTTP {status}). Check {spelling}; if the model is restricted, ask for access "
         f"on its page and log in with {repository.login}."
     )
 
@@ -73,9 +76,4 @@ def _causes(error: BaseException | None) -> Iterator[Exception]:
 def _reason(error: Exception) -> str:
     """The innermost cause, which says what happened rather than what the library gave up on."""
     *_, cause = _causes(error)
-    return _without_password(first_line(cause)).rstrip(".")
-
-
-def _without_password(text: str) -> str:
-    """A mirror's address may hold one."""
-    return re.sub(r"//[^/ ]*@", "//", text)
+    return without_password(first_line(cause)).rstrip(".")

@@ -32,20 +32,27 @@ SMALL_FILES = (
 
 
 def small_files(where: str, names: list[str]) -> list[str]:
-    """All that is needed of a model's files, `names`, but the weights."""
+    """Picks the tokenizer and config files from a model's file `names`, with the config last."""
     config = next((config for config in CONFIGS if config in names), None)
     if config is None:
         raise no_config(where, names)
-    # The config comes last, so that a cache which has it has the others too.
     return [*_matching(names, SMALL_FILES), config]
+
+
+def extra_chat_templates(names: list[str]) -> list[str]:
+    """Picks the named chat templates, such as `tool_use`, which have a folder of their own."""
+    prefix = "additional_chat_templates/"
+    inside = [name.removeprefix(prefix) for name in names if name.startswith(prefix)]
+    return [prefix + name for name in _matching(inside, ("*.jinja",))]
+
+
+def is_complete(folder: Path) -> bool:
+    has_tokenizer = bool(_matching(_files_in(folder), VOCABULARIES))
+    return has_tokenizer and has_config(folder) and has_weights(folder)
 
 
 def has_config(folder: Path) -> bool:
     return bool(_matching(_files_in(folder), CONFIGS))
-
-
-def has_tokenizer(folder: Path) -> bool:
-    return bool(_matching(_files_in(folder), VOCABULARIES))
 
 
 def has_weights(folder: Path) -> bool:
@@ -66,7 +73,7 @@ def no_config(where: str, names: list[str]) -> ModelError:
     """The error for a model whose files, `names`, include no config."""
     if ADAPTER_CONFIG in names:
         return ModelError(
-            f"{where} is an adapter and has no {CONFIG}. Give it as lora, beside its model."
+            f"{where} is an adapter and has no {CONFIG}. Give it as lora, with its base model."
         )
     if any(name.endswith(".gguf") for name in names):
         return ModelError(

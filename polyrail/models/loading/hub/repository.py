@@ -1,54 +1,67 @@
 """What Polyrail needs from a hub's client library."""
 
 import os
+import re
 from abc import ABC, abstractmethod
 from pathlib import Path
 from typing import ClassVar
 
 
 class Repository(ABC):
-    """One model on one hub. A subclass imports its library only when it is made."""
+    """One revision of one repository. A subclass imports its client only when it is created.
 
-    library: ClassVar[str]
-    """The client's package, which also names its logger."""
-    other_routes: ClassVar[str]
-    """What to try when the hub is out of reach."""
+    "The listed version" below is the version that the hub reported to `list_files`.
+    """
+
+    alternatives: ClassVar[str]
+    """What an error message advises when the hub cannot be reached."""
     login: ClassVar[str]
-    """How to show the hub who you are."""
+    """How a user logs in to the hub, for error messages."""
     cache_variable: ClassVar[str]
     """The environment variable that moves the cache."""
 
     endpoint: str
     cache: Path
 
-    def __init__(self, name: str) -> None:
-        self.name = name
+    def __init__(self, name: str, revision: str | None = None) -> None:
+        self.name, self.revision = name, revision
+        self.label = f"{name}@{revision}" if revision else name
         self.offline = os.environ.get("HF_HUB_OFFLINE", "").upper() in ("1", "ON", "TRUE", "YES")
 
-    @abstractmethod
-    def cached(self) -> Path | None:
-        """The folder that earlier downloads filled, wholly or in part. Makes no request."""
+    @property
+    def address(self) -> str:
+        """The endpoint in a form that is safe to print."""
+        return without_password(self.endpoint)
 
     @abstractmethod
-    def list_files(self) -> list[str]:
-        """Asks the hub for the model's files. May never return."""
+    def cached_folder(self) -> Path | None:
+        """The cache's folder for this revision, which may be incomplete. Makes no request."""
 
     @abstractmethod
-    def is_current(self, file: str) -> bool:
+    def list_files(self, has_cached_copy: bool) -> list[str]:
+        """Asks the hub which files this revision has now."""
+
+    @abstractmethod
+    def is_up_to_date(self, file: str) -> bool:
         """Whether the cache has the listed version of a file. Makes no request."""
 
     @abstractmethod
     def download(self, file: str) -> None:
-        """Brings the listed version of a file into `folder()`."""
+        """Downloads the listed version of a file into the cache."""
 
     @abstractmethod
-    def folder(self) -> Path:
-        """Where the listed versions lie, once one is downloaded."""
+    def folder_of(self, file: str) -> Path:
+        """The root folder of the listed version, given any file downloaded from it."""
 
     @abstractmethod
-    def adopt(self) -> None:
-        """Makes `folder()` what `cached()` gives from now on."""
+    def update_ref(self, file: str) -> None:
+        """Makes `cached_folder` return the listed version, given any file downloaded from it."""
 
     @abstractmethod
-    def status(self, error: Exception) -> int | None:
-        """The HTTP status behind one of the library's errors."""
+    def http_status(self, error: Exception) -> int | None:
+        """The HTTP status behind one of the client's exceptions, if it has one."""
+
+
+def without_password(text: str) -> str:
+    """Removes the user name and password that a mirror's URL may contain."""
+    return re.sub(r"//[^/ ]*@", "//", text)

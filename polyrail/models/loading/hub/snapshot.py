@@ -1,0 +1,87 @@
+"""Downloads a model or an adapter, and falls back on the cached copy when the hub fails."""
+
+from pathlib import Path
+
+from polyrail.errors import ModelError
+from polyrail.models.checkpoints.weight_files import entry_file, no_weights, weight_files
+from polyrail.models.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from polyrail.models.loading.hub.files import (
+    extra_chat_templates,
+    has_config,
+    has_weights,
+    is_complete,
+    small_files,
+)
+from polyrail.models.loading.hub.repository import Repository
+from polyrail.models.loading.hub.transfer import download, list_files, update_ref
+
+
+class HubModel:
+    """One version of a model on a hub. The small files are downloaded first, the weights later.
+
+    The hub is asked for the version only once, so the config and the weights belong together even
+    if somebody pushes to the repository in between.
+    """
+
+    def __init__(self, repository: Repository) -> None:
+        self._repository = repository
+        self._hub_error: ModelError | None = None
+        cached = repository.cached_folder()
+        has_cached_copy = cached is not None and is_complete(cached)
+        try:
+            self._listing = list_files(repository, has_cached_copy)
+            *others, self._config = small_files(repr(repository.label), self._listing)
+            download(repository, [*others, *extra_chat_templates(self._listing)])
+            # The config comes last, so that a cache which has it has the other small files too.
+            download(repository, [self._config])
+            self.folder = repository.folder_of(self._config)
+            # Offline starts keep using a complete older version until this one has its weights.
+            if not has_cached_copy:
+                update_ref(repository, self._config)
+        except ModelError as error:
+            if cached is None or not has_config(cached):
+                raise
+            self.folder, self._hub_error = cached, error
+
+    def fetch_weights(self) -> None:
+        """Adds the weights to `folder`, in the best format that the repository offers."""
+        if self._hub_error:
+            if has_weights(self.folder):
+                return
+            raise self._hub_error
+        repository = self._repository
+        entry = entry_file(self._listing)
+        if entry is None:
+            raise no_weights(repr(repository.label), self._listing)
+        download(repository, [entry])
+        files = list(weight_files(self.folder, entry))
+        if missing := [file for file in files if file not in self._listing]:
+            raise ModelError(
+                f"{repository.label!r} on {repository.address} lacks {missing[0]}, which its "
+                f"{entry} lists. Use another copy of the model."
+            )
+        download(repository, files)
+        update_ref(repository, self._config)
+
+
+def download_adapter(repository: Repository) -> Path:
+    cached = repository.cached_folder()
+    if cached and not (cached / ADAPTER_CONFIG).exists():
+        cached = None
+    try:
+        listing = list_files(repository, has_cached_copy=cached is not None)
+    except ModelError:
+        if cached is None:
+            raise
+        return cached
+    weights = [name for name in ADAPTER_WEIGHTS if name in listing]
+    if not weights or ADAPTER_CONFIG not in listing:
+        raise ModelError(
+            f"{repository.label!r} on {repository.address} is not an adapter: it needs an "
+            f"{ADAPTER_CONFIG} and an {ADAPTER_WEIGHTS[0]}."
+        )
+    download(repository, weights[:1])
+    # The config comes last, so that a cache which has it has the weights too.
+    download(repository, [ADAPTER_CONFIG])
+    update_ref(repository, ADAPTER_CONFIG)
+    return repository.folder_of(ADAPTER_CONFIG)
