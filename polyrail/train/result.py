@@ -14,6 +14,7 @@ from polyrail.export.folder import staged_folder, writing
 from polyrail.export.tensors import Tensors, as_stored, stored_order, with_rows
 from polyrail.models.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, config_path, read_json
 from polyrail.models.loading.adapter import WRAPPER
+from polyrail.models.loading.hub.names import split_revision
 from polyrail.train.files import flush, write_json
 from polyrail.train.lora import module_of, pair_names
 from polyrail.train.plan import Plan
@@ -37,7 +38,7 @@ def write_adapter(plan: Plan, checkpoint: Path, target: Path) -> None:
     config = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
-        "base_model_name_or_path": plan.settings.model,
+        **_base_model(plan.settings.model),
         "r": rank,
         "lora_alpha": plan.settings.alpha,
         "lora_dropout": 0.0,
@@ -52,6 +53,12 @@ def write_adapter(plan: Plan, checkpoint: Path, target: Path) -> None:
         save_file(tensors, weights := target / ADAPTER_WEIGHTS[0], {"format": "pt"})
         shutil.copymode(target / ADAPTER_CONFIG, weights)
         flush(weights)
+
+
+def _base_model(model: str) -> dict[str, str]:
+    """PEFT does not understand `NAME@REVISION`, and has a key of its own for the revision."""
+    name, revision = (model, None) if Path(model).is_dir() else split_revision(model)
+    return {"base_model_name_or_path": name} | ({"revision": revision} if revision else {})
 
 
 def write_model(plan: Plan, checkpoint: Path, target: Path, dtype: torch.dtype) -> None:

@@ -22,6 +22,7 @@ from polyrail.errors import ModelError, OptionError
 from polyrail.models.loading.hub import background, fetch, fetch_adapter, open_model
 from tests.models.hub_double import MODEL, HubDouble, commit_of
 from tests.tiny import write_tiny
+from tests.train.support import train, write_data
 
 INDEX = "model.safetensors.index.json"
 SMALL = {
@@ -615,3 +616,11 @@ def test_the_engine_takes_a_revision_for_its_model_and_another_for_its_draft(ser
     assert {ref.name for ref in tmp_path.glob("cache/*/refs/*")} == {"big", "small"}
     with pytest.raises(OptionError, match="revision must be a string"):
         Engine(MODEL, revision=1.5)
+
+
+def test_an_adapter_trained_on_a_revision_records_it_as_peft_does(server, tmp_path):
+    server.branches["v2"] = contents(write_tiny(tmp_path / "tiny", "llama"))
+    data = write_data(tmp_path / "data.jsonl")
+    train(f"{MODEL}@v2", data, tmp_path / "out", lora_rank=2, max_steps=1)
+    config = json.loads((tmp_path / "out/adapter_config.json").read_text())
+    assert (config["base_model_name_or_path"], config["revision"]) == (MODEL, "v2")
