@@ -103,6 +103,25 @@ def spelling(_: KernelClock, rounds: int) -> None:
     label = "Cost of a token's text and stop checks, in an output of 100,000 over one of 1,000"
     report(label, lambda: cost(100_000) / cost(1000), rounds)
 
+    def microseconds(ids: list[int], stop: list[str]) -> float:
+        start = time.perf_counter()
+        stream = TextStream(tokenizer, [], stop)
+        for token in ids:
+            stream.push(token)
+        assert not stream.stopped
+        return 1e6 * (time.perf_counter() - start) / len(ids)
+
+    def partly_matched() -> float:
+        # The strings are new in each round, so building their automaton is part of the cost.
+        outputs = [random.choices(PLAIN_IDS, k=1000) for _ in range(32)]
+        stop = [tokenizer.decode(ids)[:999] + "\U0010ffff" for ids in outputs]
+        return microseconds(outputs[0][:100] * 10, stop)
+
+    ids = random.choices(PLAIN_IDS, k=1000)
+    report("A token's text without stop strings, µs", lambda: microseconds(ids, []), rounds)
+    label = "The same with 32 stop strings of 1,000 characters, one partly matched, µs"
+    report(label, partly_matched, rounds)
+
 
 def starting(_: KernelClock, rounds: int) -> None:
     # An installed package has its bytecode.

@@ -12,7 +12,7 @@ def is_integer(value: object) -> bool:
 
 
 def make_numbers_plain(record: object) -> None:
-    """NumPy's scalars pass the checks, but would overflow, round or fail far from here."""
+    """Convert NumPy scalars in a dataclass to int or float, so that they cannot overflow later."""
     for name, value in vars(record).items():
         if type(value) not in (bool, int, float) and isinstance(value, Real):
             plain = int(value) if isinstance(value, Integral) else float(value)

@@ -1,3 +1,5 @@
+"""Defers Ctrl-C while the engine updates its state."""
+
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,7 +15,7 @@ else:  # `signal` wraps the same calls in enum lookups, which cost 1% of a small
 def deferred_interrupt() -> Iterator[list[Any]]:
     """Holds Ctrl-C back until the block ends, so that it cannot leave bookkeeping half done.
 
-    Gives the list of those that have come.
+    Yields a list that collects the deferred signals, so that the block can end early.
     """
     caught: list[Any] = []
     handler = signal.getsignal(signal.SIGINT)

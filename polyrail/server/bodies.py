@@ -15,7 +15,7 @@ from polyrail.server import options as limits
 from polyrail.server.errors import ApiError
 from polyrail.server.replies import schema_of
 
-NOT_OFFERED = {
+UNSUPPORTED_FIELDS = {
     "suffix": "Leave it out.",
     "audio": "Leave it out.",
     "functions": "Use tools.",
@@ -28,11 +28,11 @@ NOT_OFFERED = {
     "guided_choice": "Use response_format.",
     "guided_grammar": "Use response_format.",
 }
-"""Ignoring one of these would give an answer that its sender does not expect."""
+"""These are refused with advice, because ignoring one would change the answer silently."""
 
 
-def _being(wanted: str) -> WrapValidator:
-    """One complaint for a union, in place of one for each of its members."""
+def _expecting(wanted: str) -> WrapValidator:
+    """Report one error for a union type, instead of one for each of the union's members."""
 
     def validate(value: object, handler: Any) -> object:
         try:
@@ -43,20 +43,25 @@ def _being(wanted: str) -> WrapValidator:
     return WrapValidator(validate)
 
 
-SOME = Field(min_length=1, fail_fast=True)
+NOT_EMPTY = Field(min_length=1, fail_fast=True)
 Ids = Annotated[list[int], Field(fail_fast=True)]
 Object = dict[str, Any]
 Prompts = Annotated[
-    str | Annotated[list[int], SOME] | Annotated[list[str], SOME] | Annotated[list[Ids], SOME],
-    _being("a string, a list of token ids, or a list of either, and not empty"),
+    str
+    | Annotated[list[int], NOT_EMPTY]
+    | Annotated[list[str], NOT_EMPTY]
+    | Annotated[list[Ids], NOT_EMPTY],
+    _expecting("a string, a list of token ids, or a list of either, and not empty"),
 ]
-Stop = Annotated[str, Field(max_length=limits.LONGEST_STOP)]
+Stop = Annotated[str, Field(max_length=limits.MAX_STOP_LENGTH)]
 Stops = Annotated[
-    Stop | Annotated[list[Stop], Field(max_length=limits.MOST_STOPS, fail_fast=True)],
-    _being(f"up to {limits.MOST_STOPS} strings of up to {limits.LONGEST_STOP} characters"),
+    Stop | Annotated[list[Stop], Field(max_length=limits.MAX_STOP_STRINGS, fail_fast=True)],
+    _expecting(
+        f"up to {limits.MAX_STOP_STRINGS} strings of up to {limits.MAX_STOP_LENGTH} characters"
+    ),
 ]
 Biases = dict[Annotated[str, Field(pattern=r"^[0-9]{1,10}$")], float]
-Alternatives = Annotated[int, Field(ge=0, le=limits.MOST_LOGPROBS)]
+NumLogprobs = Annotated[int, Field(ge=0, le=limits.MAX_LOGPROBS)]
 
 
 class Strict(BaseModel):
@@ -68,7 +73,7 @@ class Body(Strict):
 
     @property
     def has_grammar(self) -> bool:
-        """Whether it may ask for a schema or a forced call, which can take seconds to compile."""
+        """Whether the request may need a grammar, which can take seconds to compile."""
         given = vars(self)
         return (
             given.get("json_schema") is not None
@@ -79,23 +84,23 @@ class Body(Strict):
 
 class Message(Strict):
     role: Literal["system", "developer", "user", "assistant", "tool", "ipython", "observation"]
-    content: Annotated[str | list[Object] | None, _being("a string or a list of parts")] = None
+    content: Annotated[str | list[Object] | None, _expecting("a string or a list of parts")] = None
     tool_calls: Annotated[list[Object], Field(fail_fast=True)] | None = None
 
     def plain(self) -> Object:
-        """Chat templates know the developer by the older name."""
+        """Return a dict. The `developer` role becomes `system`, which chat templates know."""
         role = "system" if self.role == "developer" else self.role
         return self.model_dump(exclude_none=True) | {"role": role}
 
 
-Messages = Annotated[list[Message], SOME]
+Messages = Annotated[list[Message], NOT_EMPTY]
 
 
 class WithTools(Body):
     tools: Annotated[list[Object], Field(fail_fast=True)] | None = None
     tool_choice: Annotated[
         Literal["auto", "none", "required"] | Object | None,
-        _being("auto, none, required, or an object that names a function"),
+        _expecting("auto, none, required, or an object that names a function"),
     ] = None
     parallel_tool_calls: bool | None = None
     chat_template_kwargs: Object | None = None
@@ -109,7 +114,7 @@ SAMPLING = [field.name for field in fields(SamplingParams) if field.name != "pro
 
 if TYPE_CHECKING:
     Sampling = Body
-else:  # Every field of SamplingParams, which checks them itself.
+else:  # The body has every field of SamplingParams, which validates them itself.
     _hints = get_type_hints(SamplingParams)
     Sampling = create_model(
         "Sampling",
@@ -123,35 +128,35 @@ class Generation(Sampling):
     stream_options: StreamOptions | None = None
     response_format: Object | None = None
     max_tokens: Annotated[int, Field(ge=1)] | None = None
-    n: Annotated[int, Field(ge=1, le=limits.MOST_CHOICES)] | None = None
+    n: Annotated[int, Field(ge=1, le=limits.MAX_CHOICES)] | None = None
     best_of: int | None = None
-    num_beams: Annotated[int, Field(ge=1, le=limits.MOST_BEAMS)] | None = None
+    num_beams: Annotated[int, Field(ge=1, le=limits.MAX_BEAMS)] | None = None
     stop: Stops | None = None
-    stop_token_ids: Annotated[Ids, Field(max_length=limits.MOST_TOKEN_SETTINGS)] | None = None
-    logit_bias: Annotated[Biases, Field(max_length=limits.MOST_TOKEN_SETTINGS)] | None = None
+    stop_token_ids: Annotated[Ids, Field(max_length=limits.MAX_LISTED_TOKENS)] | None = None
+    logit_bias: Annotated[Biases, Field(max_length=limits.MAX_LISTED_TOKENS)] | None = None
 
     def params(self, **translated: Any) -> SamplingParams:
-        """`translated` has the fields that this route spells in its own way."""
-        for name, cure in NOT_OFFERED.items():
+        """`translated` has the parameters that this route names or types differently."""
+        for name, advice in UNSUPPORTED_FIELDS.items():
             if (self.model_extra or {}).get(name):
-                raise ApiError(400, f"{name} is not supported. {cure}", name)
+                raise ApiError(400, f"{name} is not supported. {advice}", name)
         if self.best_of not in (None, self.n or 1):
             raise ApiError(400, "best_of can only equal n. For a search, use num_beams.", "best_of")
         given = {name: getattr(self, name) for name in SAMPLING} | translated
-        with blaming("response_format"):
+        with _errors_about("response_format"):
             if (schema := schema_of(self.response_format)) is not None:
                 if given["json_schema"] is not None:
                     raise RequestError("Give response_format or json_schema, not both.")
                 given["json_schema"] = schema
-        if self.stop is not None:  # forms send an empty string for a blank box
+        if self.stop is not None:  # Web forms send an empty string for a blank field.
             strings = [self.stop] if isinstance(self.stop, str) else self.stop
             given["stop"] = list(filter(None, strings))
         given = {name: value for name, value in given.items() if value is not None}
         try:
             return SamplingParams(**given)
         except RequestError:
-            for name, value in given.items():  # to name the field, if one is wrong by itself
-                with blaming(name):
+            for name, value in given.items():  # Find a field that is invalid by itself, to name it.
+                with _errors_about(name):
                     SamplingParams(**{name: value})
             raise
 
@@ -160,14 +165,14 @@ class ChatBody(Generation, WithTools):
     messages: Messages
     max_completion_tokens: Annotated[int, Field(ge=1)] | None = None
     logprobs: bool | None = None
-    top_logprobs: Alternatives | None = None
+    top_logprobs: NumLogprobs | None = None
 
 
 class CompletionBody(Generation):
     prompt: Prompts
     max_tokens: Annotated[int, Field(ge=0)] | None = None
     echo: bool | None = None
-    logprobs: Alternatives | None = None
+    logprobs: NumLogprobs | None = None
 
     @property
     def prompts(self) -> list[Any]:
@@ -187,7 +192,8 @@ class DetokenizeBody(Body):
 
 
 @contextmanager
-def blaming(param: str) -> Iterator[None]:
+def _errors_about(param: str) -> Iterator[None]:
+    """Turn a RequestError into a 400 response whose `param` names the field."""
     try:
         yield
     except RequestError as error:

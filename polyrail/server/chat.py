@@ -4,7 +4,7 @@ from polyrail.core.outputs import Delta
 from polyrail.server.answer import Answer, Json
 from polyrail.server.bodies import ChatBody, Messages, WithTools
 from polyrail.server.errors import ApiError
-from polyrail.server.logprobs import for_chat
+from polyrail.server.logprobs import chat_logprobs
 from polyrail.server.replies import Reply, ReplyParser
 from polyrail.server.service import Service
 from polyrail.text.chat import Chat
@@ -48,7 +48,7 @@ class ChatCompletion(Answer):
         message |= self._parts(parser.push(delta.text, final=delta.finish_reason is not None))
         return {
             "delta" if self.streamed else "message": message,
-            "logprobs": for_chat(self._tokenizer, delta) if self._logprobs else None,
+            "logprobs": chat_logprobs(self._tokenizer, delta) if self._logprobs else None,
             "finish_reason": delta.finish_reason and parser.finish_reason(delta.finish_reason),
         }
 

@@ -4,8 +4,8 @@ from polyrail.core.outputs import Delta
 from polyrail.server.answer import Answer, Json
 from polyrail.server.bodies import CompletionBody
 from polyrail.server.errors import ApiError
-from polyrail.server.logprobs import Columns
-from polyrail.server.options import MOST_ECHOED
+from polyrail.server.logprobs import CompletionLogprobs
+from polyrail.server.options import MAX_ECHO_ENTRIES
 from polyrail.server.service import Service
 
 
@@ -25,7 +25,7 @@ class Completion(Answer):
             self.has_long_chunks = True
             _check_echo(self.prompt_tokens * (body.n or 1) * (1 + (body.logprobs or 0)))
         self._body, self._tokenizer = body, service.engine.tokenizer
-        self._columns: dict[int, Columns] = {}
+        self._columns: dict[int, CompletionLogprobs] = {}
 
     def choice(self, index: int, place: int, delta: Delta) -> Json:
         body, echo = self._body, ""
@@ -33,10 +33,10 @@ class Completion(Answer):
             delta = Delta(index=delta.index, text="", token_ids=[], finish_reason="length")
         self.completion_tokens += len(delta.token_ids)
         if (columns := self._columns.get(index)) is None:
-            columns = self._columns[index] = Columns(self._tokenizer)
+            columns = self._columns[index] = CompletionLogprobs(self._tokenizer)
             if body.echo:
                 echo = self._echo(place, columns)
-            columns.go_on_from(self.requests[place].layout.tokens, len(echo))
+            columns.continue_from(self.requests[place].layout.tokens, len(echo))
         logprobs = None
         if body.logprobs is not None:
             columns.add(delta.token_ids, delta.token_logprobs, delta.top_logprobs)
@@ -44,7 +44,7 @@ class Completion(Answer):
         text = echo + delta.text
         return {"text": text, "logprobs": logprobs, "finish_reason": delta.finish_reason}
 
-    def _echo(self, place: int, columns: Columns) -> str:
+    def _echo(self, place: int, columns: CompletionLogprobs) -> str:
         request, text = self.requests[place], self._body.prompts[place]
         if not isinstance(text, str) or request.truncated:
             text = self._tokenizer.decode(request.prompt) if self._tokenizer else ""
@@ -54,10 +54,10 @@ class Completion(Answer):
 
 
 def _check_echo(entries: int) -> None:
-    if entries > MOST_ECHOED:
+    if entries > MAX_ECHO_ENTRIES:
         raise ApiError(
             400,
             f"The echo would have {entries:,} tokens and alternatives, and may have "
-            f"{MOST_ECHOED:,}. Send fewer prompts, or lower n or logprobs.",
+            f"{MAX_ECHO_ENTRIES:,}. Send fewer prompts, or lower n or logprobs.",
             "echo",
         )

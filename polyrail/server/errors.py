@@ -1,4 +1,4 @@
-"""Every failure, in the shape and with the status that OpenAI's clients expect."""
+"""Turns exceptions into the error bodies and HTTP statuses that OpenAI's clients expect."""
 
 import json
 from collections.abc import Mapping
@@ -16,7 +16,8 @@ TYPES = {401: "authentication_error", 429: "rate_limit_error"}
 
 
 def as_json(content: object) -> bytes:
-    # In ASCII, so that a lone surrogate is no error and U+2028 ends no client's line.
+    # The output is ASCII, because UTF-8 cannot encode a lone surrogate, and some clients
+    # treat U+2028 as the end of a line.
     return json.dumps(content, separators=(",", ":")).encode()
 
 

@@ -1,4 +1,4 @@
-"""What every request passes before a route sees it: the key, and the limits on its body."""
+"""Middleware that checks a request's API key, and the size and nesting of its body."""
 
 import asyncio
 import hmac
@@ -9,15 +9,15 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from polyrail.server.errors import ApiError
-from polyrail.server.options import DEEPEST_NESTING, ServerOptions
+from polyrail.server.options import MAX_JSON_DEPTH, ServerOptions
 
 OPEN_PATH = "/health"
-STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
+DEPTH_CHANGES = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
 NOT_BRACKETS = bytes(set(range(256)) - set(b"[{]}"))
 
 
 class Guard:
-    """Plain ASGI: Starlette's own middleware class would hide a disconnect from the route."""
+    """This is plain ASGI, because `BaseHTTPMiddleware` would hide a disconnect from the route."""
 
     def __init__(self, app: ASGIApp, options: ServerOptions) -> None:
         self._app, self._options = app, options
@@ -45,8 +45,8 @@ class Guard:
         if (key := self._options.api_key) is None:
             return
         scheme, _, given = headers.get("authorization", "").partition(" ")
-        right = key.strip().encode(errors="surrogateescape")
-        if scheme.lower() != "bearer" or not hmac.compare_digest(given.encode("latin-1"), right):
+        expected = key.strip().encode(errors="surrogateescape")
+        if scheme.lower() != "bearer" or not hmac.compare_digest(given.encode("latin-1"), expected):
             raise ApiError(
                 401,
                 "The API key is missing or wrong. Send it as Authorization: Bearer KEY.",
@@ -59,8 +59,8 @@ class Guard:
         body, seconds = bytearray(), self._options.client_timeout
         try:
             async with asyncio.timeout(seconds):
-                async for piece in request.stream():
-                    body += piece
+                async for chunk in request.stream():
+                    body += chunk
                     self._check_size(len(body))
         except TimeoutError:
             message = f"The body did not arrive within {seconds:g} seconds (--client-timeout)."
@@ -68,16 +68,17 @@ class Guard:
         return bytes(body)
 
     def _check_size(self, size: int) -> None:
-        if size > (most := self._options.max_body_bytes):
-            message = f"The body is over {most} bytes. Send less, or raise --max-body-bytes."
+        if size > (limit := self._options.max_body_bytes):
+            message = f"The body is over {limit} bytes. Send less, or raise --max-body-bytes."
             raise ApiError(413, message, code="request_too_large")
 
 
 def _check_nesting(body: bytes) -> None:
-    """Before parsing, since the parser, the templates and the grammars all recurse."""
-    if body.count(b"[") + body.count(b"{") <= DEEPEST_NESTING:
+    """Limit the depth before parsing, since the JSON parser, templates and grammars all recurse."""
+    if body.count(b"[") + body.count(b"{") <= MAX_JSON_DEPTH:
         return
+    # Drop the strings, then turn each bracket into +1 or -1. The running sum is the depth.
     unescaped = body.replace(b"\\\\", b"").replace(b'\\"', b"")
-    steps = b"".join(unescaped.split(b'"')[::2]).translate(STEPS, NOT_BRACKETS)
-    if np.frombuffer(steps, np.int8).cumsum(dtype=np.int32).max(initial=0) > DEEPEST_NESTING:
-        raise ApiError(400, f"The body is nested more than {DEEPEST_NESTING} deep. Flatten it.")
+    steps = b"".join(unescaped.split(b'"')[::2]).translate(DEPTH_CHANGES, NOT_BRACKETS)
+    if np.frombuffer(steps, np.int8).cumsum(dtype=np.int32).max(initial=0) > MAX_JSON_DEPTH:
+        raise ApiError(400, f"The body is nested more than {MAX_JSON_DEPTH} deep. Flatten it.")

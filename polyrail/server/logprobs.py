@@ -1,4 +1,4 @@
-"""Log-probabilities, in the two layouts that OpenAI's API has for them."""
+"""Log-probabilities, in the formats of OpenAI's chat and completions routes."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -11,9 +11,9 @@ FLOOR = -9999.0
 """JSON has no infinity, and this is what OpenAI sends for an impossible token."""
 
 
-def for_chat(tokenizer: Tokenizer | None, delta: Delta) -> dict[str, Any]:
+def chat_logprobs(tokenizer: Tokenizer | None, delta: Delta) -> dict[str, Any]:
     def entry(token: int, logprob: float) -> dict[str, Any]:
-        name, data = spelt(tokenizer, token)
+        name, data = token_label(tokenizer, token)
         return {"token": name, "logprob": _finite(logprob), "bytes": list(data)}
 
     rows = zip(delta.token_ids, delta.token_logprobs or (), delta.top_logprobs or (), strict=True)
@@ -24,16 +24,16 @@ def for_chat(tokenizer: Tokenizer | None, delta: Delta) -> dict[str, Any]:
     return {"content": content, "refusal": None}
 
 
-class Columns:
-    """A completion's layout. Offsets go on from one call to the next."""
+class CompletionLogprobs:
+    """Collects a completion's parallel lists. Text offsets continue from one chunk to the next."""
 
     def __init__(self, tokenizer: Tokenizer | None) -> None:
         self._tokenizer = tokenizer
         self._columns: dict[str, list[Any]] = {}
-        self.go_on_from([], 0)
+        self.continue_from([], 0)
         self.take()
 
-    def go_on_from(self, context: Sequence[int], offset: int) -> None:
+    def continue_from(self, context: Sequence[int], offset: int) -> None:
         """The next token follows `context`, which decides whether a leading space is shown."""
         self._text = self._tokenizer and Detokenizer(self._tokenizer.token_cache, context)
         self._offset = offset
@@ -48,8 +48,8 @@ class Columns:
             named: dict[str, float] = {}
             if logprob is not None:  # The token itself is always listed.
                 for other, value in {**(others or {}), token: logprob}.items():
-                    named.setdefault(spelt(self._tokenizer, other)[0], _finite(value))
-            self._columns["tokens"].append(spelt(self._tokenizer, token)[0])
+                    named.setdefault(token_label(self._tokenizer, other)[0], _finite(value))
+            self._columns["tokens"].append(token_label(self._tokenizer, token)[0])
             self._columns["token_logprobs"].append(logprob and _finite(logprob))
             self._columns["top_logprobs"].append(named or None)
             self._columns["text_offset"].append(self._offset)
@@ -61,8 +61,8 @@ class Columns:
         return taken
 
 
-def spelt(tokenizer: Tokenizer | None, token: int) -> tuple[str, bytes]:
-    """A name that tells a token from the others, and the bytes that it adds to a text."""
+def token_label(tokenizer: Tokenizer | None, token: int) -> tuple[str, bytes]:
+    """Return a string that identifies the token, and the bytes that it adds to a text."""
     if tokenizer is None or (data := tokenizer.token_bytes(token)) is None:
         return f"token_id:{token}", b""
     try:

@@ -1,4 +1,4 @@
-"""`/tokenize` and `/detokenize`."""
+"""The routes `/tokenize` and `/detokenize`."""
 
 from polyrail.server.answer import Json
 from polyrail.server.bodies import DetokenizeBody, TokenizeBody

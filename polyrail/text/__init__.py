@@ -1,1 +1,1 @@
-"""Text to token ids and back: tokenizers, chat templates, detokenising and tool calls."""
+"""Text to token ids and back: tokenizers, chat templates, detokenization and tool calls."""

@@ -1,4 +1,4 @@
-"""A conversation as the chat formats that are written in code read it."""
+"""Prepares messages for the built-in chat formats, which are Python instead of Jinja."""
 
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
@@ -20,10 +20,10 @@ class TextMessage(NamedTuple):
 def text_messages(
     messages: list[Message], options: Mapping[str, Any], roles: Collection[str] = ROLES
 ) -> list[TextMessage]:
-    """Refuses what such a format has no place for, so that nothing is dropped in silence."""
+    """Raises for tools and roles that the format cannot express, instead of dropping them."""
     if options.get("tools") or any(message.get("tool_calls") for message in messages):
         raise RequestError(f"This model's chat format has no tool calls. Leave them out, {ADVICE}.")
-    turns = []
+    converted = []
     for message in messages:
         role = SYNONYMS.get(message["role"]) or message["role"]
         if role not in roles:
@@ -31,13 +31,11 @@ def text_messages(
                 f"This model's chat format has no role {message['role']!r}. "
                 f"Use one of {', '.join(roles)}, {ADVICE}."
             )
-        check_characters(message["content"])  # Tools may have been written into it.
-        metadata = message.get("metadata")
-        turns.append(
-            TextMessage(role, message["content"], metadata if isinstance(metadata, str) else "")
-        )
-    return turns
+        check_characters(message["content"])  # Tool definitions may have been added to it.
+        metadata = given if isinstance(given := message.get("metadata"), str) else ""
+        converted.append(TextMessage(role, message["content"], metadata))
+    return converted
 
 
-def continues_final_message(turns: list[TextMessage]) -> bool:
-    return turns[-1].role == "assistant"
+def continues_final_message(messages: list[TextMessage]) -> bool:
+    return messages[-1].role == "assistant"

@@ -10,14 +10,14 @@ from polyrail.errors import RequestError, suggest
 
 TOOL_FORMATS = ("hermes", "llama3", "glm4", "chatglm3")
 TOOL_NAME = re.compile(r"[\w.:/-]{1,128}")
-TOOL = '{"type": "function", "function": {"name": "weather", "parameters": {...}}}'
+TOOL_EXAMPLE = '{"type": "function", "function": {"name": "weather", "parameters": {...}}}'
 
 check = Checks(RequestError)
 
 
 @dataclass(frozen=True)
 class Chat:
-    """It goes wherever a list of messages does. Tools and calls have OpenAI's shapes."""
+    """Messages with tools in OpenAI's format. It is accepted wherever a list of messages is."""
 
     messages: Sequence[Mapping[str, Any]]
     _: KW_ONLY
@@ -25,20 +25,20 @@ class Chat:
     tool_choice: str | Mapping[str, Any] | None = None
     """`auto`, which is the default, `none`, `required`, or the one function to call."""
     parallel_tool_calls: bool = True
-    """Whether a required reply may hold several calls."""
+    """Whether a reply that must call a tool may make several calls."""
     template_kwargs: Mapping[str, Any] | None = None
     """Variables for the chat template, such as `enable_thinking`."""
     tool_format: str | None = None
-    """How the model writes a call, if not as its template suggests."""
+    """The format of tool calls. By default, it is detected from the chat template."""
     reasoning: bool = False
-    """Whether the reply may open with a think block, even before a JSON document or a call."""
+    """Whether the reply may start with a `<think>` block, even before forced JSON or a call."""
 
     def __post_init__(self) -> None:
         check.choice("tool_format", self.tool_format, TOOL_FORMATS)
         check.flag("parallel_tool_calls", self.parallel_tool_calls)
         check.flag("reasoning", self.reasoning)
         if not isinstance(self.tools, list | tuple | None):
-            raise RequestError(f"tools must be a list of objects such as {TOOL}.")
+            raise RequestError(f"tools must be a list of objects such as {TOOL_EXAMPLE}.")
         names = [_name(tool, f"tools[{index}]") for index, tool in enumerate(self.tools or ())]
         if len(set(names)) < len(names):
             raise RequestError("Two tools have the same name. Give each its own.")
@@ -46,7 +46,7 @@ class Chat:
 
     @property
     def functions(self) -> dict[str, Mapping[str, Any]]:
-        """Those that the reply may call, by name."""
+        """The functions that the reply may call, by name."""
         if self.tool_choice == "none":
             return {}
         offered = {tool["function"]["name"]: tool["function"] for tool in self.tools or ()}
@@ -82,4 +82,4 @@ def _name(tool: object, where: str) -> str:
             if not isinstance(function.get("parameters"), Mapping | None):
                 raise RequestError(f"The parameters of {where} must be a JSON schema: an object.")
             return name
-    raise RequestError(f"{where} must look like {TOOL}, not {tool!r:.60}.")
+    raise RequestError(f"{where} must look like {TOOL_EXAMPLE}, not {tool!r:.60}.")

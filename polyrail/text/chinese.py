@@ -13,7 +13,7 @@ CLOSING, OPENING = ",.!?;:%)]", "(["
 
 
 def split_words(text: str) -> list[str]:
-    """The words, which join to give `text` again."""
+    """Split text into words with jieba. Joining them gives `text` again."""
     return list(_segmenter().cut(text))
 
 
@@ -21,14 +21,14 @@ def split_words(text: str) -> list[str]:
 def _segmenter() -> Any:
     try:
         with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # About its escape sequences and pkg_resources.
+            warnings.simplefilter("ignore")  # Importing jieba raises deprecation warnings.
             import jieba
     except ImportError:
         raise RequestError(
             "This model's tokenizer splits Chinese into words with jieba, which is not installed. "
             "Run `pip install 'polyrail[chinese]'`, or give token ids."
         ) from None
-    # Its own start-up prints, and trusts a cache file in the shared temporary folder.
+    # jieba's initialize() prints, and trusts a cache file in the shared temporary folder.
     segmenter = jieba.Tokenizer()
     segmenter.FREQ, segmenter.total = segmenter.gen_pfdict(segmenter.get_dict_file())
     segmenter.initialized = True
@@ -40,7 +40,7 @@ def without_accents(text: str) -> str:
 
 
 class WordJoiner:
-    """Drops the spaces that splitting made: those beside Chinese, and inside punctuation."""
+    """Removes the spaces that word splitting added next to Chinese characters and punctuation."""
 
     __slots__ = ("_last", "_spaced")
 
@@ -50,16 +50,16 @@ class WordJoiner:
 
     def push(self, text: str) -> str:
         """A space is held back until the character after it is known."""
-        shown = ""
+        joined = ""
         for character in text:
             if character == " ":
                 self._spaced = True
                 continue
             if self._spaced and _needs_space(self._last, character):
-                shown += " "
-            shown += character
+                joined += " "
+            joined += character
             self._last, self._spaced = character, False
-        return shown
+        return joined
 
 
 def _needs_space(left: str, right: str) -> bool:

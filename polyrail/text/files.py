@@ -1,4 +1,4 @@
-"""The JSON files beside a vocabulary, any of which may be absent."""
+"""Reads a tokenizer's JSON settings. A missing file reads as empty."""
 
 from pathlib import Path
 from typing import Any

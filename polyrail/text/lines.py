@@ -1,4 +1,4 @@
-"""Reads a text file a line at a time, however an editor or a shell saved it."""
+"""Reads a text file a line at a time, in any of the common Unicode encodings."""
 
 import codecs
 import io
@@ -14,7 +14,7 @@ LONGEST = 10_000_000
 """The most characters kept of a line, so that a file with no line breaks cannot fill memory."""
 
 UNDECODABLE = "\udcff"
-"""Stands in for invalid bytes. No valid file decodes to it, as one may to U+FFFD."""
+"""Replaces invalid bytes. Unlike U+FFFD, it cannot come from a valid file."""
 
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 NOT_TEXT = {
@@ -26,7 +26,7 @@ NOT_TEXT = {
 
 
 def open_text(path: Path) -> TextIO:
-    """Opens UTF-8, UTF-16 or UTF-32, with or without a byte-order mark. A pipe will do."""
+    """Opens UTF-8, UTF-16 or UTF-32, with or without a byte-order mark. The path may be a pipe."""
     file = path.open("rb")
     start = file.peek()
     for magic, kind in NOT_TEXT.items():
@@ -46,14 +46,15 @@ def read_whole(path: Path) -> str:
 
 
 def read_lines(file: TextIO) -> Iterator[tuple[int, str]]:
-    """Each line that is not blank, with its number. One over `LONGEST` is cut just past that."""
+    """Yield the numbered lines that are not blank, each cut to `LONGEST` + 1 characters."""
     for number, line in enumerate(iter(partial(file.readline, LONGEST + 1), ""), 1):
         if len(line) > LONGEST and not line.endswith("\n"):
             while (rest := file.readline(LONGEST)) and not rest.endswith("\n"):
                 pass
             yield number, line
             continue
-        text = line.removeprefix("\ufeff").removesuffix("\n")  # joined files have marks inside
+        # Concatenated files have byte-order marks in the middle.
+        text = line.removeprefix("\ufeff").removesuffix("\n")
         if text.strip():
             yield number, text
 

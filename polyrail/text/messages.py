@@ -1,4 +1,4 @@
-"""Checks a conversation, and brings it into the one shape that every template reads."""
+"""Validates a conversation, and normalises it to the form that chat templates expect."""
 
 import json
 import reprlib
@@ -15,7 +15,7 @@ EXAMPLE = '{"role": "user", "content": "Hello"}'
 
 
 def plain_messages(conversation: object) -> list[Message]:
-    """Copies whose content is a string, and whose calls have their arguments as an object."""
+    """Return copies of the messages, with string content and with calls' arguments as dicts."""
     if isinstance(conversation, str) or not isinstance(conversation, Sequence) or not conversation:
         raise RequestError(
             f"A conversation must be a list of one or more messages such as {EXAMPLE}, "
@@ -47,12 +47,12 @@ def _plain(message: object, name: str) -> Message:
         raise RequestError(
             f'{name} needs a role such as "system", "user" or "assistant", not {_brief(role)}.'
         )
-    # Clients send back null for what a reply lacked, and templates ask only if a key is there.
+    # Clients send null for the fields that a reply lacked, but templates test only for the key.
     plain = {key: value for key, value in message.items() if value is not None}
     if calls := plain.pop("tool_calls", None):
         if not isinstance(calls, list | tuple):
             raise RequestError(f"The tool_calls of {name} must be a list, not {_brief(calls)}.")
-        plain["tool_calls"] = [_decoded(call, name) for call in calls]
+        plain["tool_calls"] = [_parse_arguments(call, name) for call in calls]
     if isinstance(content, list | tuple):
         content = "".join(_text_of(part, name) for part in content)
     if isinstance(content, str) or (content is None and calls):
@@ -62,7 +62,7 @@ def _plain(message: object, name: str) -> Message:
     )
 
 
-def _decoded(call: Any, name: str) -> object:
+def _parse_arguments(call: Any, name: str) -> object:
     """OpenAI's arguments are JSON in a string, which a template would quote a second time."""
     match call:
         case {"function": {"arguments": str(text)} as function}:

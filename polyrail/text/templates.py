@@ -28,11 +28,11 @@ END_OF_TURN_TOKENS = ("<end_of_turn>", "<|eot_id|>", "<|eom_id|>")
 QUESTION = {"role": "user", "content": "Why?"}
 
 Sample = tuple[list[Message], dict[str, Any]]
-"""Messages and options with which to try a template."""
+"""Messages and options that are rendered to find out what a template supports."""
 
 
 def read_template_files(folder: Path) -> dict[str, str]:
-    """Template sources by name."""
+    """Return the sources of the `.jinja` files, by template name."""
     files = {path.stem: path for path in folder.glob("additional_chat_templates/*.jinja")}
     if (default := folder / "chat_template.jinja").exists():
         files["default"] = default
@@ -40,7 +40,7 @@ def read_template_files(folder: Path) -> dict[str, str]:
 
 
 def read_stored_templates(folder: Path) -> dict[str, str]:
-    """The same from `tokenizer_config.json`, which template files overrule."""
+    """Return the templates in `tokenizer_config.json`, by name. `.jinja` files override them."""
     with blaming(folder / "tokenizer_config.json"):
         entry = read_optional(folder / "tokenizer_config.json").get("chat_template") or {}
         if isinstance(entry, list):
@@ -56,7 +56,7 @@ def check_options(options: object) -> None:
 
 
 class ChatTemplates:
-    """The chat format that a checkpoint's templates define, over any that `spec` has in code."""
+    """The chat format of a checkpoint's templates. It overrides the built-in format of `spec`."""
 
     def __init__(self, sources: Mapping[str, str], spec: TokenizerSpec) -> None:
         self._sources = sources
@@ -75,7 +75,7 @@ class ChatTemplates:
         return THINK in self._source or END_THINK in self._source
 
     def tool_support(self) -> ToolSupport:
-        """A word in the source proves nothing: a template may look for it in another place."""
+        """Renders samples, because a template may mention tools and yet ignore those we pass."""
         return ToolSupport(
             detect_tool_format(self._source) or self._built_in_format,
             takes_tools="tool_use" in self._sources or self._renders("tools", _tools_sample),
@@ -86,7 +86,7 @@ class ChatTemplates:
         try:
             return word in self._source and self.encode(*sample("a")) != self.encode(*sample("b"))
         except RequestError:
-            return True  # A request will hear what is wrong.
+            return True  # The error is reported later, to the request that uses tools.
 
     def encode(self, messages: list[Message], options: Mapping[str, Any]) -> Encoded:
         name = "tool_use" if options.get("tools") and "tool_use" in self._sources else "default"
@@ -123,11 +123,11 @@ class Template:
         self._variables = variables
 
     def prompt(self, messages: list[Message]) -> str:
-        """The text after which the assistant speaks, or goes on speaking."""
+        """Render a prompt that starts an assistant turn, or continues a final assistant message."""
         *earlier, last = messages
         if last["role"] != "assistant" or last.get("tool_calls"):
             return self._render(messages, add_generation_prompt=True)
-        # The mark shows where the open turn ends, and its space whether the template trims content.
+        # Cut the rendered text at a mark. The space after it shows whether content is trimmed.
         marked = {**last, "content": f"{last['content']}{END_MARK} "}
         text = self._render([*earlier, marked], add_generation_prompt=False)
         prompt, mark, closing = text.rpartition(END_MARK)
@@ -171,7 +171,7 @@ def _compile(source: str) -> jinja2.Template:
     try:
         return sandbox.from_string(source, globals=helpers)
     except (jinja2.TemplateError, SyntaxError, TypeError) as error:
-        # Not an error of loading: plain prompts work without the template.
+        # This is not a ModelError, because plain prompts work without the template.
         raise RequestError(
             f"The model's chat template is not valid Jinja ({first_line(error)}). "
             "Put a corrected chat_template.jinja in its folder, or give a plain prompt."

@@ -1,4 +1,4 @@
-"""Cutting a prompt down to a number of tokens, while its template and special tokens stay."""
+"""Truncates a prompt to a number of tokens, and keeps its template and special tokens."""
 
 from collections.abc import Callable
 from typing import Literal
@@ -21,7 +21,7 @@ def truncate_ids(
     if room <= 0:
         raise _no_room("special tokens alone take", num_special, limit)
     cut, step = (len(ids) - room, 1) if side == "left" else (room, -1)
-    # Tokens that share a character go together.
+    # Never cut between two tokens that hold parts of one character.
     while 0 < cut < len(ids) and cache.starts_inside_character(ids[cut]):
         cut += step
     return ids[cut:] if side == "left" else ids[:cut]
@@ -30,7 +30,7 @@ def truncate_ids(
 def truncate_chat(
     messages: list[Message], encode: Callable[[list[Message]], Encoded], limit: int, side: Side
 ) -> Encoded:
-    """Gives up the oldest exchanges first. A message that stays in part loses text from `side`.
+    """Drops the oldest exchanges first. A message that is shortened loses text from `side`.
 
     An exchange is a user message with the replies to it. Only whole ones are dropped, because
     many templates insist that roles alternate.
@@ -49,25 +49,21 @@ def truncate_chat(
             ]
         )
 
-    whole, recent = _largest_that_fits(
-        len(starts) - 1, lambda count: since(starts[-count], set(), 0), limit
-    )
+    whole, recent = _bisect(len(starts) - 1, lambda count: since(starts[-count], set(), 0), limit)
     start = starts[-whole - 1]
-    if whole:  # Fill the room that is left with a part of the exchange before.
+    if whole:  # Fill the room that is left with a part of the previous exchange.
         shortened = set(range(start, starts[-whole])) - instructions
     else:
         shortened = set(range(len(messages)))
-    # One length for all, so that a long document is cut before the short question beside it.
-    _, fuller = _largest_that_fits(longest, lambda length: since(start, shortened, length), limit)
+    # All messages get the same maximum length, so a long document is cut before a short question.
+    _, fuller = _bisect(longest, lambda length: since(start, shortened, length), limit)
     if best := fuller or recent:
         return best
     raise _no_room("chat template alone takes", len(since(start, shortened, 0).ids), limit)
 
 
-def _largest_that_fits(
-    high: int, encode: Callable[[int], Encoded], limit: int
-) -> tuple[int, Encoded | None]:
-    """Bisects for the largest amount from 1 to `high` whose ids fit. Gives 0 if none do."""
+def _bisect(high: int, encode: Callable[[int], Encoded], limit: int) -> tuple[int, Encoded | None]:
+    """Return the largest amount from 1 to `high` whose ids fit, or 0 if there is none."""
     best: tuple[int, Encoded | None] = (0, None)
     while best[0] < high:
         middle = (best[0] + high + 1) // 2

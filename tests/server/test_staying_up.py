@@ -99,7 +99,10 @@ def test_long_prompts_block_neither_the_event_loop_nor_short_ones(small):
     ("slow", "body"),
     [
         ("polyrail.core.structure.compiler.check_cost", {"json_schema": {"type": "null"}}),
-        ("polyrail.server.completions.Columns.add", {"echo": True, "logprobs": 1, "stream": True}),
+        (
+            "polyrail.server.completions.CompletionLogprobs.add",
+            {"echo": True, "logprobs": 1, "stream": True},
+        ),
     ],
 )
 def test_slow_schemas_and_echoes_hold_nobody_else_up(small, slow, body):

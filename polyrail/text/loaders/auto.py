@@ -1,7 +1,7 @@
-"""From a checkpoint's folder to its `TokenizerSpec`.
+"""Chooses the loader for a checkpoint's tokenizer, as transformers' `AutoTokenizer` does.
 
-Some families publish their tokenizer as code, which is never run. A short file here stands in for
-each. Any other checkpoint is read as transformers reads it.
+Some families publish their tokenizer as code, which is never run. Each of those has a loader in
+this folder. Any other checkpoint is read as transformers reads it.
 """
 
 from collections.abc import Callable
@@ -18,34 +18,30 @@ from polyrail.text.spec import TokenizerSpec
 from polyrail.text.templates import ChatTemplates, read_stored_templates, read_template_files
 
 
-class TokenizerFamily(NamedTuple):
+class Loader(NamedTuple):
     model_type: str
     classes: tuple[str, ...]
-    """Its `tokenizer_class` names, which outlast a conversion of the weights to another type."""
+    """The `tokenizer_class` names, which still match after a conversion to another model type."""
     file: str
     load: Callable[[Path], TokenizerSpec]
     """Takes the path of `file`."""
 
 
-FAMILIES = (
-    TokenizerFamily(
+LOADERS = (
+    Loader(
         "baichuan", ("BaichuanTokenizer", "BaiChuanTokenizer"), "tokenizer.model", baichuan.load
     ),
-    TokenizerFamily(
-        "chatglm", ("ChatGLMTokenizer", "ChatGLM4Tokenizer"), "tokenizer.model", chatglm.load
-    ),
-    TokenizerFamily("cpm", ("CpmTokenizer", "CpmTokenizerFast"), "spiece.model", cpm.load),
-    TokenizerFamily("qwen", ("QWenTokenizer",), "qwen.tiktoken", qwen.load),
-    TokenizerFamily(
-        "unified_transformer", ("UnifiedTransformerTokenizer",), "vocab.txt", load_plato
-    ),
-    TokenizerFamily("unimo", ("UNIMOTokenizer",), "vocab.txt", load_unimo),
+    Loader("chatglm", ("ChatGLMTokenizer", "ChatGLM4Tokenizer"), "tokenizer.model", chatglm.load),
+    Loader("cpm", ("CpmTokenizer", "CpmTokenizerFast"), "spiece.model", cpm.load),
+    Loader("qwen", ("QWenTokenizer",), "qwen.tiktoken", qwen.load),
+    Loader("unified_transformer", ("UnifiedTransformerTokenizer",), "vocab.txt", load_plato),
+    Loader("unimo", ("UNIMOTokenizer",), "vocab.txt", load_unimo),
 )
 
 
 def load_spec(folder: Path) -> TokenizerSpec | None:
-    """None when the folder has no tokenizer files."""
-    spec = _load_family(folder) or standard.load(folder)
+    """Returns None if the folder has no tokenizer files."""
+    spec = _load_custom(folder) or standard.load(folder)
     if spec is None:
         return None
     sources = read_template_files(folder)
@@ -54,18 +50,18 @@ def load_spec(folder: Path) -> TokenizerSpec | None:
     return _with_templates(spec, sources) if sources else spec
 
 
-def _load_family(folder: Path) -> TokenizerSpec | None:
+def _load_custom(folder: Path) -> TokenizerSpec | None:
     config, settings = read_config(folder), read_optional(folder / "tokenizer_config.json")
     model_type = config.get("model_type")
     declared = settings.get("tokenizer_class") or config.get("tokenizer_class")
-    for family in FAMILIES:
-        if model_type == family.model_type or declared in family.classes:
-            if (folder / family.file).exists():
-                return family.load(folder / family.file)
-            if declared in family.classes and not (folder / "tokenizer.json").exists():
+    for loader in LOADERS:
+        if model_type == loader.model_type or declared in loader.classes:
+            if (folder / loader.file).exists():
+                return loader.load(folder / loader.file)
+            if declared in loader.classes and not (folder / "tokenizer.json").exists():
                 named_in = "tokenizer_config.json" if settings else config_path(folder).name
                 raise ModelError(
-                    f"{folder} has {named_in} but no {family.file}. Download that too."
+                    f"{folder} has {named_in} but no {loader.file}. Download that too."
                 )
     return None
 
@@ -73,10 +69,5 @@ def _load_family(folder: Path) -> TokenizerSpec | None:
 def _with_templates(spec: TokenizerSpec, sources: dict[str, str]) -> TokenizerSpec:
     chat = ChatTemplates(sources, spec)
     ends = [*spec.end_of_turn_ids, *chat.end_of_turn_ids()]
-    return replace(
-        spec,
-        chat_format=chat,
-        end_of_turn_ids=ends,
-        tool_support=chat.tool_support(),
-        thinks=chat.thinks(),
-    )
+    tools, thinks = chat.tool_support(), chat.thinks()
+    return replace(spec, chat_format=chat, end_of_turn_ids=ends, tool_support=tools, thinks=thinks)

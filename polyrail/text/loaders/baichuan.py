@@ -1,4 +1,4 @@
-"""Baichuan and Baichuan2: SentencePiece, and one id before each turn."""
+"""Baichuan and Baichuan2: SentencePiece, and a chat format with a role token before each turn."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -44,11 +44,11 @@ def _chat(base: SentencePieceVocabulary, path: Path) -> "BaichuanChatFormat | No
 class BaichuanChatFormat:
     def __init__(self, base: SentencePieceVocabulary, user: int, assistant: int) -> None:
         self._encode = base.encode
-        self._openers = {"system": [], "user": [user], "assistant": [assistant]}
+        self._role_ids = {"system": [], "user": [user], "assistant": [assistant]}
 
     def encode(self, messages: list[Message], options: Mapping[str, Any]) -> Encoded:
         turns = text_messages(messages, options)
         ids: list[int] = []
         for turn in turns:
-            ids += self._openers[turn.role] + self._encode(turn.text)
-        return Encoded(ids if continues_final_message(turns) else ids + self._openers["assistant"])
+            ids += self._role_ids[turn.role] + self._encode(turn.text)
+        return Encoded(ids if continues_final_message(turns) else ids + self._role_ids["assistant"])

@@ -20,20 +20,20 @@ ROLES = ("system", "user", "assistant", "observation")
 MASKS = ("[MASK]", "[gMASK]", "[sMASK]")
 MEDIA = ("<|begin_of_image|>", "<|end_of_image|>", "<|begin_of_video|>", "<|end_of_video|>")
 GLM4_VOCAB_SIZE = 151_329
-# These two are parts of ordinary words. A template writes "[gMASK]sop".
+# These also occur inside ordinary words, so "sop" is special only after "[gMASK]", "eop" never.
 BARE_TOKENS = {"sop": r"(?<=\[gMASK\])sop", "eop": "(?!)"}
 METADATA = r" *[\w/-]{0,64} *"
-"""Nothing, or a tool's name. Any other first line of ChatGLM3's is part of the answer."""
+"""ChatGLM3's first line is metadata if it is empty or a tool's name, and otherwise content."""
 
 
 def load(path: Path) -> TokenizerSpec:
     if is_tiktoken_file(path):
         return _glm4(path)
-    return _chatglm2(path) if _is_second_generation(path.parent) else _chatglm3(path)
+    return _chatglm2(path) if _is_chatglm2(path.parent) else _chatglm3(path)
 
 
-def _is_second_generation(folder: Path) -> bool:
-    """No key tells ChatGLM2 from ChatGLM3, so the evidence is taken from the best to the worst."""
+def _is_chatglm2(folder: Path) -> bool:
+    """No config key distinguishes ChatGLM2 from ChatGLM3. The most reliable hints come first."""
     if (code := folder / "tokenization_chatglm.py").exists():
         return b"<|user|>" not in read_bytes(code)
     config = read_config(folder)
@@ -74,7 +74,7 @@ def _chatglm3(path: Path) -> TokenizerSpec:
         tool_support=ToolSupport("chatglm3", takes_tools=False, takes_calls=False),
         reply_header=ReplyHeader(special["<|assistant|>"], header, undecided),
         special_tokens_map={"eos_token": "</s>"},
-        reads_stored_template=False,  # Its ids differ from those that the model was trained on.
+        reads_stored_template=False,  # That template gives other ids than training used.
     )
 
 
@@ -96,7 +96,7 @@ def _glm4(path: Path) -> TokenizerSpec:
         tool_support=ToolSupport("glm4", takes_tools=False, takes_calls=False),
         reply_header=ReplyHeader(special["<|assistant|>"], re.compile(r"\n?"), re.compile("")),
         special_tokens_map={"eos_token": "<|endoftext|>"},
-        reads_stored_template=False,  # It drops a message that is empty.
+        reads_stored_template=False,  # That template drops empty messages.
     )
 
 
@@ -105,7 +105,7 @@ def _role_token(role: str) -> str:
 
 
 class ChatGlm2ChatFormat:
-    """Numbered questions and answers, in one text. A system message is a paragraph of it."""
+    """One text of numbered questions and answers, in which a system message is a paragraph."""
 
     def __init__(self, base: SentencePieceVocabulary, prefix_ids: list[int]) -> None:
         self._encode, self._prefix_ids = base.encode, prefix_ids
@@ -125,12 +125,10 @@ class ChatGlm2ChatFormat:
 
 
 class GlmChatFormat:
-    """For each message: its role's id, a line of metadata that is mostly empty, and its text."""
+    """Each message is a role token, a line of metadata that is usually empty, and the text."""
 
-    def __init__(
-        self, plain: Vocabulary, prefix_ids: list[int], special: Mapping[str, int]
-    ) -> None:
-        self._encode, self._prefix_ids = plain.encode, prefix_ids
+    def __init__(self, base: Vocabulary, prefix_ids: list[int], special: Mapping[str, int]) -> None:
+        self._encode, self._prefix_ids = base.encode, prefix_ids
         self._roles = {role: special[_role_token(role)] for role in ROLES}
 
     def encode(self, messages: list[Message], options: Mapping[str, Any]) -> Encoded:

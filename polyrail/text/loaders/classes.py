@@ -1,4 +1,4 @@
-"""What a tokenizer class implies beyond its files.
+"""Applies the settings that transformers' tokenizer classes hard-code.
 
 For these classes transformers takes only the vocabulary, the merges and the post-processor from
 `tokenizer.json`, and splits text its own way. Ids would differ if the file were followed instead.
@@ -22,9 +22,9 @@ DEFAULT_CLASSES = {
     "RobertaTokenizer": ("bart",),
     "T5Tokenizer": ("t5",),
 }
-"""The model types that have each class when their checkpoint names none."""
+"""For each class, the model types that use it when their checkpoint names no class."""
 FORCED_CLASSES = {"qwen2": "Qwen2Tokenizer", "glm": "", "glm4": "", "mistral": "", "mixtral": ""}
-"""The class that a model type has whatever its checkpoint names. With none, the file holds."""
+"""These override the checkpoint's class. With "", `tokenizer.json` is used unchanged."""
 FAIRSEQ_TOKENS = {
     "bos_token": "<s>",
     "cls_token": "<s>",
@@ -40,7 +40,7 @@ def apply_class(
     backend: tokenizers.Tokenizer, settings: Mapping[str, Any], model_config: Mapping[str, Any]
 ) -> dict[str, str]:
     """Sets `backend` up as its class would, and returns that class's default special tokens."""
-    # A class is heeded only if it suits the vocabulary: many checkpoints name the wrong one.
+    # A class is applied only if it suits the vocabulary: many checkpoints name the wrong one.
     match class_name(settings, model_config), backend.model, is_byte_level(backend):
         case "GPT2Tokenizer" | "CodeGenTokenizer", models.BPE(), True:
             return _gpt2(backend, settings)
@@ -116,7 +116,7 @@ def _gemma(backend: tokenizers.Tokenizer) -> dict[str, str]:
 
 
 def _character_maps(backend: tokenizers.Tokenizer) -> list[Any]:
-    """SentencePiece's own normalisation, without the steps that a conversion has added."""
+    """Return SentencePiece's own normalisers, without the steps that a conversion has added."""
     stored: Any = backend.normalizer
     is_sequence = isinstance(stored, normalizers.Sequence)
     steps = list(stored) if is_sequence else [stored]

@@ -1,4 +1,4 @@
-"""CPM: SentencePiece over Chinese words, with characters of its own for a space and a newline."""
+"""CPM: SentencePiece over Chinese words, with placeholder characters for space and newline."""
 
 from pathlib import Path
 
@@ -14,7 +14,7 @@ FROM_PLACEHOLDERS = str.maketrans("▂▃", " \n", " ")
 
 
 def load(path: Path) -> TokenizerSpec:
-    """A prompt is not closed with <sep> and <cls>, which transformers' class has from XLNet."""
+    """Unlike transformers' class, which copies XLNet, this appends no <sep> and <cls>."""
     base = SentencePieceVocabulary(path)
     settings = read_optional(path.parent / "tokenizer_config.json")
     words = CpmVocabulary(

@@ -1,4 +1,4 @@
-"""mBART and mBART-50, which frame a source with the code of its language."""
+"""mBART and mBART-50, which add a language code to the source text."""
 
 import re
 from collections.abc import Mapping
@@ -23,9 +23,9 @@ def with_languages(
     spec: TokenizerSpec, codes: Mapping[str, int], class_name: str, settings: Mapping[str, Any]
 ) -> TokenizerSpec:
     end = [] if spec.eos_token_id is None else [spec.eos_token_id]
-    leads = class_name == "MBart50Tokenizer"
+    code_first = class_name == "MBart50Tokenizer"
     languages = {
-        code: Language(id_, [id_], end) if leads else Language(id_, [], [*end, id_])
+        code: Language(id_, [id_], end) if code_first else Language(id_, [], [*end, id_])
         for code, id_ in sorted(codes.items())
     }
     default = str(settings.get("src_lang") or "en_XX")

@@ -31,11 +31,11 @@ TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 class Loaded(NamedTuple):
     backend: tokenizers.Tokenizer
     special_tokens_map: dict[str, str]
-    """The text of `bos_token`, `eos_token` and their like."""
+    """The text of `bos_token`, `eos_token` and so on."""
 
 
 def load(folder: Path) -> TokenizerSpec | None:
-    """None when the folder has no tokenizer files."""
+    """Returns None if the folder has no tokenizer files."""
     if (folder / "tokenizer.json").exists():
         loaded = _from_tokenizer_json(folder)
     elif files := _present(folder, OTHER_VOCABULARY_FILES):
@@ -72,7 +72,7 @@ def _from_tokenizer_json(folder: Path) -> Loaded:
         defaults = apply_class(backend, settings, read_config(folder))
         if "added_tokens_decoder" in settings:
             added = {int(id_): _token(one) for id_, one in settings["added_tokens_decoder"].items()}
-        else:  # An older checkpoint, which spreads the same facts over more files.
+        else:  # An older checkpoint, which keeps these settings in separate files.
             settings |= read_optional(folder / "special_tokens_map.json")
             added = _older_added_tokens(folder, settings) | backend.get_added_tokens_decoder()
         backend.add_tokens([added[id_] for id_ in sorted(added)])
@@ -95,7 +95,7 @@ def _older_added_tokens(folder: Path, settings: Mapping[str, Any]) -> dict[int, 
 
 
 def _special_tokens(settings: Mapping[str, Any]) -> tuple[dict[str, Any], list[Any]]:
-    """Those that have a name, such as `eos_token`, and those that are only listed."""
+    """Return the special tokens that have a name, such as `eos_token`, and those that do not."""
     extra = settings.get("extra_special_tokens") or settings.get("additional_special_tokens") or []
     if isinstance(extra, dict):
         settings, extra = {**settings, **extra}, settings.get("additional_special_tokens") or []
@@ -121,7 +121,7 @@ def _through_transformers(folder: Path, vocabulary: list[str]) -> Loaded:
     with TemporaryDirectory() as copy:
         for name in vocabulary + _present(folder, (*SETTINGS_FILES, "config.json")):
             if name.endswith(".json"):
-                read_optional(folder / name)  # Its own error would not say which file is broken.
+                read_optional(folder / name)  # transformers' error would not name the file.
             content = read_bytes(folder / name)
             Path(copy, name).write_bytes(content.removeprefix(codecs.BOM_UTF8))
 

@@ -1,4 +1,4 @@
-"""PLATO and UNIMO-text: [CLS], texts that each end with [SEP], and a [CLS] that opens the reply."""
+"""PLATO and UNIMO-text. A prompt is [CLS], texts that each end with [SEP], and another [CLS]."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -17,15 +17,15 @@ from polyrail.text.vocabularies.vocab_txt import PlatoVocabulary, VocabTxt, Word
 NEEDED = ("[CLS]", "[SEP]", "[UNK]")
 TASKS = {"chitchat": "[CHAT]", "knowledge": "[KNOW]", "recommend": "[RECO]"}
 MAX_KNOWLEDGE_TOKENS = 127
-"""The tokens of knowledge, or of a title, that the models were trained with."""
+"""The longest knowledge text or title that the models were trained with."""
 
 
 def load_plato(path: Path) -> TokenizerSpec:
     folder = path.parent
     tokens = VocabTxt(path, NEEDED)
     lower_case = read_optional(folder / "tokenizer_config.json").get("do_lower_case", False)
-    plain = PlatoVocabulary(SentencePieceVocabulary(folder / "spm.model"), tokens, bool(lower_case))
-    return _spec(plain, tokens.special, "[SEP]", folder)
+    base = PlatoVocabulary(SentencePieceVocabulary(folder / "spm.model"), tokens, bool(lower_case))
+    return _spec(base, tokens.special, "[SEP]", folder)
 
 
 def load_unimo(path: Path) -> TokenizerSpec:
@@ -36,13 +36,13 @@ def load_unimo(path: Path) -> TokenizerSpec:
     )
 
 
-def _spec(plain: Vocabulary, special: Mapping[str, int], end: str, folder: Path) -> TokenizerSpec:
+def _spec(base: Vocabulary, special: Mapping[str, int], end: str, folder: Path) -> TokenizerSpec:
     return TokenizerSpec(
-        WithAddedTokens(plain, special, folder),
+        WithAddedTokens(base, special, folder),
         prefix_ids=[special["[CLS]"]],
         suffix_ids=[special["[SEP]"], special["[CLS]"]],
         eos_token_id=special[end],
-        chat_format=PlatoChatFormat(plain, special),
+        chat_format=PlatoChatFormat(base, special),
         special_tokens_map={"cls_token": "[CLS]", "sep_token": "[SEP]", "eos_token": end},
         joins_words=True,
     )
@@ -51,8 +51,8 @@ def _spec(plain: Vocabulary, special: Mapping[str, int], end: str, folder: Path)
 class PlatoChatFormat:
     """System messages are PLATO's knowledge or UNIMO's title, and may name a task as metadata."""
 
-    def __init__(self, plain: Vocabulary, special: Mapping[str, int]) -> None:
-        self._encode, self._cls, self._sep = plain.encode, special["[CLS]"], special["[SEP]"]
+    def __init__(self, base: Vocabulary, special: Mapping[str, int]) -> None:
+        self._encode, self._cls, self._sep = base.encode, special["[CLS]"], special["[SEP]"]
         self._tasks = {task: special[token] for task, token in TASKS.items() if token in special}
 
     def encode(self, messages: list[Message], options: Mapping[str, Any]) -> Encoded:

@@ -1,6 +1,6 @@
-"""A call's arguments, from the JSON or the Python that a model wrote. Nothing is ever run.
+"""Parses a call's arguments from the JSON or Python that a model wrote. No code is ever run.
 
-What cannot be read gives None.
+Every function here gives None for invalid input.
 """
 
 import ast
@@ -11,11 +11,11 @@ from collections.abc import Iterator
 DECODER = json.JSONDecoder(strict=False)  # Models leave line breaks in strings.
 GAP = re.compile(r"[\s;,]*")
 UNPACKED = re.compile(r"tool_call\(\*\*(.*)\)", re.DOTALL)
-JSON_WORDS = {"true": True, "false": False, "null": None}
+JSON_CONSTANTS = {"true": True, "false": False, "null": None}
 
 
 def json_values(text: str) -> Iterator[object]:
-    """Each of several. If some of the text is not JSON, the last is None."""
+    """Yield consecutive JSON values, and then None if the rest of the text is not JSON."""
     at = 0
     while (gap := GAP.match(text, at)) and gap.end() < len(text):
         try:
@@ -38,23 +38,24 @@ def from_python(code: str) -> object:
     try:
         match ast.parse(code, mode="eval").body:
             case ast.Call(func=ast.Name(id="tool_call"), args=[], keywords=keywords):
-                return {one.arg: ast.literal_eval(JsonWords().visit(one.value)) for one in keywords}
+                convert = JsonConstants().visit
+                return {one.arg: ast.literal_eval(convert(one.value)) for one in keywords}
     except (SyntaxError, ValueError, TypeError, OverflowError, RecursionError, MemoryError):
         pass
     return None
 
 
-class JsonWords(ast.NodeTransformer):
+class JsonConstants(ast.NodeTransformer):
     def visit_Name(self, node: ast.Name) -> ast.expr:
-        return ast.Constant(JSON_WORDS[node.id]) if node.id in JSON_WORDS else node
+        return ast.Constant(JSON_CONSTANTS[node.id]) if node.id in JSON_CONSTANTS else node
 
 
-def as_json(arguments: object) -> str | None:
+def dump_arguments(arguments: object) -> str | None:
     if not isinstance(arguments, dict) or None in arguments:
         return None
     try:
         text = json.dumps(arguments, ensure_ascii=False, allow_nan=False)
     except (TypeError, ValueError, RecursionError):
         return None
-    # UTF-8 has no lone surrogates, and Python's escape for one is also JSON's.
+    # UTF-8 cannot encode a lone surrogate. Python's escape for one is valid JSON too.
     return text.encode(errors="backslashreplace").decode()

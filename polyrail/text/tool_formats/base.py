@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 
 from polyrail.errors import RequestError, first_line
 from polyrail.text.messages import Message, check_characters
-from polyrail.text.tool_formats.arguments import as_json, from_json, json_values
+from polyrail.text.tool_formats.arguments import dump_arguments, from_json, json_values
 
 Function = Mapping[str, Any]
 Call = tuple[str, Mapping[str, Any]]
@@ -85,7 +85,7 @@ class ToolFormat(ABC):
             if not isinstance(value, dict):
                 return []
             name, given = value.get("name"), value.get("arguments", value.get("parameters", {}))
-            arguments = as_json(from_json(given) if isinstance(given, str) else given)
+            arguments = dump_arguments(from_json(given) if isinstance(given, str) else given)
             if not (isinstance(name, str) and name in names and arguments):
                 return []
             calls.append((name, arguments))

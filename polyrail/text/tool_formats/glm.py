@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from polyrail.text.messages import Message
-from polyrail.text.tool_formats.arguments import as_json, from_json, from_python
+from polyrail.text.tool_formats.arguments import dump_arguments, from_json, from_python
 from polyrail.text.tool_formats.base import (
     Call,
     Function,
@@ -61,7 +61,7 @@ class Glm4(ToolFormat):
 
     def parse(self, text: str, names: Collection[str]) -> list[ParsedCall]:
         line, _, body = text.lstrip().partition("\n")
-        name, arguments = line.rstrip(), as_json(self._parse_arguments(body))
+        name, arguments = line.rstrip(), dump_arguments(self._parse_arguments(body))
         return [(name, arguments)] if name in names and arguments else []
 
     def _parse_arguments(self, body: str) -> object:

@@ -1,1 +1,1 @@
-"""Text to ids and ids to bytes: a file for each library that does it."""
+"""Vocabularies map text to ids and ids to bytes. Each tokenizer library has a file here."""

@@ -10,24 +10,24 @@ from polyrail.text.vocabularies.base import Vocabulary
 
 
 class WithAddedTokens:
-    """`plain`, with a family's special tokens and any that a fine-tune has added in `folder`."""
+    """Extends `base` with a family's special tokens, and those that a fine-tune added."""
 
     def __init__(
         self,
-        plain: Vocabulary,
+        base: Vocabulary,
         special: Mapping[str, int],
         folder: Path,
         patterns: Mapping[str, str] | None = None,
     ) -> None:
-        """`patterns` says where to find those tokens that are not found wherever they stand."""
-        self._plain = plain
-        self.byte_level = plain.byte_level
+        """`patterns` has a regex for each token that is recognised only in some contexts."""
+        self._base = base
+        self.byte_level = base.byte_level
         self._ids = dict(special)
         self._bytes: dict[int, bytes | None] = dict.fromkeys(special.values())
-        for text, id_, hidden in _read_added(folder):
+        for text, id_, is_special in _read_added(folder):
             if text and text not in self._ids and id_ not in self._bytes:
                 self._ids[text] = id_
-                self._bytes[id_] = None if hidden else text.encode()
+                self._bytes[id_] = None if is_special else text.encode()
         longest_first = sorted(self._ids, key=len, reverse=True)
         choices = "|".join((patterns or {}).get(text, re.escape(text)) for text in longest_first)
         self._added = re.compile(f"({choices})")
@@ -35,17 +35,17 @@ class WithAddedTokens:
     def encode(self, text: str) -> list[int]:
         ids = []
         for place, part in enumerate(self._added.split(text)):
-            ids += [self._ids[part]] if place % 2 else self._plain.encode(part)
+            ids += [self._ids[part]] if place % 2 else self._base.encode(part)
         return ids
 
     def token_bytes(self, token: int, starts_text: bool) -> bytes | None:
         if token in self._bytes:
             return self._bytes[token]
-        return self._plain.token_bytes(token, starts_text)
+        return self._base.token_bytes(token, starts_text)
 
 
 def _read_added(folder: Path) -> list[tuple[str, int, bool]]:
-    """Each token's text and id, and whether it is special."""
+    """Return each added token's text and id, and whether it is special."""
     settings = read_optional(folder / "tokenizer_config.json")
     with blaming(folder / "tokenizer_config.json"):
         added = [

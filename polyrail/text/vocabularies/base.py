@@ -1,4 +1,4 @@
-"""What the rest of the package asks of a vocabulary."""
+"""The interface that every vocabulary implements."""
 
 from typing import Protocol
 
@@ -7,10 +7,10 @@ REPLACEMENT = "\ufffd"
 
 class Vocabulary(Protocol):
     byte_level: bool
-    """Any token may hold a part of a character, not only the tokens of a byte fallback."""
+    """Whether any token may hold part of a character, and not only byte-fallback tokens."""
 
     def encode(self, text: str) -> list[int]:
-        """A special token that the text spells out becomes its id. None is put around it."""
+        """Special tokens written in the text become their ids, but none are added around it."""
 
     def token_bytes(self, token: int, starts_text: bool) -> bytes | None:
-        """None for a token that is hidden or unknown. One that opens a text may lose a space."""
+        """Returns None for a special or unknown id. A text's first token may lose its space."""

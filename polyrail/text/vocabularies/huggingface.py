@@ -1,4 +1,4 @@
-"""A pipeline of the tokenizers library, which is what a `tokenizer.json` holds."""
+"""A `tokenizer.json`, run by Hugging Face's tokenizers library."""
 
 import re
 
@@ -30,11 +30,11 @@ class HuggingFaceVocabulary:
         self._special = {id_ for id_, token in added.items() if token.special}
 
     def special_ids_around_text(self) -> tuple[list[int], list[int]]:
-        """The ids that the post-processor puts before a text, and after it."""
+        """Return the ids that the post-processor puts before a text, and after it."""
         one_token = tokenizers.Tokenizer(tokenizers.models.WordLevel({"a": 0})).encode("a")
-        framed = self._backend.post_process(one_token)
-        place = framed.special_tokens_mask.index(0)
-        return framed.ids[:place], framed.ids[place + 1 :]
+        processed = self._backend.post_process(one_token)
+        place = processed.special_tokens_mask.index(0)
+        return processed.ids[:place], processed.ids[place + 1 :]
 
     def encode(self, text: str) -> list[int]:
         # Unlike `encode`, this lets other threads run while it works through a long prompt.
@@ -45,7 +45,7 @@ class HuggingFaceVocabulary:
         piece = self._backend.id_to_token(token) if 0 <= token < 2**32 else None
         if piece is None or token in self._special:
             return None
-        # Decoders treat the ends of a text differently, so the piece is given neighbours.
+        # Decoders may strip the ends of a text, so decode the token between two dummy tokens.
         before = [] if starts_text else ["a"]
         after = self._join(["a", "a"])[1:]
         text: str = self._join([*before, piece, "a"])[len(before) : -len(after)]

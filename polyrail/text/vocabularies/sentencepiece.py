@@ -30,7 +30,7 @@ class SentencePieceVocabulary:
         return pieces
 
     def find(self, pieces: Iterable[str]) -> dict[str, int]:
-        """The ids of those pieces that the model has."""
+        """Return the ids of the given tokens, leaving out those that the model lacks."""
         ids = {piece: self._model.PieceToId(piece) for piece in pieces}
         return {piece: id_ for piece, id_ in ids.items() if not self._model.IsUnknown(id_)}
 

@@ -12,7 +12,7 @@ LINE = re.compile(r"([A-Za-z0-9+/]+=*) (\d+)")
 
 
 def word_pattern(number: str) -> str:
-    """How GPT-4's kin split text into words. They differ in how many digits make one."""
+    """Return GPT-4's pre-tokenization regex. Models differ only in the pattern for a number."""
     return "|".join(
         [
             r"(?i:'s|'t|'re|'ve|'m|'ll|'d)",
@@ -34,13 +34,13 @@ class TiktokenVocabulary:
     byte_level = True
 
     def __init__(self, path: Path, pattern: str, at_least: int = 0, nfc: bool = False) -> None:
-        """A file with fewer than `at_least` tokens is taken to be cut short."""
+        """A file with fewer than `at_least` tokens is reported as truncated."""
         import tiktoken
 
         with blaming(path, "is truncated or damaged"):
             self._tokens = _read_tokens(path, at_least)
             ranks = {token: rank for rank, token in enumerate(self._tokens)}
-            # tiktoken panics on either, the second only when a prompt holds such a byte.
+            # tiktoken would panic on a duplicate at once, and on a missing byte in some prompt.
             if len(ranks) < len(self._tokens):
                 raise ValueError("it lists a token twice")
             if any(bytes([byte]) not in ranks for byte in range(256)):
@@ -65,7 +65,7 @@ class TiktokenVocabulary:
 
 
 def _read_tokens(path: Path, at_least: int) -> list[bytes]:
-    read_start(path)  # Refuses an empty file as such.
+    read_start(path)  # This gives a clearer error for an empty file.
     tokens = []
     for rank, line in enumerate(filter(None, read_text(path).splitlines())):
         entry = LINE.fullmatch(line.strip())

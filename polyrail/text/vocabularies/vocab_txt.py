@@ -1,4 +1,4 @@
-"""Vocabularies whose ids come from a `vocab.txt` of PaddleNLP's."""
+"""Vocabularies whose ids come from PaddleNLP's `vocab.txt`."""
 
 import re
 import unicodedata
@@ -16,11 +16,11 @@ from polyrail.text.vocabularies.sentencepiece import SentencePieceVocabulary
 SPECIAL = re.compile(r"\[(PAD|UNK|CLS|SEP|MASK|CHAT|KNOW|RECO)\]|</?s>|<unk>")
 ASCII_PUNCTUATION = str.maketrans("\u201c\u201d\u2018\u2019\u2014", "\"\"''-")
 SYMBOL = "[\\p{S}\u00b2\u00b5\u00ba\u00d8\u014b\u01b1\u3007]"
-"""PaddleNLP sets these apart as BERT does punctuation."""
+"""PaddleNLP splits text at these symbols, as BERT does at punctuation."""
 
 
 class VocabTxt:
-    """A token on each line, then a tab and its id, which is otherwise the line's number."""
+    """Each line has a token, and may have a tab and an id. The default id is the line number."""
 
     def __init__(self, path: Path, needed: Collection[str]) -> None:
         self.ids: dict[str, int] = {}
@@ -38,7 +38,7 @@ class VocabTxt:
 
 
 class PlatoVocabulary:
-    """PLATO's: SentencePiece cuts one word at a time, and its own ids are not used."""
+    """SentencePiece tokenizes one word at a time, and `vocab.txt` gives the tokens' ids."""
 
     byte_level = False
 
@@ -66,7 +66,7 @@ def _without_controls(word: str) -> str:
 
 
 class WordPieceVocabulary:
-    """UNIMO's: BERT's WordPiece."""
+    """BERT's WordPiece, as UNIMO uses it."""
 
     byte_level = False
 
