@@ -18,8 +18,8 @@ from workloads import print_row, ratio
 from polyrail.core.distributed.topology import Topology
 from polyrail.models.loading.hub import fetch
 from polyrail.train.data.examples import Example
-from polyrail.train.output import Output
-from polyrail.train.ranks import joined
+from polyrail.train.output import OutputDir
+from polyrail.train.parallel_context import open_parallel_context
 from polyrail.train.run import Run
 from polyrail.train.settings import Settings
 
@@ -125,8 +125,8 @@ def main() -> None:
             batch_size=BATCH,
             learning_rate=RATE,
         )
-        with joined(settings, Topology.find(settings.engine)) as ranks:
-            run = Run("sft", settings, ranks, Output(settings))
+        with open_parallel_context(settings, Topology.find(settings.engine)) as ranks:
+            run = Run("sft", settings, ranks, OutputDir(settings))
             folder, dtype = (
                 fetch(given.model, settings.hub, weights=True),
                 getattr(torch, given.dtype),
@@ -135,7 +135,9 @@ def main() -> None:
                 "padded": padded,
                 "packed": DataCollatorWithFlattening(),
             }
-            peers = {name: Peer(folder, ranks.on, dtype, one) for name, one in collates.items()}
+            peers = {
+                name: Peer(folder, ranks.torch_device, dtype, one) for name, one in collates.items()
+            }
             contest(run, peers, ranks.device.synchronize)
             print(f"In {given.dtype}, on {ranks.device.description}.")
 

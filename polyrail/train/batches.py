@@ -18,17 +18,17 @@ FILLER = Row(np.zeros(2, np.int32), np.ones(1, bool))
 """For a rank that has no example, but must join the others' collectives. Its loss is dropped."""
 
 
-class Order:
+class BatchSampler:
     """The seed and a step's number decide its examples, whatever the ranks."""
 
-    def __init__(self, data: Dataset, examples_a_step: int, seed: int) -> None:
-        self._data, self._size, self._seed = data, examples_a_step, seed
-        self.steps_an_epoch = math.ceil(len(data) / examples_a_step)
+    def __init__(self, data: Dataset, examples_per_step: int, seed: int) -> None:
+        self._data, self._size, self._seed = data, examples_per_step, seed
+        self.steps_per_epoch = math.ceil(len(data) / examples_per_step)
         self._shuffled: dict[int, Ids] = {}
 
     def examples(self, step: int) -> list[Example]:
         """Steps count from 1. An epoch's last may be short."""
-        epoch, place = divmod(step - 1, self.steps_an_epoch)
+        epoch, place = divmod(step - 1, self.steps_per_epoch)
         if epoch not in self._shuffled:
             # NumPy promises that the old generator's draws never change.
             generator = np.random.RandomState([self._seed, epoch])
@@ -37,7 +37,7 @@ class Order:
         return [self._data[number] for number in numbers.tolist()]
 
 
-def deal(sizes: Sequence[int], ranks: int, least: int, room: int) -> list[list[int]]:
+def pack_micro_batches(sizes: Sequence[int], ranks: int, least: int, room: int) -> list[list[int]]:
     """Indices of `sizes` in even bins: as many for each rank, and no fewer than `least`."""
     room, longest_first = max([room, *sizes]), sorted(range(len(sizes)), key=lambda at: -sizes[at])
     for each in count(max(least, math.ceil(sum(sizes) / room / ranks))):

@@ -12,11 +12,11 @@ from polyrail.errors import OptionError, first_line
 from polyrail.train import tensor_store
 from polyrail.train.files import flush, write_json
 from polyrail.train.optimizer import Optimizer
-from polyrail.train.ranks import Ranks
+from polyrail.train.parallel_context import ParallelContext
 
 FORMAT = 1
 STATE = "state.json"
-WHOLE = re.compile(r"step-(\d+)")
+STEP_FOLDER = re.compile(r"step-(\d+)")
 UNFINISHED = "unfinished"
 """Holds whatever is being written or deleted."""
 
@@ -35,7 +35,7 @@ class State:
 
 
 class Checkpoints:
-    def __init__(self, folder: Path, ranks: Ranks, keep: int) -> None:
+    def __init__(self, folder: Path, ranks: ParallelContext, keep: int) -> None:
         self._folder, self._ranks, self._keep = folder, ranks, keep
 
     def path(self, step: int) -> Path:
@@ -70,7 +70,7 @@ class Checkpoints:
         tensor_store.read(self.path(step), optimizer.tensors())
 
     def save(self, state: State, optimizer: Optimizer) -> None:
-        draft = self._ranks.by_first(self.scratch)
+        draft = self._ranks.run_on_main(self.scratch)
         tensor_store.write(draft, optimizer.tensors())
 
         def publish() -> None:
@@ -79,7 +79,7 @@ class Checkpoints:
             for old in self._steps()[: -self._keep]:
                 shutil.rmtree(self.path(old).rename(draft))
 
-        self._ranks.by_first(publish)
+        self._ranks.run_on_main(publish)
 
     def scratch(self) -> Path:
         """An empty folder on the same disk."""
@@ -89,5 +89,5 @@ class Checkpoints:
         return folder
 
     def _steps(self) -> list[int]:
-        found = (WHOLE.fullmatch(path.name) for path in self._folder.glob("*"))
+        found = (STEP_FOLDER.fullmatch(path.name) for path in self._folder.glob("*"))
         return sorted(int(match[1]) for match in found if match)

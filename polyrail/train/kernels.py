@@ -43,9 +43,9 @@ class Attention(ops.Attention):
         runs = [(len(list(alike)), length) for length, alike in groupby(rows.host_lengths)]
         sizes = [count * length for count, length in runs]
         pieces = zip(runs, q.split(sizes), k.split(sizes), v.split(sizes), strict=True)
-        return torch.cat([self._alike(*run, *qkv) for run, *qkv in pieces])
+        return torch.cat([self._attend_batch(*run, *qkv) for run, *qkv in pieces])
 
-    def _alike(self, count: int, length: int, *qkv: Tensor) -> Tensor:
+    def _attend_batch(self, count: int, length: int, *qkv: Tensor) -> Tensor:
         q, k, v = (x.reshape(count, length, -1, self.head_dim).transpose(1, 2) for x in qkv)
         # Not every backend's fused kernel takes grouped heads.
         k, v = (x.repeat_interleave(self.heads // self.kv_heads, dim=1) for x in (k, v))

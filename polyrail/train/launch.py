@@ -13,8 +13,8 @@ from polyrail.core.distributed.world import World
 from polyrail.errors import PolyrailError
 from polyrail.interrupts import deferred_interrupt
 from polyrail.models.loading.loader import ModelSource
+from polyrail.train.parallel_context import open_parallel_context
 from polyrail.train.plan import check_model
-from polyrail.train.ranks import joined
 from polyrail.train.run import Progress, Report, no_progress, train
 from polyrail.train.settings import Kind, Settings
 
@@ -27,7 +27,7 @@ def launch(kind: Kind, settings: Settings, progress: Progress = no_progress) -> 
     topology = Topology.find(options)
 
     def train_here(world: World | None, _job: object = None) -> Report | None:
-        with joined(settings, topology, world and world.store) as ranks:
+        with open_parallel_context(settings, topology, world and world.store) as ranks:
             return train(kind, settings, ranks, progress)
 
     if topology.ranks == 1:
@@ -56,7 +56,7 @@ def train_in_worker(world: World, job: dict[str, Any]) -> None:
     logging.basicConfig(format="warning: %(message)s")
     settings = Settings(**job["settings"])
     try:
-        with joined(settings, world.topology, world.store) as ranks:
+        with open_parallel_context(settings, world.topology, world.store) as ranks:
             report = train(job["kind"], settings, ranks, resolve_name(job["progress"]))
     except OSError as error:  # A full disk is no bug, and is reported as one process would.
         path = f"{error.filename}: " if error.filename else ""

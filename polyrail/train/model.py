@@ -17,9 +17,9 @@ from polyrail.models.sharding import shard, stream_width
 from polyrail.train import lora
 from polyrail.train.batches import MicroBatch
 from polyrail.train.kernels import KERNELS
+from polyrail.train.parallel_context import ParallelContext
 from polyrail.train.param_shards import ParamShard, chunk_of
 from polyrail.train.plan import Plan
-from polyrail.train.ranks import Ranks
 
 TRAINED_BYTES = 16
 """A float32 weight, its gradient and AdamW's two moments."""
@@ -59,7 +59,7 @@ class Scorer(nn.Module):
         return max(len(micro.batch.ids) for micro in self.micro_batches)
 
 
-def build(plan: Plan, ranks: Ranks) -> tuple[Scorer, list[ParamShard]]:
+def build(plan: Plan, ranks: ParallelContext) -> tuple[Scorer, list[ParamShard]]:
     """With what it trains. A rank keeps only its own part of each weight."""
     model, dtype = plan.source.model, compute_dtype(plan.settings.engine.dtype, ranks)
     scorer = Scorer(model, dtype, ranks.is_last_stage)
@@ -73,7 +73,7 @@ def build(plan: Plan, ranks: Ranks) -> tuple[Scorer, list[ParamShard]]:
     else:
         model.recomputes_blocks_in_backward = plan.settings.recompute
     blocks = [block for block in model.blocks.children() if list(block.parameters())]
-    if ranks.readers > 1:
+    if ranks.data_ranks > 1:
         policy = MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
         mesh, sharded = ranks.mesh["dp", "fsdp"], ranks.fsdp > 1
         for module in (*blocks, scorer):
@@ -84,7 +84,7 @@ def build(plan: Plan, ranks: Ranks) -> tuple[Scorer, list[ParamShard]]:
     return scorer, _load(model, plan, ranks)
 
 
-def compute_dtype(wanted: str, ranks: Ranks) -> torch.dtype:
+def compute_dtype(wanted: str, ranks: ParallelContext) -> torch.dtype:
     device = ranks.device
     has_bfloat16 = torch.bfloat16 in device.dtypes
     if wanted == "bfloat16" and not has_bfloat16:
@@ -94,7 +94,7 @@ def compute_dtype(wanted: str, ranks: Ranks) -> torch.dtype:
     return torch.bfloat16 if wanted == "bfloat16" else torch.float32
 
 
-def _keep_stage(model: Decoder, ranks: Ranks) -> None:
+def _keep_stage(model: Decoder, ranks: ParallelContext) -> None:
     """Inference's stages make a ring, with the head on the first. Here the loss ends the line."""
     head, is_tied = model.head, model.embedding is None
     shard(model, None, ranks.stage, ranks.stages)
@@ -121,23 +121,23 @@ def _make_trainable(model: Decoder, plan: Plan, dtype: torch.dtype) -> None:
 
 
 @torch.no_grad()
-def _load(model: Decoder, plan: Plan, ranks: Ranks) -> list[ParamShard]:
+def _load(model: Decoder, plan: Plan, ranks: ParallelContext) -> list[ParamShard]:
     _check_room(model, ranks)
     buffers = [
         (module, *named)
         for module in model.modules()
         for named in module.named_buffers(recurse=False)
     ]
-    model.to_empty(device=ranks.on)
+    model.to_empty(device=ranks.torch_device)
     for module, name, buffer in buffers:
-        setattr(module, name, buffer.to(ranks.on))
+        setattr(module, name, buffer.to(ranks.torch_device))
     trained = []
     for path, module in model.named_modules():
         for kind, parameter in module.named_parameters(recurse=False):
             name = module.names[kind] if isinstance(module, lora.Pair) else f"{path}.{kind}"
             assert isinstance(module, Layer | lora.Pair)
             cut = module.shard_specs.get(kind) or ShardSpec.all_of(parameter.shape)
-            holding = ParamShard(name, parameter, chunk_of(cut, ranks.shard, ranks.fsdp))
+            holding = ParamShard(name, parameter, chunk_of(cut, ranks.fsdp_rank, ranks.fsdp))
             if holding.cut.shape[0]:
                 plan.fill(name, holding.local(), holding.cut)
             if parameter.requires_grad:
@@ -147,7 +147,7 @@ def _load(model: Decoder, plan: Plan, ranks: Ranks) -> list[ParamShard]:
     return trained
 
 
-def _check_room(model: Decoder, ranks: Ranks) -> None:
+def _check_room(model: Decoder, ranks: ParallelContext) -> None:
     sizes = (
         x.numel() * (TRAINED_BYTES if x.requires_grad else x.itemsize) for x in model.parameters()
     )

@@ -20,7 +20,7 @@ class Objective(Protocol):
         """What the sums are divided by."""
 
 
-class Likelihood:
+class CrossEntropy:
     compares_rows = False
 
     def sums(self, scores: Tensor, examples: list[Example]) -> dict[str, Tensor]:
@@ -30,7 +30,7 @@ class Likelihood:
         return sum(int(row.scored.sum()) for example in examples for row in example.rows)
 
 
-class Preference:
+class Dpo:
     """DPO, as in Rafailov et al. (2023), equation 7."""
 
     compares_rows = True

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from polyrail.train.param_shards import Overlaps, ParamShard
-from polyrail.train.ranks import Ranks
+from polyrail.train.parallel_context import ParallelContext
+from polyrail.train.param_shards import ParamShard, SharedRows
 from polyrail.train.settings import Settings
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
@@ -24,10 +24,12 @@ def learning_rate(step: int, steps: int, peak: float, settings: Settings) -> flo
 
 
 class Optimizer:
-    def __init__(self, holdings: list[ParamShard], ranks: Ranks, settings: Settings) -> None:
-        self._holdings, self._most = holdings, settings.max_grad_norm
-        self._overlaps = Overlaps(holdings, ranks)
-        parameters = [one.parameter for one in holdings]
+    def __init__(
+        self, shards: list[ParamShard], ranks: ParallelContext, settings: Settings
+    ) -> None:
+        self._shards, self._max_grad_norm = shards, settings.max_grad_norm
+        self._shared_rows = SharedRows(shards, ranks)
+        parameters = [one.parameter for one in shards]
         groups = [
             {
                 "params": [x for x in parameters if x.ndim > 1],
@@ -42,25 +44,25 @@ class Optimizer:
 
     def tensors(self) -> Iterator[tuple[str, ParamShard, Tensor]]:
         """All that a checkpoint holds, by its name there."""
-        for one in self._holdings:
+        for one in self._shards:
             yield f"weight/{one.name}", one, one.local()
             for name in MOMENTS:
                 yield f"{name}/{one.name}", one, one.local(self._adam.state[one.parameter][name])
 
-    def gather_gradients(self) -> float:
+    def reduce_gradients(self) -> float:
         """Gives their norm."""
-        self._overlaps.add_up_gradients()
-        return self._overlaps.gradient_norm()
+        self._shared_rows.all_reduce_gradients()
+        return self._shared_rows.gradient_norm()
 
     def update(self, step: int, rate: float, norm: float) -> None:
-        for one in self._holdings:
+        for one in self._shards:
             self._adam.state[one.parameter]["step"].fill_(step - 1)
-            if 0 < self._most < norm:
-                one.local(one.parameter.grad).mul_(self._most / norm)
+            if 0 < self._max_grad_norm < norm:
+                one.local(one.parameter.grad).mul_(self._max_grad_norm / norm)
         for group in self._adam.param_groups:
             group["lr"] = rate
         self._adam.step()
-        self.drop_gradients()
+        self.zero_grad()
 
-    def drop_gradients(self) -> None:
+    def zero_grad(self) -> None:
         self._adam.zero_grad()

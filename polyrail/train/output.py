@@ -13,7 +13,7 @@ from polyrail.errors import OptionError
 from polyrail.models.files import ADAPTER_CONFIG, CONFIG
 from polyrail.models.loading.hub.files import SMALL_FILES
 from polyrail.train.files import flush, write_json
-from polyrail.train.settings import OF_ONE_START, Settings
+from polyrail.train.settings import NOT_STORED, Settings
 
 SETTINGS, METRICS, PLOT, CHECKPOINTS = "settings.json", "metrics.jsonl", "loss.png", "checkpoints"
 RESULT = (CONFIG, ADAPTER_CONFIG, "model*.safetensors*", "adapter_model.safetensors", *SMALL_FILES)
@@ -29,7 +29,7 @@ def stored_settings(folder: Path) -> dict[str, Any]:
     return {}
 
 
-class Output:
+class OutputDir:
     """Only rank 0 calls its methods."""
 
     def __init__(self, settings: Settings) -> None:
@@ -45,7 +45,7 @@ class Output:
             raise OptionError(f"{folder} is not a folder. Give an output_dir that is new or empty.")
         if folder.resolve() == Path(settings.model).resolve():
             raise OptionError(f"{folder} is the model's own folder. Give another output_dir.")
-        self._take()
+        self._acquire_lock()
         if stored_settings(folder):
             is_finished = any((folder / config).exists() for config in RESULT[:2])
             if settings.resume and is_finished and not any(folder.glob(f"{CHECKPOINTS}/step-*")):
@@ -70,7 +70,7 @@ class Output:
             self._delete(*RESULT, METRICS, PLOT)
             if (checkpoints := self.folder / CHECKPOINTS).exists():
                 shutil.rmtree(checkpoints)
-        lasting = {k: v for k, v in asdict(self._settings).items() if k not in OF_ONE_START}
+        lasting = {k: v for k, v in asdict(self._settings).items() if k not in NOT_STORED}
         write_json(self.folder / SETTINGS, lasting)
 
     def publish(self, result: Path) -> None:
@@ -84,7 +84,7 @@ class Output:
         if self._lock is not None:
             os.close(self._lock)
 
-    def _take(self) -> None:
+    def _acquire_lock(self) -> None:
         if self._lock is None:
             self._lock = os.open(self.folder, os.O_RDONLY)
             try:

@@ -14,11 +14,11 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from polyrail.models.shard_spec import ShardSpec
-from polyrail.train.ranks import Ranks
+from polyrail.train.parallel_context import ParallelContext
 
 
 class Piece(NamedTuple):
-    corner: torch.Size
+    offset: torch.Size
     """Its first row and column in the whole matrix."""
     rows: slice
     """Among those that are held."""
@@ -57,14 +57,14 @@ def chunk_of(cut: ShardSpec, shard: int, shards: int) -> ShardSpec:
     return replace(cut, rows=tuple(filter(None, runs)) or (range(0),))
 
 
-class Overlaps:
+class SharedRows:
     """Within a replica. FSDP has already made the replicas' gradients equal."""
 
-    def __init__(self, holdings: list[ParamShard], ranks: Ranks) -> None:
-        self._holdings, self._ranks = holdings, ranks
-        mine = {one.name: one for one in holdings}
+    def __init__(self, shards: list[ParamShard], ranks: ParallelContext) -> None:
+        self._shards, self._ranks = shards, ranks
+        mine = {one.name: one for one in shards}
         holders: dict[tuple[str, int], dict[int, ShardSpec]] = defaultdict(dict)
-        for rank, cuts in enumerate(ranks.in_each_of_replica({x.name: x.cut for x in holdings})):
+        for rank, cuts in enumerate(ranks.all_gather_in_replica({x.name: x.cut for x in shards})):
             for name, cut in cuts.items():
                 holders[name, cut.columns.start][rank] = cut
         self._size = 0
@@ -74,41 +74,46 @@ class Overlaps:
             cut = next(iter(by_rank.values()))
             count = torch.zeros(cut.whole[0], dtype=torch.int64)
             for rank, theirs in by_rank.items():
-                if rank == ranks.in_replica:
+                if rank == ranks.rank_in_replica:
                     mine[name].owned = mine[name].pieces(count[theirs.row_numbers()] == 0)
                 count[theirs.row_numbers()] += 1
             is_shared = count > 1
             stretch = slice(self._size, self._size + int(is_shared.sum()) * len(cut.columns))
             self._size = stretch.stop
-            if ranks.in_replica in by_rank:
+            if ranks.rank_in_replica in by_rank:
                 rows = mine[name].cut.row_numbers()
                 if len(here := is_shared[rows].nonzero().flatten()):
                     there = is_shared.cumsum(0)[rows[here]] - 1
                     self._shared.append(
-                        (mine[name], here.to(ranks.on), stretch, there.to(ranks.on))
+                        (
+                            mine[name],
+                            here.to(ranks.torch_device),
+                            stretch,
+                            there.to(ranks.torch_device),
+                        )
                     )
 
-    def add_up_gradients(self) -> None:
-        for one in self._holdings:
+    def all_reduce_gradients(self) -> None:
+        for one in self._shards:
             if one.parameter.grad is None:  # another stage uses it
                 one.parameter.grad = torch.zeros_like(one.parameter)
         if not self._size:
             return
-        buffer = torch.zeros(self._size, device=self._ranks.on)
+        buffer = torch.zeros(self._size, device=self._ranks.torch_device)
         views = [
             (one.local(one.parameter.grad), here, buffer[stretch].view(-1, one.cut.shape[1]), there)
             for one, here, stretch, there in self._shared
         ]
         for gradient, here, sums, there in views:
             sums[there] = gradient[here]
-        self._ranks.replica_total(buffer)
+        self._ranks.all_reduce_in_replica(buffer)
         for gradient, here, sums, there in views:
             gradient[here] = sums[there]
 
     def gradient_norm(self) -> float:
-        squares = torch.zeros((), device=self._ranks.on)
-        for one in self._holdings:
+        squares = torch.zeros((), device=self._ranks.torch_device)
+        for one in self._shards:
             for piece in one.owned:
                 # Row by row, since a float32 sum over millions of elements loses digits.
                 squares += one.local(one.parameter.grad)[piece.rows].norm(dim=1).square().sum()
-        return float(self._ranks.replica_total(squares).sqrt())
+        return float(self._ranks.all_reduce_in_replica(squares).sqrt())

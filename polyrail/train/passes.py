@@ -6,16 +6,16 @@ import torch
 from torch import Tensor
 from torch.distributed.fsdp import FSDPModule
 
-from polyrail.train.batches import MicroBatch, deal
+from polyrail.train.batches import MicroBatch, pack_micro_batches
 from polyrail.train.data.examples import Example, row_by_row
 from polyrail.train.model import Scorer
 from polyrail.train.objectives import Objective
-from polyrail.train.ranks import Ranks
+from polyrail.train.parallel_context import ParallelContext
 from polyrail.train.settings import Settings
 
 
-class Passes:
-    def __init__(self, scorer: Scorer, ranks: Ranks, settings: Settings) -> None:
+class ForwardBackward:
+    def __init__(self, scorer: Scorer, ranks: ParallelContext, settings: Settings) -> None:
         self._scorer, self._ranks, self._settings = scorer, ranks, settings
 
     @torch.no_grad()
@@ -44,24 +44,26 @@ class Passes:
         scorer, ranks, settings = self._scorer, self._ranks, self._settings
         least = max(settings.gradient_accumulation_steps, ranks.stages)
         sizes = [example.tokens for example in examples]
-        bins = deal(sizes, ranks.readers, least, settings.micro_batch_tokens)
-        mine = bins[ranks.reader :: ranks.readers]
+        bins = pack_micro_batches(sizes, ranks.data_ranks, least, settings.micro_batch_tokens)
+        mine = bins[ranks.data_rank :: ranks.data_ranks]
         packed = ([examples[at] for at in members] for members in mine)
-        scorer.micro_batches = [MicroBatch.of(one, scorer.model, ranks.on) for one in packed]
+        scorer.micro_batches = [
+            MicroBatch.of(one, scorer.model, ranks.torch_device) for one in packed
+        ]
         scorer.scores = {}
         if ranks.stages > 1:
-            self._in_a_pipeline(len(mine))
+            self._run_pipelined(len(mine))
         else:
-            self._in_turn(len(mine))
+            self._run_sequentially(len(mine))
 
         firsts = [0, *accumulate(len(example.rows) for example in examples)]
         scores = torch.zeros(firsts[-1])
-        for number, found in scorer.scores.items() if ranks.peer == 0 else ():
+        for number, found in scorer.scores.items() if ranks.tp_rank == 0 else ():
             if rows := [row for at in mine[number] for row in range(firsts[at], firsts[at + 1])]:
                 scores[rows] = found.cpu()
-        return ranks.total(scores.to(ranks.on)).cpu()
+        return ranks.all_reduce(scores.to(ranks.torch_device)).cpu()
 
-    def _in_turn(self, count: int) -> None:
+    def _run_sequentially(self, count: int) -> None:
         for number in range(count):
             if isinstance(self._scorer, FSDPModule):
                 self._scorer.set_requires_all_reduce(number == count - 1)
@@ -69,7 +71,7 @@ class Passes:
             if torch.is_grad_enabled():
                 loss.backward()
 
-    def _in_a_pipeline(self, count: int) -> None:
+    def _run_pipelined(self, count: int) -> None:
         """A schedule is for one count and size of micro-batches, so each step makes its own."""
         from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleGPipe
 
@@ -78,7 +80,7 @@ class Passes:
         stream = torch.empty(shape, dtype=scorer.dtype, device="meta", requires_grad=learns)
         loss = torch.empty(1, device="meta", requires_grad=learns)
         stage = PipelineStage(
-            *(scorer, ranks.stage, ranks.stages, ranks.on),
+            *(scorer, ranks.stage, ranks.stages, ranks.torch_device),
             input_args=(stream,) if ranks.stage else (),
             output_args=(loss if ranks.is_last_stage else stream,),
             group=ranks.mesh.get_group("pp"),

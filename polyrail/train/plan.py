@@ -64,7 +64,7 @@ class Plan:
         if self._stored and name in self.parts:
             self._stored.fill(name, target, cut)
         else:
-            target.copy_(cut.of(self._fresh(name, cut.whole)))
+            target.copy_(cut.of(self._initial_values(name, cut.whole)))
 
     def checksum(self) -> int:
         """Of the config, and of a row of each parameter in the first block."""
@@ -76,7 +76,7 @@ class Plan:
                 checksum = zlib.crc32(values.numpy().data, checksum)
         return checksum
 
-    def _fresh(self, name: str, shape: tuple[int, int]) -> Tensor:
+    def _initial_values(self, name: str, shape: tuple[int, int]) -> Tensor:
         """Each rank draws the whole matrix, so that it is the same under any layout."""
         seed = zlib.crc32(f"{self.settings.seed} {name}".encode())
         generator, values = torch.Generator().manual_seed(seed), torch.zeros(shape)

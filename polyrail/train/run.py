@@ -17,17 +17,17 @@ from polyrail.errors import DeviceError, OptionError, PolyrailError, first_line
 from polyrail.interrupts import deferred_interrupt
 from polyrail.models.loading.loader import ModelSource
 from polyrail.train import output
-from polyrail.train.batches import Order
+from polyrail.train.batches import BatchSampler
 from polyrail.train.checkpoints import Checkpoints, State
 from polyrail.train.data import open_data
 from polyrail.train.data.examples import Dataset, Example
 from polyrail.train.metrics import Figures, Metrics
 from polyrail.train.model import build
-from polyrail.train.objectives import Likelihood, Objective, Preference, margins
+from polyrail.train.objectives import CrossEntropy, Dpo, Objective, margins
 from polyrail.train.optimizer import Optimizer, learning_rate
-from polyrail.train.passes import Passes
+from polyrail.train.parallel_context import ParallelContext
+from polyrail.train.passes import ForwardBackward
 from polyrail.train.plan import Plan, check_model
-from polyrail.train.ranks import Ranks
 from polyrail.train.result import write_adapter, write_model
 from polyrail.train.settings import Kind, Settings
 
@@ -50,9 +50,11 @@ class Report:
     eval_loss: float | None
 
 
-def train(kind: Kind, settings: Settings, ranks: Ranks, progress: Progress) -> Report | None:
+def train(
+    kind: Kind, settings: Settings, ranks: ParallelContext, progress: Progress
+) -> Report | None:
     """Only rank 0 reports."""
-    with closing(output.Output(settings)) as folder:
+    with closing(output.OutputDir(settings)) as folder:
         try:
             return Run(kind, settings, ranks, folder, progress).finish()
         except torch.OutOfMemoryError as error:
@@ -69,27 +71,29 @@ class Run:
         self,
         kind: Kind,
         settings: Settings,
-        ranks: Ranks,
-        folder: output.Output,
+        ranks: ParallelContext,
+        folder: output.OutputDir,
         progress: Progress = no_progress,
     ) -> None:
         self._kind, self._settings, self._ranks, self._output = kind, settings, ranks, folder
-        self._progress = progress if ranks.is_first else no_progress
+        self._progress = progress if ranks.is_main else no_progress
         self._peak = settings.peak_rate(kind)
         if settings.from_scratch and kind != "pretrain":
             raise OptionError(f"from_scratch is for pretrain, and not for {kind}.")
-        ranks.by_first(folder.check)
+        ranks.run_on_main(folder.check)
         source = ModelSource(settings.model, settings.hub)
         check_model(source, settings)
         self._checkpoints = Checkpoints(
             folder.folder / output.CHECKPOINTS, ranks, settings.keep_checkpoints
         )
-        last = ranks.by_first(self._checkpoints.last) if settings.resume else None
+        last = ranks.run_on_main(self._checkpoints.last) if settings.resume else None
         self._saved = last.step if last else 0
-        self._began = datetime.fromisoformat(last.began) if last else ranks.by_first(datetime.now)
+        self._began = (
+            datetime.fromisoformat(last.began) if last else ranks.run_on_main(datetime.now)
+        )
         data, self._held_out = open_data(kind, settings, source, self._began)
-        self.order = Order(data, settings.examples_a_step, settings.seed)
-        self.steps = settings.max_steps or (settings.epochs or 1) * self.order.steps_an_epoch
+        self.order = BatchSampler(data, settings.examples_per_step, settings.seed)
+        self.steps = settings.max_steps or (settings.epochs or 1) * self.order.steps_per_epoch
         if settings.warmup_steps > self.steps:
             logger.warning("The run's %d steps end before its warm-up does.", self.steps)
         if self._saved > self.steps:
@@ -102,21 +106,21 @@ class Run:
         self._identity = _identity(kind, self._plan, data)
         if last:
             self._checkpoints.check(last, self._identity)
-        self._scorer, self.holdings = build(self._plan, ranks)
-        self.passes = Passes(self._scorer, ranks, settings)
-        self.optimizer = Optimizer(self.holdings, ranks, settings)
-        self._objective: Objective = Likelihood()
+        self._scorer, self.shards = build(self._plan, ranks)
+        self.passes = ForwardBackward(self._scorer, ranks, settings)
+        self.optimizer = Optimizer(self.shards, ranks, settings)
+        self._objective: Objective = CrossEntropy()
         if kind == "dpo":
-            self._objective = Preference(settings.dpo_beta)
+            self._objective = Dpo(settings.dpo_beta)
             self._score_references()
         if self._saved:
             self._checkpoints.load(self._saved, self.optimizer)
 
     def finish(self) -> Report | None:
         ranks, settings, folder = self._ranks, self._settings, self._output.folder
-        ranks.by_first(self._output.open)
+        ranks.run_on_main(self._output.open)
         self._metrics = None
-        if ranks.is_first:
+        if ranks.is_main:
             self._metrics = Metrics(folder / output.METRICS, folder / output.PLOT, self._saved)
         if not self._saved:
             self._evaluate(0)
@@ -151,7 +155,7 @@ class Run:
         tokens = sum(len(row.ids) for example in examples for row in example.rows)
         return {
             "step": step,
-            "epoch": step / self.order.steps_an_epoch,
+            "epoch": step / self.order.steps_per_epoch,
             **figures,
             "learning_rate": rate,
             "tokens": tokens,
@@ -160,7 +164,7 @@ class Run:
 
     def _learn(self, examples: list[Example], when: str) -> Figures:
         figures = self._means([(self.passes.learn(examples, self._objective), examples)])
-        figures["grad_norm"] = self.optimizer.gather_gradients()
+        figures["grad_norm"] = self.optimizer.reduce_gradients()
         self._check_finite(f"The loss {when}", figures["loss"])
         self._check_finite(f"The gradient {when}", figures["grad_norm"])
         return figures
@@ -168,7 +172,7 @@ class Run:
     def _score_references(self) -> None:
         """The reference is the model as it starts, so no second model is ever held."""
         # Any two epochs' worth of steps hold a whole epoch, and so every pair.
-        coming = range(max(self._saved, 1), self.steps + 1)[: 2 * self.order.steps_an_epoch]
+        coming = range(max(self._saved, 1), self.steps + 1)[: 2 * self.order.steps_per_epoch]
         pairs = {id(pair): pair for step in coming for pair in self.order.examples(step)}
         batches = [*self._batches(list(pairs.values())), *self._batches(self._held_out or [])]
         with self._progress("Reference", len(batches), 0) as advance:
@@ -188,12 +192,12 @@ class Run:
     def _save(self, step: int) -> None:
         # No loss has been taken since the last update, which may have ruined the weights.
         self._learn(self.order.examples(step), f"after step {step}")
-        self.optimizer.drop_gradients()
-        epoch, place = divmod(step, self.order.steps_an_epoch)
+        self.optimizer.zero_grad()
+        epoch, place = divmod(step, self.order.steps_per_epoch)
         schedule = {"steps": self.steps, "learning_rate": self._peak}
         for name in ("min_learning_rate", "warmup_steps", "lr_scheduler"):
             schedule[name] = getattr(self._settings, name)
-        position = {"epoch": epoch, "examples": place * self._settings.examples_a_step}
+        position = {"epoch": epoch, "examples": place * self._settings.examples_per_step}
         state = State(step, self._began.isoformat(), self._identity, schedule, position)
         self._checkpoints.save(state, self.optimizer)
         self._saved = step
@@ -212,7 +216,7 @@ class Run:
         shutil.rmtree(result.parent)
 
     def _batches(self, data: Dataset | list[Example]) -> Iterator[list[Example]]:
-        size = self._settings.examples_a_step
+        size = self._settings.examples_per_step
         for first in range(0, len(data), size):
             yield [data[number] for number in range(first, min(first + size, len(data)))]
 
@@ -244,7 +248,7 @@ def _identity(kind: Kind, plan: Plan, data: Dataset) -> dict[str, Any]:
     return {
         "kind": kind,
         "seed": settings.seed,
-        "batch_size x gradient_accumulation_steps": settings.examples_a_step,
+        "batch_size x gradient_accumulation_steps": settings.examples_per_step,
         "from_scratch": settings.from_scratch,
         "lora_rank": settings.lora_rank,
         "lora_alpha": settings.alpha,

@@ -13,11 +13,11 @@ Kind = Literal["sft", "dpo", "pretrain"]
 
 REQUIRED = ("model", "data", "output_dir")
 PLACEMENT = ("device", "device_ids", "threads", "dp", "fsdp", "tp", "pp")
-OF_ONE_START = ("output_dir", "resume", "overwrite", *PLACEMENT)
+NOT_STORED = ("output_dir", "resume", "overwrite", *PLACEMENT)
 """A run does not remember these: it may go on elsewhere."""
-LEAST = dict.fromkeys(("seed", "warmup_steps", "lora_rank"), 0) | {"max_length": 4}
+MINIMUMS = dict.fromkeys(("seed", "warmup_steps", "lora_rank"), 0) | {"max_length": 4}
 """Other integers start at 1."""
-MOST = 2**31
+MAXIMUM = 2**31
 
 check = Checks(OptionError)
 
@@ -153,7 +153,7 @@ class Settings:
         return EngineOptions(dp=self.replicas * self.fsdp, **options)
 
     @property
-    def examples_a_step(self) -> int:
+    def examples_per_step(self) -> int:
         return self.batch_size * self.gradient_accumulation_steps
 
     @property
@@ -169,10 +169,10 @@ class Settings:
 
 def _check_type(name: str, hint: object, value: object) -> None:
     if hint in (int, int | None):
-        check.integer(name, value, low=LEAST.get(name, 1))
-        check.number(name, value, 0, MOST)
+        check.integer(name, value, low=MINIMUMS.get(name, 1))
+        check.number(name, value, 0, MAXIMUM)
     elif hint in (float, float | None):
-        check.number(name, value, 0, MOST)
+        check.number(name, value, 0, MAXIMUM)
     elif hint is bool:
         check.flag(name, value)
     elif hint in (str, str | None) and not isinstance(value, str | None):

@@ -30,27 +30,27 @@ from torch.distributed.checkpoint.state_dict_saver import save
 from polyrail.errors import OptionError, first_line
 from polyrail.train.param_shards import ParamShard
 
-Held = Iterable[tuple[str, ParamShard, Tensor]]
+NamedShards = Iterable[tuple[str, ParamShard, Tensor]]
 Pieces = dict[MetadataIndex, Tensor]
 
 
-def write(folder: Path, held: Held) -> None:
+def write(folder: Path, held: NamedShards) -> None:
     pieces: Pieces = {}
     wholes = {}
-    for name, holding, values in held:
-        wholes[name] = torch.Size(holding.cut.whole)
-        pieces |= {MetadataIndex(name, corner): values[rows] for corner, rows in holding.owned}
+    for name, shard, values in held:
+        wholes[name] = torch.Size(shard.cut.whole)
+        pieces |= {MetadataIndex(name, offset): values[rows] for offset, rows in shard.owned}
     with _failing(f"{folder} cannot be written", "Make room, and resume."):
         # Copying ahead would take streams of whichever accelerator torch finds first.
         files = FileSystemWriter(folder, per_thread_copy_ahead=0)
         save({}, storage_writer=files, planner=_Writer(pieces, wholes))
 
 
-def read(folder: Path, held: Held) -> None:
+def read(folder: Path, held: NamedShards) -> None:
     pieces = {
-        MetadataIndex(name, corner): values[rows]
-        for name, holding, values in held
-        for corner, rows in holding.pieces()
+        MetadataIndex(name, offset): values[rows]
+        for name, shard, values in held
+        for offset, rows in shard.pieces()
     }
     _read(folder, pieces)
 
@@ -108,11 +108,11 @@ class _Reader(DefaultLoadPlanner):
 
 
 @contextmanager
-def _failing(fault: str, cure: str) -> Iterator[None]:
+def _failing(fault: str, advice: str) -> Iterator[None]:
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "torch.distributed is (disabled|unavailable)")
             yield
     except CheckpointException as error:
         cause, _ = next(iter(error.failures.values()))
-        raise OptionError(f"{fault} ({first_line(cause)}). {cure}") from None
+        raise OptionError(f"{fault} ({first_line(cause)}). {advice}") from None

@@ -9,8 +9,8 @@ import torch
 from polyrail import SamplingParams
 from polyrail.core.distributed.topology import Topology
 from polyrail.train.launch import launch
-from polyrail.train.output import Output
-from polyrail.train.ranks import joined
+from polyrail.train.output import OutputDir
+from polyrail.train.parallel_context import open_parallel_context
 from polyrail.train.run import Run
 from polyrail.train.settings import Settings
 
@@ -56,7 +56,10 @@ def curve(records, name="loss"):
 def opened(model, data, output_dir, kind="sft", **others):
     """A run that has made no step yet."""
     given = settings(model, data, output_dir, **others)
-    with joined(given, Topology.find(given.engine)) as ranks, closing(Output(given)) as folder:
+    with (
+        open_parallel_context(given, Topology.find(given.engine)) as ranks,
+        closing(OutputDir(given)) as folder,
+    ):
         yield Run(kind, given, ranks, folder)
 
 

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from polyrail.errors import OptionError
 from polyrail.models.loading.loader import ModelSource
-from polyrail.train.batches import Order, deal
+from polyrail.train.batches import BatchSampler, pack_micro_batches
 from polyrail.train.data import corpus, open_data
 from tests.support import edit_json
 from tests.tiny import CHAT_TEMPLATE, EOS, SMOL, write_tiny
@@ -165,7 +165,7 @@ def test_windows_predict_each_token_once_and_stop_at_documents(tiny, tmp_path):
 
 
 def test_a_plain_file_is_one_document(tiny, tmp_path, monkeypatch):
-    monkeypatch.setattr(corpus, "AT_ONCE", 3)
+    monkeypatch.setattr(corpus, "CHUNK_SIZE", 3)
     (path := tmp_path / "book.txt").write_text("One.\r\n\r\nTwo, three.\nFour", "utf-16")
     assert shown(read(tiny, path, "pretrain")[0]) == ["O[ne.\n\nTwo, three.\nFour>]"]
 
@@ -227,7 +227,7 @@ def test_a_bad_index_is_refused(tiny, tmp_path, suffix, spoil, complaint):
 @settings(derandomize=True, max_examples=50, deadline=None)
 @given(st.lists(st.integers(0, 40), min_size=1), *[st.integers(1, 4)] * 2, st.integers(1, 60))
 def test_bins_hold_each_example_once_and_fit(sizes, ranks, least, room):
-    bins = deal(sizes, ranks, least, room)
+    bins = pack_micro_batches(sizes, ranks, least, room)
     assert sorted(at for one in bins for at in one) == list(range(len(sizes)))
     assert len(bins) % ranks == 0
     assert len(bins) >= ranks * least
@@ -235,10 +235,10 @@ def test_bins_hold_each_example_once_and_fit(sizes, ranks, least, room):
 
 
 def test_each_epoch_takes_every_example_in_a_new_order():
-    order = Order(list(range(10)), 4, seed=0)
+    order = BatchSampler(list(range(10)), 4, seed=0)
     first, second = (
         [x for step in range(at, at + 3) for x in order.examples(step)] for at in (1, 4)
     )
     assert sorted(first) == sorted(second) == list(range(10))
     assert first != second
-    assert Order(list(range(10)), 4, seed=1).examples(1) != first[:4]
+    assert BatchSampler(list(range(10)), 4, seed=1).examples(1) != first[:4]

@@ -11,7 +11,7 @@ from torch.nn.functional import logsigmoid
 
 from polyrail import Engine, SamplingParams
 from polyrail.export.tensors import as_stored, with_rows
-from polyrail.train.objectives import Likelihood
+from polyrail.train.objectives import CrossEntropy
 from tests.models.variants import VARIANTS
 from tests.support import oracle, random_ids
 from tests.tiny import SIZES, write_tiny
@@ -49,8 +49,8 @@ def test_loss_and_gradients(family, data, out, tmp_path):
     options = {"batch_size": 6, "micro_batch_tokens": 200, "recompute": family in ("gptj", "qwen3")}
     with opened(folder, data, out, **options) as run:
         examples = run.order.examples(1)
-        found = run.passes.learn(examples, Likelihood())
-        norm, plan = run.optimizer.gather_gradients(), run._plan
+        found = run.passes.learn(examples, CrossEntropy())
+        norm, plan = run.optimizer.reduce_gradients(), run._plan
     torch.testing.assert_close(found, scores(theirs, examples).detach(), atol=1e-3, rtol=1e-5)
 
     mean_loss(theirs, examples).backward()
@@ -59,7 +59,7 @@ def test_loss_and_gradients(family, data, out, tmp_path):
     ours = {
         part.name: as_stored(part, one.parameter.grad[rows])
         - as_stored(part, torch.zeros(part.shape))
-        for one in run.holdings
+        for one in run.shards
         for part, rows in with_rows(plan.parts[one.name])
     }
     torch.testing.assert_close(ours, expected, atol=2e-5, rtol=1e-3)
@@ -191,7 +191,7 @@ def test_bfloat16_keeps_float32_master_weights(tiny, data, tmp_path, lora_rank):
     assert mixed != pytest.approx(exact, abs=1e-4)
 
     with opened(tiny, data, tmp_path / "unused", dtype="bf16", **options) as run:
-        assert {one.parameter.dtype for one in run.holdings} == {torch.float32}
+        assert {one.parameter.dtype for one in run.shards} == {torch.float32}
     if not lora_rank:
         assert json.loads((out / "config.json").read_text())["dtype"] == "bfloat16"
         assert {x.dtype for x in load_file(out / "model.safetensors").values()} == {torch.bfloat16}

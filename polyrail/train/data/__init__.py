@@ -14,7 +14,7 @@ from polyrail.train.data.examples import Dataset
 from polyrail.train.data.turns import BareTurns, ChatTurns
 from polyrail.train.settings import Kind, Settings
 
-USUAL_LENGTH = 2048
+DEFAULT_MAX_LENGTH = 2048
 SUFFIXES = (".jsonl", ".json", ".txt", ".idx")
 
 
@@ -23,7 +23,7 @@ def open_data(
 ) -> tuple[Dataset, Dataset | None]:
     """For training, and for evaluation."""
     model, tokenizer = of.model, Tokenizer.load(of.folder)
-    length = settings.max_length or min(USUAL_LENGTH, model.context_length)
+    length = settings.max_length or min(DEFAULT_MAX_LENGTH, model.context_length)
     if length > model.context_length and not model.extrapolates:
         raise OptionError(
             f"max_length is {length}, but the model's context is {model.context_length} tokens. "

@@ -41,7 +41,7 @@ class Encoder:
         elif has == ["src", "tgt"]:
             messages = _exchanges(record["src"], record["tgt"])
         else:
-            raise _misshapen(record, "sft")
+            raise _format_error(record, "sft")
         rows: list[Row] = []
         for turn in self._format.of(messages, _answers(messages), record):
             (row,) = self._fitted([turn])
@@ -54,7 +54,7 @@ class Encoder:
 
     def pair(self, record: dict[str, Any]) -> Example:
         if record.get("chosen") is None or record.get("rejected") is None:
-            raise _misshapen(record, "dpo")
+            raise _format_error(record, "dpo")
         better, worse = (_answered(record, key) for key in ("chosen", "rejected"))
         if better[:-1] != worse[:-1]:
             raise RequestError("chosen and rejected may differ only in their last message.")
@@ -135,7 +135,7 @@ def _answered(record: dict[str, Any], key: str) -> list[Message]:
     messages = _as_messages(record[key], "assistant")
     if messages[0]["role"] == "assistant":  # or else they hold the prompt themselves
         if not record.get("prompt"):
-            raise _misshapen(record, "dpo")
+            raise _format_error(record, "dpo")
         messages = [*_as_messages(record["prompt"], "user"), *messages]
     elif (
         isinstance(prompt := record.get("prompt"), list)
@@ -152,6 +152,6 @@ def _as_messages(given: object, role: str) -> list[Message]:
     return plain_messages([{"role": role, "content": given}] if isinstance(given, str) else given)
 
 
-def _misshapen(record: dict[str, Any], kind: Kind) -> RequestError:
+def _format_error(record: dict[str, Any], kind: Kind) -> RequestError:
     has = ", ".join(key for key, value in record.items() if value not in (None, "")) or "nothing"
     return RequestError(f"A line for {kind} must look like {SHAPES[kind]}. This has {has:.200}.")

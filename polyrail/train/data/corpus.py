@@ -15,7 +15,7 @@ from polyrail.text.messages import check_characters
 from polyrail.text.tokenizer import Tokenizer
 from polyrail.train.data.examples import Example, Ids, Row, at_line, check_ids
 
-AT_ONCE = 1 << 20
+CHUNK_SIZE = 1 << 20
 """Tokens that are checked, or characters that are encoded."""
 SHAPE = '{"text": "Hello"}'
 
@@ -29,8 +29,8 @@ class Corpus:
             raise OptionError(f"{path} has no text to train on.")
         self._ids, self._starts, self._stride = ids, starts.astype(np.int64), length - 1
         self.checksum = zlib.crc32(np.append(self._starts, length).data)
-        for start in range(0, len(ids), AT_ONCE):
-            check_ids(path, piece := ids[start : start + AT_ONCE], vocab_size)
+        for start in range(0, len(ids), CHUNK_SIZE):
+            check_ids(path, piece := ids[start : start + CHUNK_SIZE], vocab_size)
             self.checksum = zlib.crc32(piece.astype(np.int32).data, self.checksum)
 
     def __len__(self) -> int:
@@ -76,7 +76,7 @@ def _documents(path: Path, file: TextIO) -> Iterator[Iterable[str]]:
 
 
 def _pieces(path: Path, file: TextIO, number: int) -> Iterator[str]:
-    while piece := file.read(AT_ONCE) + file.readline(AT_ONCE):
+    while piece := file.read(CHUNK_SIZE) + file.readline(CHUNK_SIZE):
         yield _checked(path, number, piece)
         number += piece.count("\n")
 
