@@ -15,11 +15,11 @@ from polyrail.models.decoder import Decoder
 from polyrail.train.data.examples import Dataset, Example, Ids, Row
 
 FILLER = Row(np.zeros(2, np.int32), np.ones(1, bool))
-"""For a rank that has no example, but must join the others' collectives. Its loss is dropped."""
+"""A dummy row for a rank that has no example but must join the collectives. It adds no loss."""
 
 
 class BatchSampler:
-    """The seed and a step's number decide its examples, whatever the ranks."""
+    """A step's examples depend only on the seed and the step number, not on the layout."""
 
     def __init__(self, data: Dataset, examples_per_step: int, seed: int) -> None:
         self._data, self._size, self._seed = data, examples_per_step, seed
@@ -27,27 +27,30 @@ class BatchSampler:
         self._shuffled: dict[int, Ids] = {}
 
     def examples(self, step: int) -> list[Example]:
-        """Steps count from 1. An epoch's last may be short."""
-        epoch, place = divmod(step - 1, self.steps_per_epoch)
+        """Steps count from 1. The last step of an epoch may have fewer examples."""
+        epoch, index = divmod(step - 1, self.steps_per_epoch)
         if epoch not in self._shuffled:
-            # NumPy promises that the old generator's draws never change.
+            # NumPy promises that the output of its legacy generator never changes.
             generator = np.random.RandomState([self._seed, epoch])
             self._shuffled = {epoch: generator.permutation(len(self._data))}
-        numbers = self._shuffled[epoch][place * self._size :][: self._size]
+        numbers = self._shuffled[epoch][index * self._size :][: self._size]
         return [self._data[number] for number in numbers.tolist()]
 
 
-def pack_micro_batches(sizes: Sequence[int], ranks: int, least: int, room: int) -> list[list[int]]:
-    """Indices of `sizes` in even bins: as many for each rank, and no fewer than `least`."""
-    room, longest_first = max([room, *sizes]), sorted(range(len(sizes)), key=lambda at: -sizes[at])
-    for each in count(max(least, math.ceil(sum(sizes) / room / ranks))):
-        bins: list[list[int]] = [[] for _ in range(each * ranks)]
+def pack_micro_batches(
+    sizes: Sequence[int], ranks: int, min_per_rank: int, max_tokens: int
+) -> list[list[int]]:
+    """Packs the indices of `sizes` into evenly filled bins, the same number for each rank."""
+    max_tokens = max([max_tokens, *sizes])
+    longest_first = sorted(range(len(sizes)), key=lambda index: -sizes[index])
+    for per_rank in count(max(min_per_rank, math.ceil(sum(sizes) / max_tokens / ranks))):
+        bins: list[list[int]] = [[] for _ in range(per_rank * ranks)]
         loads = [(0, number) for number in range(len(bins))]
-        for at in longest_first:
+        for index in longest_first:
             load, emptiest = loads[0]
-            bins[emptiest].append(at)
-            heapq.heapreplace(loads, (load + sizes[at], emptiest))
-        if max(loads)[0] <= room:
+            bins[emptiest].append(index)
+            heapq.heapreplace(loads, (load + sizes[index], emptiest))
+        if max(loads)[0] <= max_tokens:
             break
     return bins
 
@@ -57,19 +60,21 @@ class MicroBatch:
     examples: list[Example]
     batch: Batch
     scored: Tensor
-    """The tokens whose predictions count."""
+    """The positions of the tokens whose predictions enter the loss."""
     targets: Tensor
-    """The id that follows each of those."""
+    """The next token id at each scored position."""
     owners: Tensor
-    """And the row that it is in."""
+    """The row of each scored position."""
 
     @classmethod
-    def of(cls, examples: list[Example], model: Decoder, on: torch.device) -> "MicroBatch":
+    def of(cls, examples: list[Example], model: Decoder, device: torch.device) -> "MicroBatch":
         rows = [row for example in examples for row in example.rows] or [FILLER]
         layouts = (model.layout(row.ids.tolist(), {}) for row in rows)
-        batch = whole_sequences([replace(one, tokens=one.tokens[:-1]) for one in layouts], on)
+        batch = whole_sequences([replace(one, tokens=one.tokens[:-1]) for one in layouts], device)
         scored = np.concatenate([row.scored for row in rows]).nonzero()[0]
         targets = np.concatenate([row.ids[1:] for row in rows])[scored]
         owners = np.repeat(range(len(rows)), [row.scored.sum() for row in rows])
-        placed = (torch.from_numpy(one).to(on, torch.int64) for one in (scored, targets, owners))
+        placed = (
+            torch.from_numpy(one).to(device, torch.int64) for one in (scored, targets, owners)
+        )
         return cls(examples, batch, *placed)

@@ -1,4 +1,4 @@
-"""A run's checkpoints. One gets its name only when it is whole and on the disk."""
+"""A run's checkpoints. A folder gets its final name only once it is complete and flushed."""
 
 import json
 import re
@@ -18,18 +18,18 @@ FORMAT = 1
 STATE = "state.json"
 STEP_FOLDER = re.compile(r"step-(\d+)")
 UNFINISHED = "unfinished"
-"""Holds whatever is being written or deleted."""
+"""The folder for a checkpoint that is being written or deleted."""
 
 
 @dataclass(frozen=True)
 class State:
-    """All of a checkpoint but its tensors."""
+    """The content of a checkpoint's state.json: everything but the tensors."""
 
     step: int
     began: str
-    """When the run did, in ISO's form."""
+    """When the run started, in ISO 8601 format."""
     identity: dict[str, Any]
-    """It resumes only a run in which these are the same."""
+    """Settings and checksums that a run must match to resume from this checkpoint."""
     schedule: dict[str, Any]
     position: dict[str, int]
 
@@ -82,7 +82,7 @@ class Checkpoints:
         self._ranks.run_on_main(publish)
 
     def scratch(self) -> Path:
-        """An empty folder on the same disk."""
+        """Returns an empty folder on the same file system, from which a rename is atomic."""
         if (folder := self._folder / UNFINISHED).exists():
             shutil.rmtree(folder)
         folder.mkdir(parents=True)

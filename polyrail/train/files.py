@@ -17,7 +17,7 @@ def write_json(path: Path, content: object) -> None:
 
 
 def flush(path: Path) -> None:
-    """A file's content, or a folder's names."""
+    """Syncs a file's content, or a folder's entries, to the disk."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)

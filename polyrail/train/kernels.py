@@ -1,4 +1,4 @@
-"""Differentiable ops for any device. The others' references serve training as they are."""
+"""Training's versions of three ops. All other ops train with their torch reference."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -16,7 +16,7 @@ class Linear(ops.Linear):
     """Multiplies in `dtype`, though a weight that is trained is kept in float32."""
 
     adapter: Callable[[Tensor, Tensor], Tensor] | None = None
-    """From the input and the product, to the product with its own added."""
+    """Takes the layer's input and output, and returns the output with the LoRA term added."""
 
     def __call__(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         bias = None if bias is None else bias.to(self.dtype)
@@ -32,14 +32,14 @@ class Experts(ops.Experts):
 
 
 class Attention(ops.Attention):
-    """torch's fused attention, which pads nothing here and keeps no square of scores."""
+    """torch's fused attention, called without padding. It does not store the score matrix."""
 
     def unsupported(self) -> str | None:
         biased = self.soft_cap is not None or self.alibi_slopes is not None
         return "its scores are capped or biased" if biased else None
 
     def uncached(self, q: Tensor, k: Tensor, v: Tensor, rows: ops.AttentionMetadata) -> Tensor:
-        # Neighbours of one length, as in pretraining, go in one call.
+        # Adjacent sequences of equal length, as in pretraining, are batched into one call.
         runs = [(len(list(alike)), length) for length, alike in groupby(rows.host_lengths)]
         sizes = [count * length for count, length in runs]
         pieces = zip(runs, q.split(sizes), k.split(sizes), v.split(sizes), strict=True)

@@ -1,4 +1,4 @@
-"""LoRA: beside each chosen matrix of the checkpoint, the product of two thin ones."""
+"""LoRA: adds the product of two low-rank matrices to each targeted matrix of the checkpoint."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -15,7 +15,7 @@ from polyrail.models.weight_names import Part
 
 
 class Pair(nn.Module):
-    """It is cut as its matrix is: `a` by the inputs, or `b` by the outputs."""
+    """LoRA's A and B, sharded like their matrix: A if row parallel, B if column parallel."""
 
     def __init__(self, part: Part, cut: ShardSpec, rank: int) -> None:
         super().__init__()
@@ -54,7 +54,7 @@ def module_of(part: Part) -> str:
 
 
 def choose(model: Decoder, parts: Mapping[str, list[Part]], targets: Sequence[str]) -> list[Part]:
-    """As in PEFT, a target is the end of a module's name."""
+    """As in PEFT, a target matches every module whose name ends with it."""
     possible = [
         part
         for layer, names in quantizable_layers(model)
@@ -73,7 +73,7 @@ def choose(model: Decoder, parts: Mapping[str, list[Part]], targets: Sequence[st
 
 
 def attach(layer: Linear, parts: list[Part], chosen: set[str], rank: int, alpha: float) -> None:
-    """After the layer is cut and its op is bound."""
+    """Adds LoRA to a layer that has already been sharded and has its op bound."""
     whole = layer.shard_specs.get("weight") or ShardSpec.all_of(layer.weight.shape)
     cuts = list(whole.among(part.shape[0] for part in parts))
     with torch.device("meta"):

@@ -16,11 +16,11 @@ CURVES = {"loss": ("training", "-"), "eval_loss": ("held out", "o-")}
 
 class Metrics:
     def __init__(self, path: Path, plot: Path, since: int) -> None:
-        """Forgets what came after the step `since`, which will be done again."""
+        """Drops the records after step `since`, because a resumed run repeats those steps."""
         self._path, self._plot = path, plot
         self.records: list[Figures] = []
         for line in path.read_bytes().splitlines() if since and path.exists() else ():
-            with suppress(ValueError, KeyError, TypeError):  # a crash may have cut the last
+            with suppress(ValueError, KeyError, TypeError):  # a crash may have truncated a line
                 if (record := json.loads(line))["step"] <= since:
                     self.records.append(record)
         write_text(path, "".join(json.dumps(record) + "\n" for record in self.records))

@@ -11,13 +11,13 @@ from polyrail.train.data.examples import Example
 
 class Objective(Protocol):
     compares_rows: bool
-    """If so, an example's rows must share a micro-batch."""
+    """Whether the loss compares an example's rows, which must then share a micro-batch."""
 
     def sums(self, scores: Tensor, examples: list[Example]) -> dict[str, Tensor]:
-        """`loss` and any other figures, summed over the examples whose rows scored so."""
+        """`loss` and other metrics, summed over `examples`. `scores` has one value for each row."""
 
     def count(self, examples: list[Example]) -> int:
-        """What the sums are divided by."""
+        """The number of tokens or examples by which the sums are divided to give means."""
 
 
 class CrossEntropy:

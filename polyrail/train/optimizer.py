@@ -14,7 +14,7 @@ MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
 def learning_rate(step: int, steps: int, peak: float, settings: Settings) -> float:
-    """Steps count from 1, and none has a rate of 0."""
+    """Steps count from 1. Neither the first step nor the last gets a learning rate of 0."""
     warmup, floor = settings.warmup_steps, settings.min_learning_rate
     if step <= warmup:
         return peak * step / warmup
@@ -29,7 +29,7 @@ class Optimizer:
     ) -> None:
         self._shards, self._max_grad_norm = shards, settings.max_grad_norm
         self._shared_rows = SharedRows(shards, ranks)
-        parameters = [one.parameter for one in shards]
+        parameters = [shard.parameter for shard in shards]
         groups = [
             {
                 "params": [x for x in parameters if x.ndim > 1],
@@ -38,27 +38,28 @@ class Optimizer:
             {"params": [x for x in parameters if x.ndim == 1], "weight_decay": 0},
         ]
         self._adam = torch.optim.AdamW(groups)
-        for parameter in parameters:  # now, so that a checkpoint has somewhere to go
+        for parameter in parameters:  # AdamW would do this lazily, too late to load a checkpoint.
             moments = {name: torch.zeros_like(parameter) for name in MOMENTS}
             self._adam.state[parameter] = {"step": torch.tensor(0.0), **moments}
 
     def tensors(self) -> Iterator[tuple[str, ParamShard, Tensor]]:
-        """All that a checkpoint holds, by its name there."""
-        for one in self._shards:
-            yield f"weight/{one.name}", one, one.local()
+        """This rank's weights and moments, each with its name in a checkpoint."""
+        for shard in self._shards:
+            yield f"weight/{shard.name}", shard, shard.local()
             for name in MOMENTS:
-                yield f"{name}/{one.name}", one, one.local(self._adam.state[one.parameter][name])
+                moment = self._adam.state[shard.parameter][name]
+                yield f"{name}/{shard.name}", shard, shard.local(moment)
 
     def reduce_gradients(self) -> float:
-        """Gives their norm."""
+        """Sums the gradients of rows that several ranks hold, and returns the global norm."""
         self._shared_rows.all_reduce_gradients()
         return self._shared_rows.gradient_norm()
 
     def update(self, step: int, rate: float, norm: float) -> None:
-        for one in self._shards:
-            self._adam.state[one.parameter]["step"].fill_(step - 1)
+        for shard in self._shards:
+            self._adam.state[shard.parameter]["step"].fill_(step - 1)
             if 0 < self._max_grad_norm < norm:
-                one.local(one.parameter.grad).mul_(self._max_grad_norm / norm)
+                shard.local(shard.parameter.grad).mul_(self._max_grad_norm / norm)
         for group in self._adam.param_groups:
             group["lr"] = rate
         self._adam.step()

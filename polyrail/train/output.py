@@ -1,4 +1,4 @@
-"""A run's folder: who may write to it, and what is there."""
+"""A run's output folder: its files, the checks before writing to it, and its lock."""
 
 import fcntl
 import json
@@ -17,11 +17,11 @@ from polyrail.train.settings import NOT_STORED, Settings
 
 SETTINGS, METRICS, PLOT, CHECKPOINTS = "settings.json", "metrics.jsonl", "loss.png", "checkpoints"
 RESULT = (CONFIG, ADAPTER_CONFIG, "model*.safetensors*", "adapter_model.safetensors", *SMALL_FILES)
-"""The configs go first: without one, nothing takes the folder for a model."""
+"""The configs are deleted first and written last, so a partial result never looks like a model."""
 
 
 def stored_settings(folder: Path) -> dict[str, Any]:
-    """Those of the run in a folder. Nothing if it holds none."""
+    """The settings of the run in `folder`, or an empty dict if it holds no run."""
     with suppress(OSError, ValueError):
         stored = json.loads((folder / SETTINGS).read_bytes())
         if isinstance(stored, dict) and "keep_checkpoints" in stored:
@@ -37,7 +37,7 @@ class OutputDir:
         self._lock: int | None = None
 
     def check(self) -> None:
-        """Changes nothing, so that a run which is refused later leaves no trace."""
+        """Refuses an unusable folder. It writes nothing, since a later check may refuse the run."""
         folder, settings = self.folder, self._settings
         if not os.path.lexists(folder):
             return
@@ -70,11 +70,11 @@ class OutputDir:
             self._delete(*RESULT, METRICS, PLOT)
             if (checkpoints := self.folder / CHECKPOINTS).exists():
                 shutil.rmtree(checkpoints)
-        lasting = {k: v for k, v in asdict(self._settings).items() if k not in NOT_STORED}
-        write_json(self.folder / SETTINGS, lasting)
+        stored = {k: v for k, v in asdict(self._settings).items() if k not in NOT_STORED}
+        write_json(self.folder / SETTINGS, stored)
 
     def publish(self, result: Path) -> None:
-        """Moves a finished model or adapter in, in place of an earlier one."""
+        """Moves a finished model or adapter into the folder, replacing any earlier one."""
         self._delete(*RESULT)
         for path in sorted(result.iterdir(), key=lambda path: path.name in RESULT[:2]):
             path.replace(self.folder / path.name)

@@ -1,8 +1,9 @@
 """Which elements of each trained parameter a rank holds, and which other ranks hold them too.
 
 Ranks overlap in several ways: a norm is whole on each tensor-parallel rank, a KV head may be on
-a few, and a tied embedding is on a pipeline's first and last stage. One rule serves them all.
-Holders add up their gradients, and the first of them counts and saves the element.
+a few, and a tied embedding is on a pipeline's first and last stage. One rule covers all these.
+The ranks that hold an element sum their gradients for it. The lowest of them owns the element: it
+alone counts it in the gradient norm and writes it to a checkpoint.
 """
 
 from collections import defaultdict
@@ -18,10 +19,12 @@ from polyrail.train.parallel_context import ParallelContext
 
 
 class Piece(NamedTuple):
+    """Consecutive rows of a shard that are also consecutive in the full matrix."""
+
     offset: torch.Size
-    """Its first row and column in the whole matrix."""
+    """Its first row and column in the full matrix."""
     rows: slice
-    """Among those that are held."""
+    """Its rows in the local shard."""
 
 
 @dataclass
@@ -32,12 +35,12 @@ class ParamShard:
     owned: list[Piece] = field(default_factory=list)
 
     def local(self, like: Tensor | None = None) -> Tensor:
-        """The parameter's values that are here, or those of its gradient or moment, as a matrix."""
+        """The local shard of the parameter, or of its gradient or moment `like`, as a matrix."""
         tensor = (self.parameter if like is None else like).detach()
         return (tensor.to_local() if isinstance(tensor, DTensor) else tensor).view(self.cut.shape)
 
     def pieces(self, keep: Tensor | slice = slice(None)) -> list[Piece]:
-        """Of the rows that `keep` picks."""
+        """Splits the local rows that `keep` selects into pieces."""
         rows = self.cut.row_numbers()
         kept = torch.arange(len(rows))[keep]
         breaks = ((rows[kept].diff() != 1) | (kept.diff() != 1)).nonzero().flatten() + 1
@@ -58,19 +61,22 @@ def chunk_of(cut: ShardSpec, shard: int, shards: int) -> ShardSpec:
 
 
 class SharedRows:
-    """Within a replica. FSDP has already made the replicas' gradients equal."""
+    """Reduces the gradients of rows that several ranks of one replica hold.
+
+    FSDP has already reduced the gradients across replicas.
+    """
 
     def __init__(self, shards: list[ParamShard], ranks: ParallelContext) -> None:
         self._shards, self._ranks = shards, ranks
         mine = {one.name: one for one in shards}
-        holders: dict[tuple[str, int], dict[int, ShardSpec]] = defaultdict(dict)
+        specs: dict[tuple[str, int], dict[int, ShardSpec]] = defaultdict(dict)
         for rank, cuts in enumerate(ranks.all_gather_in_replica({x.name: x.cut for x in shards})):
             for name, cut in cuts.items():
-                holders[name, cut.columns.start][rank] = cut
+                specs[name, cut.columns.start][rank] = cut
         self._size = 0
         self._shared: list[tuple[ParamShard, Tensor, slice, Tensor]] = []
-        """Some of a holding's rows, a stretch of the buffer, and where they go in it."""
-        for (name, _), by_rank in holders.items():
+        """A shard, its shared rows, its span of the all-reduce buffer, and their rows there."""
+        for (name, _), by_rank in specs.items():
             cut = next(iter(by_rank.values()))
             count = torch.zeros(cut.whole[0], dtype=torch.int64)
             for rank, theirs in by_rank.items():
@@ -78,37 +84,31 @@ class SharedRows:
                     mine[name].owned = mine[name].pieces(count[theirs.row_numbers()] == 0)
                 count[theirs.row_numbers()] += 1
             is_shared = count > 1
-            stretch = slice(self._size, self._size + int(is_shared.sum()) * len(cut.columns))
-            self._size = stretch.stop
+            span = slice(self._size, self._size + int(is_shared.sum()) * len(cut.columns))
+            self._size = span.stop
             if ranks.rank_in_replica in by_rank:
                 rows = mine[name].cut.row_numbers()
-                if len(here := is_shared[rows].nonzero().flatten()):
-                    there = is_shared.cumsum(0)[rows[here]] - 1
-                    self._shared.append(
-                        (
-                            mine[name],
-                            here.to(ranks.torch_device),
-                            stretch,
-                            there.to(ranks.torch_device),
-                        )
-                    )
+                if len(local := is_shared[rows].nonzero().flatten()):
+                    slots = is_shared.cumsum(0)[rows[local]] - 1
+                    local, slots = local.to(ranks.torch_device), slots.to(ranks.torch_device)
+                    self._shared.append((mine[name], local, span, slots))
 
     def all_reduce_gradients(self) -> None:
         for one in self._shards:
-            if one.parameter.grad is None:  # another stage uses it
+            if one.parameter.grad is None:  # Only another stage uses this tied weight.
                 one.parameter.grad = torch.zeros_like(one.parameter)
         if not self._size:
             return
         buffer = torch.zeros(self._size, device=self._ranks.torch_device)
         views = [
-            (one.local(one.parameter.grad), here, buffer[stretch].view(-1, one.cut.shape[1]), there)
-            for one, here, stretch, there in self._shared
+            (one.local(one.parameter.grad), local, buffer[span].view(-1, one.cut.shape[1]), slots)
+            for one, local, span, slots in self._shared
         ]
-        for gradient, here, sums, there in views:
-            sums[there] = gradient[here]
+        for gradient, local, sums, slots in views:
+            sums[slots] = gradient[local]
         self._ranks.all_reduce_in_replica(buffer)
-        for gradient, here, sums, there in views:
-            gradient[here] = sums[there]
+        for gradient, local, sums, slots in views:
+            gradient[local] = sums[slots]
 
     def gradient_norm(self) -> float:
         squares = torch.zeros((), device=self._ranks.torch_device)

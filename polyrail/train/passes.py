@@ -28,7 +28,7 @@ class ForwardBackward:
         return scores
 
     def learn(self, examples: list[Example], objective: Objective) -> Tensor:
-        """The same, and it leaves the gradient of the examples' mean loss in the parameters."""
+        """Like `score`, but also accumulates the gradient of the examples' mean loss."""
         # Tensor-parallel peers each have the whole loss, and their gradients are added up.
         share = 1 / self._ranks.tp / max(1, objective.count(examples))
 
@@ -42,9 +42,11 @@ class ForwardBackward:
 
     def _run(self, examples: list[Example]) -> Tensor:
         scorer, ranks, settings = self._scorer, self._ranks, self._settings
-        least = max(settings.gradient_accumulation_steps, ranks.stages)
+        min_per_rank = max(settings.gradient_accumulation_steps, ranks.stages)
         sizes = [example.tokens for example in examples]
-        bins = pack_micro_batches(sizes, ranks.data_ranks, least, settings.micro_batch_tokens)
+        bins = pack_micro_batches(
+            sizes, ranks.data_ranks, min_per_rank, settings.micro_batch_tokens
+        )
         mine = bins[ranks.data_rank :: ranks.data_ranks]
         packed = ([examples[at] for at in members] for members in mine)
         scorer.micro_batches = [
@@ -72,7 +74,7 @@ class ForwardBackward:
                 loss.backward()
 
     def _run_pipelined(self, count: int) -> None:
-        """A schedule is for one count and size of micro-batches, so each step makes its own."""
+        """A schedule is fixed to one count and size of micro-batches, so each step builds one."""
         from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleGPipe
 
         scorer, ranks, learns = self._scorer, self._ranks, torch.is_grad_enabled()

@@ -1,4 +1,4 @@
-"""What a run trains, and where its weights start, whatever the ranks."""
+"""Which parameters a run trains, and their initial values. Neither depends on the layout."""
 
 import json
 import logging
@@ -22,7 +22,7 @@ logger = logging.getLogger(__name__)
 
 
 def check_model(source: ModelSource, settings: Settings) -> None:
-    """Needs no weights."""
+    """Refuses a model that cannot be trained with these settings, without reading weights."""
     model = source.model
     prefixed = any(one.op.prefixed for one in model.modules() if isinstance(one, Attention))
     if prefixed or isinstance(model, EncoderDecoder):
@@ -38,7 +38,7 @@ def check_model(source: ModelSource, settings: Settings) -> None:
 
 
 class Plan:
-    """It is made from the whole skeleton, before a rank cuts that down."""
+    """Built from the full model on the meta device, before a rank shards it."""
 
     def __init__(self, source: ModelSource, settings: Settings) -> None:
         self.source, self.settings, model = source, settings, source.model
@@ -50,7 +50,7 @@ class Plan:
             table = f"{model.names.layers['embedding']}.weight"
             self.parts["head.weight"] = [replace(self.parts["head.weight"][0], name=table)]
         norms = (path for path, layer in model.named_modules() if isinstance(layer, Norm))
-        self._gains = {f"{path}.weight" for path in norms}
+        self._norm_weights = {f"{path}.weight" for path in norms}
 
         targets = settings.lora_targets
         self.adapted = lora.choose(model, self.parts, targets) if settings.lora_rank else []
@@ -67,7 +67,7 @@ class Plan:
             target.copy_(cut.of(self._initial_values(name, cut.whole)))
 
     def checksum(self) -> int:
-        """Of the config, and of a row of each parameter in the first block."""
+        """A checksum of the config and of one row of each parameter in the first block."""
         checksum = zlib.crc32(json.dumps(self.source.config.values, sort_keys=True).encode())
         for name in self.parts:
             if self._stored and name.startswith("blocks.0."):
@@ -84,10 +84,10 @@ class Plan:
             return values.uniform_(-(shape[1] ** -0.5), shape[1] ** -0.5, generator=generator)
         if name.endswith(("lora_B.weight", ".bias")):
             return values
-        if name in self._gains:
+        if name in self._norm_weights:
             return values + 1
-        spread = self.source.config.positive("initializer_range", 0.02)
-        return values.normal_(0, spread, generator=generator)
+        std = self.source.config.positive("initializer_range", 0.02)
+        return values.normal_(0, std, generator=generator)
 
     def _can_save(self, name: str) -> bool:
         if all(map(is_reversible, self.parts[name])):

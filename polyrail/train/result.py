@@ -71,7 +71,7 @@ def write_model(plan: Plan, checkpoint: Path, target: Path, dtype: torch.dtype) 
         for name, values in _trained(plan, checkpoint):
             draft.add([(spelt.get(name) or names.in_full(name), values.to(dtype))])
         if original:
-            # A second copy of a head would now be stale.
+            # A checkpoint's duplicate of a tied head is left out, since it would now be stale.
             done = {part.name for part in parts} | set(names.embedding_copies)
             done |= {"lm_head.weight"} if "head.weight" in plan.trained else set()
             draft.add((spelt[name], original.read(spelt[name])) for name in spelt.keys() - done)
@@ -79,7 +79,7 @@ def write_model(plan: Plan, checkpoint: Path, target: Path, dtype: torch.dtype) 
 
 
 def _trained(plan: Plan, checkpoint: Path) -> Tensors:
-    """A block at a time is in memory."""
+    """Yields the trained tensors, with only one block in memory at a time."""
     for _, names in groupby(plan.trained, lambda name: name.split(".")[:2]):
         shapes = {f"weight/{name}": plan.whole(name).whole for name in names}
         for key, values in read_whole(checkpoint, shapes).items():
@@ -94,7 +94,7 @@ def _config(plan: Plan, dtype: torch.dtype) -> dict[str, Any]:
 
 
 def _target_modules(plan: Plan) -> list[str]:
-    """Last names, such as q_proj, unless a module that is not adapted has one of them too."""
+    """Short names such as q_proj, or full names if a short one would match another module."""
     assert plan.original is not None
     names = plan.source.model.names
     adapted = [module_of(part) for part in plan.adapted]

@@ -34,7 +34,7 @@ from polyrail.train.settings import Kind, Settings
 logger = logging.getLogger(__name__)
 
 Progress = Callable[[str, int, int], AbstractContextManager[Callable[[str], None]]]
-"""From a title, a number of items and how many are done, to what takes a remark after each."""
+"""Opens a progress bar from (title, total, done). Call the bar with a remark after each item."""
 
 
 def no_progress(*_: object) -> AbstractContextManager[Callable[[str], None]]:
@@ -53,7 +53,7 @@ class Report:
 def train(
     kind: Kind, settings: Settings, ranks: ParallelContext, progress: Progress
 ) -> Report | None:
-    """Only rank 0 reports."""
+    """Runs this rank's part of the training. Only rank 0 returns a report."""
     with closing(output.OutputDir(settings)) as folder:
         try:
             return Run(kind, settings, ranks, folder, progress).finish()
@@ -65,7 +65,7 @@ def train(
 
 
 class Run:
-    """Making one refuses what it can before the weights are fetched, and writes nothing."""
+    """The constructor writes nothing, and validates what it can before fetching weights."""
 
     def __init__(
         self,
@@ -170,7 +170,7 @@ class Run:
         return figures
 
     def _score_references(self) -> None:
-        """The reference is the model as it starts, so no second model is ever held."""
+        """Precomputes DPO's reference margins with the initial weights, to need no second model."""
         # Any two epochs' worth of steps hold a whole epoch, and so every pair.
         coming = range(max(self._saved, 1), self.steps + 1)[: 2 * self.order.steps_per_epoch]
         pairs = {id(pair): pair for step in coming for pair in self.order.examples(step)}
@@ -190,14 +190,14 @@ class Run:
             self._record({"step": step} | {f"eval_{name}": x for name, x in figures.items()})
 
     def _save(self, step: int) -> None:
-        # No loss has been taken since the last update, which may have ruined the weights.
+        # The last update may have made the weights diverge, so check the loss before saving them.
         self._learn(self.order.examples(step), f"after step {step}")
         self.optimizer.zero_grad()
-        epoch, place = divmod(step, self.order.steps_per_epoch)
+        epoch, index = divmod(step, self.order.steps_per_epoch)
         schedule = {"steps": self.steps, "learning_rate": self._peak}
         for name in ("min_learning_rate", "warmup_steps", "lr_scheduler"):
             schedule[name] = getattr(self._settings, name)
-        position = {"epoch": epoch, "examples": place * self._settings.examples_per_step}
+        position = {"epoch": epoch, "examples": index * self._settings.examples_per_step}
         state = State(step, self._began.isoformat(), self._identity, schedule, position)
         self._checkpoints.save(state, self.optimizer)
         self._saved = step

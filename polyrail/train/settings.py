@@ -14,9 +14,9 @@ Kind = Literal["sft", "dpo", "pretrain"]
 REQUIRED = ("model", "data", "output_dir")
 PLACEMENT = ("device", "device_ids", "threads", "dp", "fsdp", "tp", "pp")
 NOT_STORED = ("output_dir", "resume", "overwrite", *PLACEMENT)
-"""A run does not remember these: it may go on elsewhere."""
+"""settings.json leaves these out, since a run may resume in another folder or on other devices."""
 MINIMUMS = dict.fromkeys(("seed", "warmup_steps", "lora_rank"), 0) | {"max_length": 4}
-"""Other integers start at 1."""
+"""The minimum of every other integer setting is 1."""
 MAXIMUM = 2**31
 
 check = Checks(OptionError)
@@ -25,90 +25,90 @@ check = Checks(OptionError)
 @dataclass(frozen=True, kw_only=True)
 class Settings:
     model: str = ""
-    """A name on the hub, or a folder."""
+    """The model to train: its name on the hub, or a folder."""
     data: str = ""
-    """The training data: a file, or a folder with train.jsonl and perhaps dev.jsonl."""
+    """The training data: a file, or a folder with train.jsonl and optionally dev.jsonl."""
     output_dir: str = ""
     """A new or empty folder, for the result, its checkpoints and its metrics."""
     eval_data: str | None = None
-    """Held-out data of the same kind."""
+    """The evaluation data, in the same format as the training data."""
     resume: bool = False
-    """Go on from the last checkpoint in output_dir, with that run's settings as defaults."""
+    """Continue from the last checkpoint in output_dir, with that run's settings as defaults."""
     overwrite: bool = False
     """Delete the run in output_dir, and start again."""
     from_scratch: bool = False
     """For pretrain: start from random weights. Only the model's config and tokenizer are read."""
 
     max_length: int | None = None
-    """The most tokens in a sequence. By default 2,048, or the model's context if that is less."""
+    """Maximum tokens in a sequence. By default 2,048, or the model's context if that is less."""
     chat_template: bool = True
-    """Put texts into the model's chat template, if it has one."""
+    """Format prompts and answers with the model's chat template, if it has one."""
     epochs: int | None = None
-    """Passes over the data. By default, one."""
+    """The number of passes over the data. By default, one."""
     max_steps: int | None = None
-    """Updates of the weights, in place of epochs."""
+    """The number of optimiser steps. Give this or epochs."""
     batch_size: int = 8
-    """Examples in a batch, over all ranks."""
+    """The global batch size: the number of examples in a batch, summed over all ranks."""
     gradient_accumulation_steps: int = 1
-    """Batches in a step."""
+    """The number of batches whose gradients are summed for one optimiser step."""
     micro_batch_tokens: int = 2048
-    """The most tokens that a rank takes at once. It bounds memory, and changes no result."""
+    """Maximum tokens in a rank's forward pass. It bounds memory and does not change results."""
 
     learning_rate: float | None = None
-    """AdamW's peak rate. By default 2e-5, or 2e-4 with LoRA; for dpo, a tenth of that."""
+    """AdamW's peak learning rate. By default 2e-5, or 2e-4 with LoRA; for dpo, a tenth of that."""
     min_learning_rate: float = 0
-    """Where the decay ends."""
+    """The learning rate at the end of the decay."""
     warmup_steps: int = 0
-    """The rate rises in a line over these."""
+    """The number of steps over which the learning rate rises linearly to its peak."""
     lr_scheduler: Literal["cosine", "linear", "constant"] = "cosine"
-    """How the rate decays after the warm-up."""
+    """How the learning rate decays after the warm-up."""
     weight_decay: float = 0
-    """Of matrices, and not of norms and biases."""
+    """AdamW's weight decay. It applies to matrices, and not to norms or biases."""
     max_grad_norm: float = 1
-    """A longer gradient is scaled down to this. 0 turns that off."""
+    """Clip the gradient to this norm. 0 turns clipping off."""
     dpo_beta: float = 0.1
-    """For dpo: the higher, the nearer the model stays to where it began."""
+    """For dpo: a higher beta keeps the model closer to the one that the run started from."""
     seed: int = 0
-    """Decides the order of the data, and new weights."""
+    """The random seed for shuffling the data and for initialising new weights."""
 
     lora_rank: int = 0
     """Train a LoRA adapter of this rank. By default, every weight is trained."""
     lora_alpha: float | None = None
     """The adapter is scaled by alpha / rank. By default, twice the rank."""
     lora_targets: Sequence[str] = ()
-    """Such as q_proj,v_proj. By default, each block's linear layers but experts and routers."""
+    """Layers to adapt, as in q_proj,v_proj. By default, all but the head, experts and routers."""
 
     eval_steps: int | None = None
-    """Evaluate this often, and not only at the start and the end."""
+    """The number of steps between evaluations. A run also evaluates at its start and its end."""
     save_steps: int = 500
-    """Write a checkpoint this often, and at the end."""
+    """The number of steps between checkpoints. A run also saves at its end."""
     keep_checkpoints: int = 2
-    """Older ones are deleted."""
+    """The number of checkpoints to keep. Older ones are deleted."""
 
     device: str = "auto"
     """Where to run: auto, or a name that `polyrail devices` lists."""
     dtype: str = "auto"
     """float32, or bfloat16 with float32 master weights. auto is bfloat16 on accelerators."""
     recompute: bool = False
-    """Keep only each block's input for the backward pass: less memory, a third more work."""
+    """Gradient checkpointing: recompute activations, for less memory and a third more work."""
     dp: int | None = None
-    """Data parallelism: so many replicas. By default 1, or as many as a launcher's ranks allow."""
+    """Data-parallel size: the number of replicas. By default 1, or all that a launcher allows."""
     fsdp: int = 1
-    """Sharded data parallelism: so many ranks share weights, gradients and optimiser state."""
+    """FSDP size: the number of ranks that shard the weights, gradients and optimiser state."""
     tp: int = 1
-    """Tensor parallelism: so many ranks each hold a slice of every layer."""
+    """Tensor-parallel size: the number of ranks that each hold a slice of every layer."""
     pp: int = 1
-    """Pipeline parallelism: so many stages each hold a run of the layers."""
+    """Pipeline-parallel size: the number of stages, each of which holds consecutive layers."""
     device_ids: Sequence[int] = ()
-    """The cards to use, among the visible ones: one for each rank on this host."""
+    """The indices of the visible accelerators to use, one for each rank on this host."""
     threads: int | None = None
-    """CPU threads for each rank. By default, the ranks share what affinity and quota allow."""
+    """CPU threads for each rank. By default, the ranks divide the available cores."""
     hub: Literal["huggingface", "modelscope"] = "huggingface"
-    """Where a model that is not a folder comes from."""
+    """The hub to download the model from, if it is not a local folder."""
 
     @classmethod
     def named(cls, given: Mapping[str, Any]) -> Self:
-        """As the constructor, but a misspelt name is an `OptionError`. None means the default."""
+        """Like the constructor, but an unknown name is an `OptionError` and None is the default."""
         for name in given:
             check.choice("setting", str(name), [field.name for field in fields(cls)])
         return cls(**{name: value for name, value in given.items() if value is not None})
@@ -147,9 +147,9 @@ class Settings:
 
     @property
     def engine(self) -> EngineOptions:
-        """The settings that choose devices, as inference spells and checks them."""
-        alike = ("device", "dtype", "device_ids", "threads", "hub", "tp", "pp")
-        options = {name: getattr(self, name) for name in alike}
+        """The settings that inference shares, as `EngineOptions`, which validates them."""
+        shared = ("device", "dtype", "device_ids", "threads", "hub", "tp", "pp")
+        options = {name: getattr(self, name) for name in shared}
         return EngineOptions(dp=self.replicas * self.fsdp, **options)
 
     @property
@@ -161,8 +161,8 @@ class Settings:
         return self.lora_alpha or 2 * self.lora_rank
 
     def peak_rate(self, kind: Kind) -> float:
-        usual = (2e-4 if self.lora_rank else 2e-5) / (10 if kind == "dpo" else 1)
-        if self.min_learning_rate > (peak := self.learning_rate or usual):
+        default = (2e-4 if self.lora_rank else 2e-5) / (10 if kind == "dpo" else 1)
+        if self.min_learning_rate > (peak := self.learning_rate or default):
             raise OptionError(f"min_learning_rate is above the learning_rate, {peak:g}. Lower it.")
         return peak
 

@@ -1,4 +1,4 @@
-"""Matrices in torch's distributed checkpoint. Ranks write their pieces, and read any others."""
+"""Matrices in torch's distributed checkpoint. It can be read under any parallel layout."""
 
 import warnings
 from collections.abc import Iterable, Iterator
@@ -34,22 +34,22 @@ NamedShards = Iterable[tuple[str, ParamShard, Tensor]]
 Pieces = dict[MetadataIndex, Tensor]
 
 
-def write(folder: Path, held: NamedShards) -> None:
+def write(folder: Path, shards: NamedShards) -> None:
     pieces: Pieces = {}
-    wholes = {}
-    for name, shard, values in held:
-        wholes[name] = torch.Size(shard.cut.whole)
+    full_shapes = {}
+    for name, shard, values in shards:
+        full_shapes[name] = torch.Size(shard.cut.whole)
         pieces |= {MetadataIndex(name, offset): values[rows] for offset, rows in shard.owned}
     with _failing(f"{folder} cannot be written", "Make room, and resume."):
         # Copying ahead would take streams of whichever accelerator torch finds first.
         files = FileSystemWriter(folder, per_thread_copy_ahead=0)
-        save({}, storage_writer=files, planner=_Writer(pieces, wholes))
+        save({}, storage_writer=files, planner=_Writer(pieces, full_shapes))
 
 
-def read(folder: Path, held: NamedShards) -> None:
+def read(folder: Path, shards: NamedShards) -> None:
     pieces = {
         MetadataIndex(name, offset): values[rows]
-        for name, shard, values in held
+        for name, shard, values in shards
         for offset, rows in shard.pieces()
     }
     _read(folder, pieces)
@@ -72,14 +72,14 @@ def _chunk(index: MetadataIndex, values: Tensor) -> ChunkStorageMetadata:
 
 
 class _Writer(DefaultSavePlanner):
-    def __init__(self, pieces: Pieces, wholes: dict[str, torch.Size]) -> None:
+    def __init__(self, pieces: Pieces, full_shapes: dict[str, torch.Size]) -> None:
         super().__init__(flatten_state_dict=False)
-        self._pieces, self._wholes = pieces, wholes
+        self._pieces, self._full_shapes = pieces, full_shapes
 
     def create_local_plan(self) -> SavePlan:
         items = []
         for index, values in self._pieces.items():
-            kind, whole = TensorProperties(values.dtype), self._wholes[index.fqn]
+            kind, whole = TensorProperties(values.dtype), self._full_shapes[index.fqn]
             data = TensorWriteData(_chunk(index, values), kind, whole)
             items.append(WriteItem(index, WriteItemType.SHARD, tensor_data=data))
         self.plan = SavePlan(items)

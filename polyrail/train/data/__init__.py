@@ -19,10 +19,10 @@ SUFFIXES = (".jsonl", ".json", ".txt", ".idx")
 
 
 def open_data(
-    kind: Kind, settings: Settings, of: ModelSource, now: datetime
+    kind: Kind, settings: Settings, source: ModelSource, now: datetime
 ) -> tuple[Dataset, Dataset | None]:
-    """For training, and for evaluation."""
-    model, tokenizer = of.model, Tokenizer.load(of.folder)
+    """Returns the training data, and the evaluation data if there is any."""
+    model, tokenizer = source.model, Tokenizer.load(source.folder)
     length = settings.max_length or min(DEFAULT_MAX_LENGTH, model.context_length)
     if length > model.context_length and not model.extrapolates:
         raise OptionError(
@@ -38,12 +38,14 @@ def open_data(
                 raise OptionError(f"{path} holds token ids, which only pretrain reads.")
             return Corpus(path, *megatron.read(path), length, model.vocab_size)
         if tokenizer is None or (eos := tokenizer.eos_token_id) is None:
-            raise ModelError(f"{of.name} needs a tokenizer with an end token to train on text.")
+            raise ModelError(f"{source.name} needs a tokenizer with an end token to train on text.")
         if kind == "pretrain":
             return Corpus(path, *read_texts(path, tokenizer), length, model.vocab_size)
         turns: BareTurns | ChatTurns = BareTurns(tokenizer, eos)
         if settings.chat_template and tokenizer.has_chat_template:
-            defaults = GenerationDefaults(of.folder, of.config.values, tokenizer.stop_token_ids)
+            defaults = GenerationDefaults(
+                source.folder, source.config.values, tokenizer.stop_token_ids
+            )
             turns = ChatTurns(tokenizer, eos, defaults.eos_token_ids, now)
         return read_answers(path, Encoder(turns, length), kind, model.vocab_size)
 

@@ -32,7 +32,7 @@ ROLES = ("system", "developer", "user", "assistant", "tool", "function", "observ
 class Encoder:
     def __init__(self, turns: BareTurns | ChatTurns, max_length: int) -> None:
         self._format, self._max_length = turns, max_length
-        self.losses = Counter[str]()
+        self.warnings = Counter[str]()
 
     def conversation(self, record: dict[str, Any]) -> Example:
         has = [key for key in ("messages", "src", "tgt") if record.get(key) is not None]
@@ -45,7 +45,7 @@ class Encoder:
         rows: list[Row] = []
         for turn in self._format.of(messages, _answers(messages), record):
             (row,) = self._fitted([turn])
-            # Turns share a row, unless a cut or the template has changed what came before.
+            # Turns share a row, unless truncation or the template has changed the earlier tokens.
             if rows and np.array_equal(rows[-1].ids, row.ids[: len(rows[-1].ids)]):
                 earlier = rows.pop().scored
                 row.scored[: len(earlier)] = earlier
@@ -60,22 +60,25 @@ class Encoder:
             raise RequestError("chosen and rejected may differ only in their last message.")
         turns = (self._format.of(one, _answers(one)[-1:], record)[0] for one in (better, worse))
         rows = self._fitted(list(turns))
-        self.losses["pairs with equal answers, which teach nothing"] += np.array_equal(
+        self.warnings["pairs with equal answers, which teach nothing"] += np.array_equal(
             rows[0].ids, rows[1].ids
         )
         return Example(rows)
 
     def _fitted(self, turns: list[Turn]) -> list[Row]:
-        """Their prompts get the same room: what the longest answer leaves, and at least half."""
+        """Truncates turns to max_length.
+
+        Each prompt may take what the longest answer leaves, and always at least half.
+        """
         longest = max(len(turn.answer) for turn in turns)
         room, rows = max(self._max_length - longest, self._max_length // 2), []
         for prompt, answer, shorten in turns:
             if len(prompt) > room:
                 prompt = shorten(room)
-                self.losses["prompts that lose their start to fit max_length"] += 1
+                self.warnings["prompts that lose their start to fit max_length"] += 1
             ids = np.array([*prompt, *answer][: self._max_length], np.int32)
             is_cut = len(ids) < len(prompt) + len(answer)
-            self.losses["answers that lose their end to fit max_length"] += is_cut
+            self.warnings["answers that lose their end to fit max_length"] += is_cut
             rows.append(Row(ids, np.arange(1, len(ids)) >= len(prompt)))
         return rows
 
@@ -98,13 +101,13 @@ def read_answers(path: Path, encoder: Encoder, kind: Kind, vocab_size: int) -> A
                 examples.checksum = zlib.crc32(row.scored.data, examples.checksum)
     if not examples:
         raise OptionError(f"{path} has no examples. Give it lines such as {SHAPES[kind]}.")
-    for what, count in (+encoder.losses).items():
+    for what, count in (+encoder.warnings).items():
         logger.warning("%s has %s: %d.", path, what, count)
     return examples
 
 
 def _answers(messages: list[Message]) -> list[int]:
-    """The places of the messages to learn. As in OpenAI's files, a weight of 0 marks a bad one."""
+    """The indices of the answers to train on. As in OpenAI's files, weight 0 excludes one."""
     roles = [message["role"] for message in messages]
     for role in roles:
         check.choice("role", role, ROLES)
@@ -133,7 +136,7 @@ def _exchanges(sources: object, targets: object) -> list[Message]:
 def _answered(record: dict[str, Any], key: str) -> list[Message]:
     """The conversation that ends in one of a pair's answers."""
     messages = _as_messages(record[key], "assistant")
-    if messages[0]["role"] == "assistant":  # or else they hold the prompt themselves
+    if messages[0]["role"] == "assistant":  # Otherwise the messages include the prompt.
         if not record.get("prompt"):
             raise _format_error(record, "dpo")
         messages = [*_as_messages(record["prompt"], "user"), *messages]

@@ -1,4 +1,4 @@
-"""Documents for pretraining, end to end, read in windows of one length."""
+"""Documents for pretraining, concatenated and read in windows of a fixed length."""
 
 import zlib
 from array import array
@@ -16,7 +16,7 @@ from polyrail.text.tokenizer import Tokenizer
 from polyrail.train.data.examples import Example, Ids, Row, at_line, check_ids
 
 CHUNK_SIZE = 1 << 20
-"""Tokens that are checked, or characters that are encoded."""
+"""The number of tokens to check, or of characters to encode, at a time."""
 SHAPE = '{"text": "Hello"}'
 
 
@@ -24,7 +24,7 @@ class Corpus:
     """A window starts on the last token of the one before, so that every token is predicted."""
 
     def __init__(self, path: Path, ids: Ids, starts: Ids, length: int, vocab_size: int) -> None:
-        """`starts` are the documents' places in `ids`."""
+        """`starts` has the offset of each document in `ids`."""
         if len(ids) < 2:
             raise OptionError(f"{path} has no text to train on.")
         self._ids, self._starts, self._stride = ids, starts.astype(np.int64), length - 1
@@ -46,7 +46,7 @@ class Corpus:
 
 
 def read_texts(path: Path, tokenizer: Tokenizer) -> tuple[Ids, Ids]:
-    """Ids, and where each document starts. A line of JSON is one, and so is a whole plain file."""
+    """Returns token ids and document offsets. A document is a JSON line or a whole text file."""
     ids, starts, opening = array("i"), [], tokenizer.encode("").ids
     assert tokenizer.eos_token_id is not None
     with open_text(path) as file:

@@ -1,4 +1,4 @@
-"""What every kind of data becomes."""
+"""The records into which every kind of training data is converted."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -16,7 +16,7 @@ Ids = NDArray[Any]
 
 
 class Row(NamedTuple):
-    """A sequence that sees nothing but itself."""
+    """One sequence. Its tokens attend to no other row."""
 
     ids: Ids
     scored: NDArray[np.bool_]
@@ -33,7 +33,7 @@ class Example:
 
     @property
     def tokens(self) -> int:
-        """That the model reads: nothing follows from a row's last."""
+        """The number of input tokens. The last token of a row is only a target."""
         return sum(len(row.scored) for row in self.rows)
 
 
@@ -51,7 +51,7 @@ class Dataset(Protocol):
 
 @contextmanager
 def at_line(path: Path, number: int, text: str) -> Iterator[None]:
-    """Names the line in any complaint about it."""
+    """Validates a line, and adds its file and number to any error that the block raises."""
     try:
         if len(text) > LONGEST:
             raise RequestError(f"The line has more than {LONGEST:,} characters. Split it.")

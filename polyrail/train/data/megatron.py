@@ -16,12 +16,12 @@ ADVICE = "Write the data again with Megatron's preprocess_data.py, in its mmap f
 
 
 def is_indexed(path: Path) -> bool:
-    """Either file names the pair, and so does the prefix that they share."""
+    """Whether `path` is the .bin file, the .idx file, or the prefix that they share."""
     return path.suffix in (".bin", ".idx") or (not path.exists() and _file(path, ".idx").exists())
 
 
 def read(path: Path) -> tuple[Ids, Ids]:
-    """The ids, mapped and not loaded, and where each document starts."""
+    """Returns the memory-mapped token ids, and the offset of each document."""
     index, data = _file(path, ".idx"), _file(path, ".bin")
     content = index.read_bytes()
     if len(content) < HEADER.size or not content.startswith(MAGIC):

@@ -1,4 +1,4 @@
-"""Gives each answer of a conversation the very prompt that the engine would give it."""
+"""Tokenises a conversation so that each answer follows the same prompt as in inference."""
 
 from collections.abc import Callable, Collection
 from dataclasses import replace
@@ -22,9 +22,9 @@ SAMPLE = [{"role": role, "content": "So."} for role in ("user", "assistant", "us
 class Turn(NamedTuple):
     prompt: list[int]
     answer: list[int]
-    """With the token that ends it."""
+    """The answer, including its stop token."""
     shorten: Callable[[int], list[int]]
-    """The prompt, cut from the left to so many tokens."""
+    """Returns the prompt, truncated from the left to the given number of tokens."""
 
 
 class BareTurns:
@@ -95,7 +95,11 @@ class ChatTurns:
     def _calls(
         self, question: Chat, prompt: list[int], reply: Message
     ) -> tuple[list[int], list[int]]:
-        """Only a text can be left open. Calls get a result, and are cut where their turn closes."""
+        """Returns the prompt and the answer for a reply that calls tools.
+
+        A template can leave only a text reply unfinished. So the calls are rendered with a dummy
+        tool result after them, and cut at the token that ends their turn.
+        """
         whole = self._encode(question, reply, RESULT)
         start, ends = _common_length(prompt, whole), {self._closing, *self._stops}
         answer = list(takewhile(lambda token: token not in ends, whole[start:]))
@@ -119,7 +123,7 @@ class ChatTurns:
 
     @cached_property
     def _closing(self) -> int:
-        """The first stop token that the template writes after an answer, or else special token."""
+        """The end-of-turn token: the first stop token, or else special token, after a reply."""
         opened, closed = (
             self._encode(Chat(SAMPLE[:count], template_kwargs=self._clock)) for count in (2, 3)
         )
