@@ -75,23 +75,18 @@ class World:
     def join(self, store: Store, monitor_rank: int) -> None:
         """Connects each rank to its controller by a link, and to the monitor by a lifeline."""
         topology, self.store, self.monitor_rank = self.topology, store, monitor_rank
-        self._address = _own_address(topology)
+        self._address = self._find_own_address()
         # For each connection: the rank that opens it and its purpose, and the rank that accepts it.
         routes = {(rank, "link"): topology.controller_of(rank) for rank in range(1, topology.ranks)}
         for rank in range(monitor_rank + 1, topology.ranks):
             routes[rank, "lifeline"] = monitor_rank
-        family = socket.AF_INET6 if ":" in self._address else socket.AF_INET
+        family = _family(self._address)
         with socket.create_server(
             (self._address, 0), family=family, backlog=2 * topology.ranks
         ) as listener:
             auth_token = secrets.token_hex(16)
             endpoint = [self._address, listener.getsockname()[1], auth_token]
             self._endpoints = self.gather(endpoint, JOINING)
-            if len({ip_address(address).is_loopback for address, *_ in self._endpoints}) > 1:
-                raise OptionError(
-                    "MASTER_ADDR means the loopback on rank 0's host, so other hosts cannot reach "
-                    "it. Give the host's address in place of its name."
-                )
             if topology.rank != monitor_rank:
                 self.lifeline = self._connect(monitor_rank, "lifeline")
             if (controller := routes.get((topology.rank, "link"))) is not None:
@@ -143,6 +138,19 @@ class World:
             link.close()
         self.monitor.alarms.clear()
         vars(self).pop("store", None)
+
+    def _find_own_address(self) -> str:
+        """This host's address on the route to rank 0."""
+        if self.topology.local_ranks == self.topology.ranks:
+            return LOOPBACK
+        host, port = self.topology.master_address()
+        resolved = str(min(socket.getaddrinfo(host, port, type=socket.SOCK_DGRAM))[-1][0])
+        # On rank 0's own host its name often resolves to the loopback, so ask the other hosts.
+        candidates = [resolved, *self.gather(resolved, JOINING)]
+        master = min(candidates, key=lambda address: ip_address(address).is_loopback)
+        with socket.socket(_family(master), socket.SOCK_DGRAM) as probe:
+            probe.connect((master, port))  # sends nothing
+            return str(probe.getsockname()[0])
 
     def _connect(self, rank: int, use: str) -> Link:
         address, port, auth_token = self._endpoints[rank]
@@ -224,12 +232,5 @@ def _launcher_has_a_store() -> bool:
     return os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
 
 
-def _own_address(topology: Topology) -> str:
-    """This host's address on the route to rank 0. Its host name often resolves to the loopback."""
-    if topology.local_ranks == topology.ranks:
-        return LOOPBACK
-    host, port = topology.master_address()
-    family, *_, there = min(socket.getaddrinfo(host, port, type=socket.SOCK_DGRAM))
-    with socket.socket(family, socket.SOCK_DGRAM) as probe:
-        probe.connect(there)  # sends nothing
-        return str(probe.getsockname()[0])
+def _family(address: str) -> socket.AddressFamily:
+    return socket.AF_INET6 if ":" in address else socket.AF_INET

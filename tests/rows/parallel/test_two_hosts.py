@@ -87,3 +87,17 @@ def test_they_serve_one_model_until_one_is_lost(hosts, tmp_path, kind, ending):
             ip("-n", hosts[1], "link", "set", "wire", "down")
         wait_until(lambda: "Rank 1 died" in logs[0].read_text(), 15)
         wait_until(lambda: all(map(is_gone, ranks)), 30)
+
+
+def test_rank_0_may_know_itself_only_by_a_loopback_address(hosts, tiny, tmp_path):
+    """Debian maps a host's own name to 127.0.1.1, and torchrun gives the name as MASTER_ADDR."""
+    with ExitStack() as held:
+        ranks = []
+        for rank, master in enumerate(["127.0.1.1", ADDRESSES[0]]):
+            command = [
+                *("ip", "netns", "exec", hosts[rank], sys.executable, "-m", "polyrail"),
+                *("generate", "--model", tiny, "--prompt", "A", "--max-tokens", 2, "--tp", 2),
+            ]
+            variables = os.environ | {"RANK": str(rank), "WORLD_SIZE": "2", "MASTER_ADDR": master}
+            ranks.append(held.enter_context(running(command, tmp_path / f"{rank}", env=variables)))
+        assert [rank.wait(120) for rank in ranks] == [0, 0]
