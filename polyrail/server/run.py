@@ -1,6 +1,7 @@
 """The server's life: it binds, loads, serves, and drains or dies."""
 
 import asyncio
+import atexit
 import gc
 import signal
 import socket
@@ -32,6 +33,7 @@ def run(
         engine = AsyncEngine(model, **vars(engine_options))
         server = Server(Service(engine, options.served_model_name or model, options))
         gc.freeze()  # or each full collection would walk torch's objects, and stall every stream
+        atexit.register(gc.unfreeze)  # so that a failed engine, held in a cycle, is freed at exit
         with _explained(options.host, options.port):  # another may have bound it too, and won
             listener.listen(server.config.backlog)
         host, port = listener.getsockname()[:2]

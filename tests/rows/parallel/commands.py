@@ -1,6 +1,7 @@
 """Runs commands whose processes all end with the test."""
 
 import re
+import socket
 import subprocess
 import sys
 from contextlib import contextmanager, suppress
@@ -26,6 +27,11 @@ def running(command, log, **options):
                     one.kill()
         process.wait()
         print(log.read_text())  # pytest shows it if the test fails
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
 
 
 def url_of(server, log):

@@ -2,7 +2,6 @@
 
 import json
 import os
-import socket
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -14,7 +13,7 @@ import pytest
 from polyrail import Engine, SamplingParams
 from tests.core.parallel.support import is_gone
 from tests.models import legacy
-from tests.rows.parallel.commands import POLYRAIL, running, url_of
+from tests.rows.parallel.commands import POLYRAIL, free_port, running, url_of
 from tests.text import legacy_tokenizers
 
 CHAT = [{"role": "user", "content": "The sky"}]
@@ -24,11 +23,6 @@ PROMPTS = ["The sky is", "One, two,", "A", "Why", "It was a dark night"]
 @pytest.fixture
 def log(tmp_path):
     return tmp_path / "log"
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
 
 
 @pytest.mark.parametrize("layout", ["--tp 2 --device-ids 3,1", "--pp 2", "--dp 2"])
@@ -82,6 +76,9 @@ def test_a_server_whose_worker_dies_tells_its_clients_and_fails(tiny, log):
         with suppress(httpx.TransportError):  # it may have gone already
             assert httpx.get(f"{url}/health").status_code == 503
         assert server.wait(30) == 1
+    last_line = log.read_text().splitlines()[-1]
+    assert last_line.startswith("error: ")
+    assert "Rank 1 died" in last_line
 
 
 @pytest.mark.parametrize(

@@ -1,8 +1,10 @@
 """Runs as users start and lose them: killed, interrupted, and under torchrun."""
 
+import os
 import re
 import signal
 import sys
+from contextlib import ExitStack
 from pathlib import Path
 
 import psutil
@@ -11,7 +13,7 @@ import pytest
 from polyrail import Engine
 from tests.core.parallel.support import wait_until
 from tests.models.test_adapters import IDS, write_adapter
-from tests.rows.parallel.commands import POLYRAIL, running
+from tests.rows.parallel.commands import POLYRAIL, free_port, running
 from tests.train.support import assert_served, curve, metrics, train, write_data
 
 OPTIONS = {
@@ -103,6 +105,36 @@ def test_no_rank_outlives_a_run(tiny, data, tmp_path, blow):
         assert status == (130 if blow == "interrupt" else -signal.SIGKILL)
         assert (out / f"checkpoints/step-{len(metrics(out)):06}").exists()
         assert re.fullmatch(r"warning: Saved after step .*\n", said(log))
+
+
+@pytest.mark.parametrize("ending", ["finish", "interrupt", "kill a rank"])
+def test_a_launchers_ranks_end_together(tiny, data, tmp_path, ending):
+    """The test is the launcher, so that nothing but Polyrail ends a rank."""
+    out, logs = tmp_path / "out", [tmp_path / f"log{rank}" for rank in range(2)]
+    steps = 3 if ending == "finish" else 10**6
+    command = [*POLYRAIL, *arguments(tiny, data, out, tp=2, max_steps=steps, save_steps=steps)]
+    shared = os.environ | {"WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2"}
+    shared |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+    with ExitStack() as stack:
+        ranks = [
+            stack.enter_context(running(command, log, env=shared | {"RANK": n, "LOCAL_RANK": n}))
+            for n, log in zip("01", logs, strict=True)
+        ]
+        wait_until(lambda: (path := out / "metrics.jsonl").exists() and path.stat().st_size, 120)
+        if ending == "interrupt":
+            for rank in ranks:
+                rank.send_signal(signal.SIGINT)
+        elif ending == "kill a rank":
+            ranks[1].kill()
+        statuses = [rank.wait(60) for rank in ranks]
+    expected, first_line = {
+        "finish": ([0, 0], "Trained for 3 steps"),
+        "interrupt": ([130, 130], "warning: Saved after step"),
+        "kill a rank": ([1, -signal.SIGKILL], "error: Rank 1 died"),
+    }[ending]
+    assert statuses == expected
+    assert said(logs[0]).startswith(first_line)
+    assert not said(logs[1])
 
 
 def said(log):
