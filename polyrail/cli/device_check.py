@@ -50,7 +50,7 @@ def _record(result: Result) -> dict[str, object]:
 
 
 def _rows(results: list[Result]) -> list[tuple[str, ...]]:
-    """One for each implementation of an op, and one for each check of a model."""
+    """Builds a table row for each implementation of an op, and for each check of a model."""
     groups = defaultdict(list)
     for result in results:
         name = f"{result.subject}-{result.label}" if result.subject in SIZES else result.subject

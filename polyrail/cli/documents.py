@@ -14,16 +14,16 @@ from polyrail.text.lines import LONGEST, UNDECODABLE, is_json_lines, open_text, 
 from polyrail.text.messages import check_characters, plain_messages
 
 PASSAGE = 4000
-"""Characters. A longer text is cut into passages, so that the sample comes from all over it."""
+"""The most characters in a passage. A longer text is split, so that all of it can be sampled."""
 
 
 def sample_documents(path: Path, most: int) -> list[Document]:
-    """Distinct documents from the whole file, shuffled, and the same ones every time."""
+    """Returns up to `most` distinct documents, chosen and ordered by hash so that runs agree."""
     kept: dict[bytes, Document] = {}
     with open_text(path) as file:
         for document in _documents(file, path):
-            spelt = json.dumps(document.content, sort_keys=True)
-            kept.setdefault(blake2b(spelt.encode()).digest(), document)
+            serialized = json.dumps(document.content, sort_keys=True)
+            kept.setdefault(blake2b(serialized.encode()).digest(), document)
             if len(kept) > 2 * most:
                 kept = {key: kept[key] for key in heapq.nsmallest(most, kept)}
     if not kept:
@@ -48,7 +48,7 @@ def _documents(file: TextIO, path: Path) -> Iterator[Document]:
 
 
 def _lines(file: TextIO, path: Path) -> Iterator[tuple[str, str]]:
-    """Each line with its place. One that is too long comes in pieces."""
+    """Yields each line with its location for error messages. A very long line comes in pieces."""
     number = 1
     while line := file.readline(LONGEST):
         place = f"{path}, line {number}"
@@ -76,7 +76,7 @@ def _row(place: str, line: str) -> Iterator[Document]:
 
 
 def _passages(lines: Iterable[tuple[str, str]]) -> Iterator[Document]:
-    """Runs of whole lines, where the lines are short enough."""
+    """Groups consecutive lines into passages, and splits a line only if it exceeds a passage."""
     start, passage = "", ""
     for place, line in lines:
         for at in range(0, len(line), PASSAGE):
@@ -90,5 +90,5 @@ def _passages(lines: Iterable[tuple[str, str]]) -> Iterator[Document]:
 
 def _unless_blank(place: str, passage: str) -> Iterator[Document]:
     if passage.strip():
-        # One line break ends each, lest its last word run into the next one's first.
+        # End with one line break, so that the last word does not run into the next passage.
         yield Document(place, passage.rstrip() + "\n")

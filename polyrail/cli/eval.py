@@ -13,7 +13,7 @@ from polyrail.core.parallel import follow_if_launched
 from polyrail.errors import OptionError, suggest
 from polyrail.evaluate.benchmarks import benchmark_named
 from polyrail.evaluate.dataset import Task, load_tasks, subjects_named
-from polyrail.evaluate.exam import Answer, sit
+from polyrail.evaluate.exam import Answer, answer_tasks
 from polyrail.evaluate.file_names import DataFile, find_files
 from polyrail.evaluate.methods import Generation, Likelihood, Method, ReplyLikelihood
 from polyrail.evaluate.prompts import Prompter
@@ -22,7 +22,7 @@ from polyrail.evaluate.scores import COLUMNS, Score, by_subject, check_writable,
 METHODS = ("generate", "loglikelihood")
 REPLY_TOKENS = 32
 QUESTIONS_AT_ONCE = 64
-"""Enough to fill the engine's steps, and few enough that progress shows."""
+"""The default batch is large enough to keep the engine busy, and small enough to show progress."""
 
 
 def evaluate(
@@ -46,15 +46,17 @@ def evaluate(
 
     Args:
         bench: The benchmark.
-        split: test, val, dev, or all for val and test. By default MMLU's test or C-Eval's val.
-        subject: One subject, a comma list, or all.
-        num_samples: Ask only this many of each subject's questions, the first ones.
+        split: test, val, dev, or all (val and test). The default is test for MMLU, val for C-Eval.
+        subject: One subject, a comma-separated list, or all.
+        num_samples: Ask only the first N questions of each subject.
         shots: How many solved examples from the dev split go before each question.
-        method: Read the letter in a greedy reply, or take the likeliest of the four letters.
+        method: generate reads the letter from a greedy reply. loglikelihood picks the most
+            probable of the four letters.
         max_tokens: The most tokens in a generated reply. By default, 32.
         raw: Generate from plain text, without the chat template.
         batch_size: How many questions go to the engine at once.
-        data_dir: A folder or file of CSV, JSON Lines, Parquet or Arrow. By default, the hub.
+        data_dir: A local folder or file of questions in CSV, JSON Lines, Parquet or Arrow.
+            By default, the questions are downloaded from Hugging Face.
         output_csv: Also save the table in this file.
         json: Print the result as one line of JSON.
     """
@@ -67,7 +69,7 @@ def evaluate(
         raise OptionError(f"--shots must be at least 0, not {shots}.")
     if max_tokens is not None and method != "generate":
         raise OptionError("--max-tokens needs --method generate: no reply is written otherwise.")
-    follow_if_launched(model, engine)  # the files are rank 0's
+    follow_if_launched(model, engine)  # Only rank 0 goes on to read and write files.
     if output_csv is not None:
         output_csv = output_csv.expanduser()
         check_writable(output_csv)
@@ -88,12 +90,12 @@ def evaluate(
         prompter = Prompter(loaded, benchmark)
         chat = method == "generate" and prompter.has_chat_template and not raw
         likelihood = ReplyLikelihood if prompter.closes_prompts else Likelihood
-        way: Method = (
+        scorer: Method = (
             Generation(loaded, prompter, chat, max_tokens or REPLY_TOKENS)
             if method == "generate"
             else likelihood(loaded, prompter)
         )
-        answers = _collect(sit(way, tasks, loaded.max_length, batch_size), tasks)
+        answers = _collect(answer_tasks(scorer, tasks, loaded.max_length, batch_size), tasks)
 
     subjects, total = by_subject(answers), overall(answers, loaded.max_length)
     split = "+".join(splits)
@@ -106,7 +108,7 @@ def evaluate(
             how = f"{shots}-shot, {method}{' through the chat template' if chat else ''}"
             title = f"{model} on {benchmark.title} {split}, {how}"
             show_table(title, COLUMNS, map(_cells, [*subjects, total]), numeric=True)
-    finally:  # a closed pipe must not cost the file
+    finally:  # Save the CSV file even if stdout is a closed pipe.
         if output_csv is not None:
             save_csv(output_csv, [*subjects, total])
 
@@ -123,14 +125,14 @@ def _protect_data(output: Path, files: Sequence[DataFile]) -> None:
         raise OptionError(f"{output} is one of the data files. Choose another --output-csv.")
 
 
-def _collect(coming: Iterable[Answer], tasks: Sequence[Task]) -> list[Answer]:
+def _collect(results: Iterable[Answer], tasks: Sequence[Task]) -> list[Answer]:
     answers = []
     try:
         with progress("Questions", len(tasks)) as advance:
-            for answer in coming:
+            for answer in results:
                 answers.append(answer)
                 advance()
-    finally:  # the subjects that were finished before a Ctrl-C or a failure are still worth having
+    finally:  # After Ctrl-C or a failure, still report the subjects that were finished.
         if len(answers) < len(tasks):
             unfinished = tasks[len(answers)].question.subject
             for score in by_subject(answers):

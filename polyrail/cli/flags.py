@@ -1,4 +1,4 @@
-"""The flags that commands share. Each field of `EngineOptions` and `SamplingParams` is one."""
+"""The flags that commands share, one for each field of `EngineOptions` and `SamplingParams`."""
 
 import json
 import re
@@ -77,36 +77,44 @@ READERS: dict[object, Parameter] = {
 
 
 def as_flags(record: Any, group: Group, make: Callable[..., Any] | None = None) -> Any:
-    """An annotation that spreads the dataclass `record` into flags, and gives an instance of it.
+    """Builds a parameter annotation that turns each field of the dataclass `record` into a flag.
 
-    Or it gives what `make` makes of the flags that were typed.
+    The command receives an instance of `record`. If `make` is given, the command instead receives
+    the result of calling `make` with only the flags that the user passed.
     """
     hints = get_type_hints(record)
     flags = []
     for one in fields(record):
         hint = hints[one.name]
         switch_off = f"--no-{one.name.replace('_', '-')}" if one.default is True else ()
-        looks = Parameter(negative=switch_off, show_default=bool(one.default))
-        annotated = Annotated[hint, looks, READERS.get(hint, Parameter())]  # type: ignore[valid-type]
+        display = Parameter(negative=switch_off, show_default=bool(one.default))
+        annotated = Annotated[hint, display, READERS.get(hint, Parameter())]  # type: ignore[valid-type]
         flags.append((one.name, annotated, field(default=one.default)))
-    # cyclopts reads the fields from this twin and their help from its base, then calls it.
-    twin = make_dataclass(
+    # cyclopts reads the flags from this subclass, and their help from its base. Calling the
+    # subclass returns the real object.
+    subclass = make_dataclass(
         record.__name__,
         flags,
         bases=(record,),
         namespace={
             "__module__": record.__module__,
             "__new__": lambda _, **given: (make or record)(**given),
-            # Once anything has imported pydantic, cyclopts would have it insist on the twin.
+            # If pydantic is imported, cyclopts validates with it, and it would refuse any
+            # object that is not an instance of the subclass.
             "__get_pydantic_core_schema__": staticmethod(lambda *_: {"type": "any"}),
         },
         frozen=True,
         kw_only=True,
     )
-    return Annotated[twin, Parameter(name="*", group=group)]
+    return Annotated[subclass, Parameter(name="*", group=group)]
 
 
-Model = Annotated[str, Parameter(help="A name on the hub, or a folder.", metavar="NAME")]
+Model = Annotated[
+    str,
+    Parameter(
+        help="A local folder, or a name on the hub, optionally as NAME@REVISION.", metavar="NAME"
+    ),
+]
 Switch = Annotated[bool, Parameter(show_default=False)]
 
 if TYPE_CHECKING:

@@ -1,4 +1,4 @@
-"""The list of commands, and the one place where a failure becomes a line and an exit status."""
+"""Registers the commands, and turns every failure into one line of text and an exit status."""
 
 import os
 import sys
@@ -17,7 +17,7 @@ from polyrail.cli.spellings import respell
 from polyrail.cli.terminal import note, standard_streams
 from polyrail.errors import PolyrailError
 
-FAILED, MISUSED = 1, 2
+FAILED, USAGE_ERROR = 1, 2
 INTERRUPTED, PIPE_CLOSED = 130, 141  # as a shell reports death by SIGINT and SIGPIPE
 
 app = App(
@@ -45,14 +45,15 @@ app.command(devices, sort_key=7)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    # A vendor's package that lacks its driver would break `import torch`. Plugins import their own.
+    # torch autoloads vendors' packages, and one that lacks its driver would break `import torch`.
+    # Each device plugin imports its vendor's package itself.
     os.environ.setdefault("TORCH_DEVICE_BACKEND_AUTOLOAD", "0")
     try:
         with standard_streams():
             app(respell(sys.argv[1:] if arguments is None else arguments))
     except CycloptsError as error:
-        note(f"error: {_misuse(error)}")
-        return MISUSED
+        note(f"error: {_usage_error(error)}")
+        return USAGE_ERROR
     except BrokenPipeError:
         _discard_output()
         return PIPE_CLOSED
@@ -68,14 +69,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
     return 0
 
 
-def _misuse(error: CycloptsError) -> str:
+def _usage_error(error: CycloptsError) -> str:
     if isinstance(error, UnusedCliTokensError) and error.unused_tokens:
         return (
             f"{error.unused_tokens[0]!r} follows no flag that takes it. "
             "Quote a value that has spaces, and join a list with commas."
         )
     if isinstance(error, UnknownOptionError):
-        # With its value attached, a flag would resemble no other.
+        # Remove the `=value` part, so that cyclopts can suggest a similar flag.
         error.token = error.token.evolve(value=error.token.value.partition("=")[0])
     return str(error)
 

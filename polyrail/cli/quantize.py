@@ -28,17 +28,19 @@ def quantize(
     hub: Annotated[str, Parameter(metavar="huggingface|modelscope")] = DEFAULT_ENGINE.hub,
     json: Switch = False,
 ) -> None:
-    """Make a 4-bit AWQ checkpoint, calibrated on your text, and measure what it loses.
+    """Make a 4-bit AWQ checkpoint, calibrated on your text, and measure its quality loss.
 
     Args:
-        data: Text like the model's future input: plain, or JSON Lines with text or messages.
-        output_dir: A folder that is new or empty.
-        group_size: Weights that share a scale: 32, 64 or 128. By default, the largest that fits.
-        num_samples: How many windows of the text to calibrate on. Four more are held out.
-        sample_length: Tokens in a window.
+        data: Calibration text that resembles the model's real input. Give plain text, or JSON
+            Lines with a text or messages field.
+        output_dir: Where to write the checkpoint. The folder must be new or empty.
+        group_size: How many weights share one scale: 32, 64 or 128. The default is the largest
+            that suits the model's layer sizes.
+        num_samples: How many samples to calibrate on. Four more are held out to measure quality.
+        sample_length: The number of tokens in each sample.
         device: Where to run: auto, or a name that `polyrail devices` lists.
-        threads: CPU threads. By default, what the process's affinity and cgroup quota allow.
-        hub: Where a model that is not a folder comes from.
+        threads: The number of CPU threads. By default, as many as affinity and cgroup quota allow.
+        hub: The hub to download from, if the model is not a local folder.
         json: Print the result as one line of JSON.
     """
     from polyrail.cli.documents import sample_documents
@@ -51,7 +53,7 @@ def quantize(
     options = EngineOptions.named({"device": device, "threads": threads, "hub": hub})
     output_dir = output_dir.expanduser()
     job = Job(model, output_dir.absolute(), options, group_size)
-    # Every document is at least a token, so no more than these can be needed.
+    # Each document has at least one token, so the token count bounds the documents needed.
     documents = sample_documents(data.expanduser(), (num_samples + HELD_OUT) * sample_length)
     report = job.run(job.windows(documents, num_samples, sample_length), progress)
     if json:

@@ -1,4 +1,4 @@
-"""Turns what users of other engines type into Polyrail's own flags, ahead of the parser."""
+"""Translates other engines' flags into Polyrail's own, before the parser sees them."""
 
 import logging
 import re
@@ -62,20 +62,20 @@ COMMAND_SYNONYMS = {
         "--sharding-parallel-degree": "--fsdp",
     },
 }
-"""Flags that would mean something else to another command."""
+"""Synonyms that apply to one command only, because they mean something else to the others."""
 ALWAYS_ON = ("--enable-paged-attn", "--inference-model", "--block-attn", "--warmup")
 AMBIGUOUS = {
     "--max-length": "--max-tokens for the output alone, or --max-model-len for both",
     "--min-length": "--min-tokens, which counts the output alone",
 }
 BARE_VALUES = {"--truncate": "left", "--early-stopping": "true"}
-USUAL_BEAMS = "4"
+DEFAULT_NUM_BEAMS = "4"
 
 FLAG = re.compile(r"(--[a-zA-Z][\w-]*|-h)(?:=(.*))?", re.DOTALL)
 
 
 def respell(words: Sequence[str]) -> list[str]:
-    """Joins each flag to its value as well, so that a prompt may start with a dash."""
+    """Translates the flags, and writes each as `--flag=value` so a value may start with a dash."""
     command = list(takewhile(lambda word: not FLAG.fullmatch(word), words))
     pairs, strays = _paired(words[len(command) :])
     synonyms = SYNONYMS | COMMAND_SYNONYMS.get("".join(command[:1]), {})
@@ -106,7 +106,7 @@ def _is_off(value: str | None) -> bool:
 
 
 def _paired(words: Sequence[str]) -> tuple[Pairs, list[str]]:
-    """Each flag with its value, if it has one; and the words that belong to no flag."""
+    """Pairs each flag with its value or None. Also returns the words that belong to no flag."""
     pairs: Pairs = []
     strays = []
     for word in words:
@@ -120,14 +120,14 @@ def _paired(words: Sequence[str]) -> tuple[Pairs, list[str]]:
 
 
 def _strategy(flags: Pairs) -> Pairs:
-    """Says `--decode-strategy` with a temperature and beams, and overrules those of another."""
+    """Replaces `--decode-strategy` with `--temperature` and `--num-beams`, overriding conflicts."""
     given = dict(flags)
     if "--decode-strategy" not in given:
         return flags
     meanings: dict[str, dict[str, str | None]] = {
         "greedy_search": {"--temperature": "0", "--num-beams": "1"},
         "sampling": {"--temperature": given.get("--temperature", "1"), "--num-beams": "1"},
-        "beam_search": {"--num-beams": given.get("--num-beams", USUAL_BEAMS)},
+        "beam_search": {"--num-beams": given.get("--num-beams", DEFAULT_NUM_BEAMS)},
     }
     strategy = (given["--decode-strategy"] or "").replace("-", "_")
     if strategy not in meanings:
@@ -138,7 +138,7 @@ def _strategy(flags: Pairs) -> Pairs:
 
 
 def _int8_cache(flags: Pairs) -> Pairs:
-    """Says `--cachekv-int8-type dynamic` with the cache's dtype."""
+    """Replaces `--cachekv-int8-type dynamic` with `--kv-cache-dtype int8`."""
     flag = "--cachekv-int8-type"
     if dict(flags).get(flag, "dynamic") != "dynamic":
         raise OptionError(
@@ -149,7 +149,7 @@ def _int8_cache(flags: Pairs) -> Pairs:
 
 
 def _do_sample(flags: Pairs) -> Pairs:
-    """Says `--do-sample` with a temperature. Off, it leaves beams alone."""
+    """Replaces `--do-sample` with a temperature. `--do-sample false` still allows beam search."""
     given = dict(flags)
     if "--do-sample" not in given:
         return flags

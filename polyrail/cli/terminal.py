@@ -1,4 +1,4 @@
-"""Results go to stdout and everything else to stderr. Neither is ever read as markup."""
+"""Prints results to stdout and everything else to stderr, without interpreting Rich markup."""
 
 import io
 import json
@@ -21,12 +21,12 @@ def show(text: str, end: str = "\n") -> None:
 
 
 def note(message: str) -> None:
-    """One line on stderr, however many the message has."""
+    """Prints a message to stderr, with its lines joined into one."""
     print(" ".join(message.splitlines()), file=sys.stderr, flush=True)
 
 
 def json_line(record: object) -> bytes:
-    # UTF-8 has no lone surrogates, and Python's escape for one is also JSON's.
+    # UTF-8 cannot encode a lone surrogate. Python's backslash escape for one is valid JSON.
     return json.dumps(record, ensure_ascii=False).encode(errors="backslashreplace") + b"\n"
 
 
@@ -43,7 +43,7 @@ def show_table(
         table.add_column(header, justify="right" if numeric else "left", overflow="fold")
     for row in rows:
         table.add_row(*row)
-    # A file or a pipe has no edge to wrap at.
+    # Wrap only on a terminal. A file or a pipe has no width.
     console = Console(markup=False, emoji=False, width=None if sys.stdout.isatty() else 1000)
     show(title)
     console.print(table)
@@ -53,7 +53,10 @@ def show_table(
 def progress(
     what: str, total: int | None, done: int = 0, hidden: bool = False
 ) -> Iterator[Callable[..., None]]:
-    """Gives a function to call after each item, with any remark. A log gets occasional lines."""
+    """Shows a progress bar, and yields a function to call after each item, with an optional remark.
+
+    When no bar is shown, as when stderr is a log file, a line is printed now and then instead.
+    """
     console = Console(stderr=True)
     with Progress(
         *Progress.get_default_columns(),
@@ -85,11 +88,12 @@ class _Warnings(logging.Handler):
 
 @contextmanager
 def standard_streams() -> Iterator[None]:
-    """Shows the engine's warnings, and lets any text through whatever the locale."""
+    """Prints the engine's warnings, and keeps encoding errors on stdin and stdout from raising."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     if isinstance(sys.stdin, io.TextIOWrapper):
-        sys.stdin.reconfigure(errors="surrogateescape")  # the engine refuses only that turn
+        # Invalid bytes then fail only one chat turn, which the engine refuses, and not the command.
+        sys.stdin.reconfigure(errors="surrogateescape")
     logger, handler = logging.getLogger("polyrail"), _Warnings(logging.WARNING)
     logger.addHandler(handler)
     try:

@@ -20,12 +20,12 @@ from polyrail.text.lines import read_whole
 from polyrail.train.settings import Kind, Settings
 
 if TYPE_CHECKING:
-    TypedFlags = dict[str, Any]
+    GivenFlags = dict[str, Any]
 else:
-    TypedFlags = as_flags(Settings, Group("Settings", sort_key=1), make=dict)
+    GivenFlags = as_flags(Settings, Group("Settings", sort_key=1), make=dict)
 
 OLDEST_TORCH = (2, 8)
-NONE_TYPED: TypedFlags = {}
+NO_FLAGS: GivenFlags = {}
 PATHS = ("data", "eval_data", "output_dir")
 LENGTHS = {"epochs", "max_steps"}
 FLOATS = {field.name for field in fields(Settings) if field.type in (float, float | None)}
@@ -37,25 +37,26 @@ def train(
     *,
     config: Annotated[Path | None, Parameter(metavar="FILE")] = None,
     json: Switch = False,
-    flags: TypedFlags = NONE_TYPED,
+    flags: GivenFlags = NO_FLAGS,
 ) -> None:
     """Fine-tune, align or pretrain a model.
 
     Args:
-        kind: sft learns answers, dpo prefers chosen answers to rejected ones, pretrain learns text.
-        config: Settings in JSON or YAML, such as learning_rate. A flag overrules its setting.
+        kind: sft is supervised fine-tuning on prompts and answers. dpo is direct preference
+            optimisation on chosen and rejected answers. pretrain predicts the next token of text.
+        config: A JSON or YAML file of settings, such as learning_rate. Flags override it.
         json: Print the result as one line of JSON.
     """
     if tuple(map(int, (found := version("torch")).split(".")[:2])) < OLDEST_TORCH:
         raise OptionError(f"Training needs torch 2.8 or later, and this is {found}.")
-    given = _overruled(_read_config(config.expanduser()) if config else {}, flags)
+    given = _override(_read_config(config.expanduser()) if config else {}, flags)
     with gc_paused():
         from polyrail.train.output import stored_settings
 
     if given.get("resume") is True and isinstance(folder := given.get("output_dir"), str):
         if not (stored := stored_settings(Path(_absolute(folder)))) and "model" not in given:
             raise OptionError(f"{folder} holds no run to resume. Check the output_dir.")
-        given = _overruled(stored, given)
+        given = _override(stored, given)
     settings = Settings.named(_with_absolute_paths(given))
     with gc_paused():
         from polyrail.train.launch import launch
@@ -108,14 +109,14 @@ def _yaml_pairs(text: str) -> list[tuple[Any, Any]]:
     return loader.construct_pairs(top, deep=True) if isinstance(top, yaml.MappingNode) else []
 
 
-def _overruled(settings: dict[str, Any], by: dict[str, Any]) -> dict[str, Any]:
-    """Either way to give a run's length overrules the other."""
+def _override(settings: dict[str, Any], by: dict[str, Any]) -> dict[str, Any]:
+    """Overrides `settings`. If `by` has epochs or max_steps, it replaces both of them."""
     dropped = LENGTHS if LENGTHS & by.keys() else ()
     return {name: value for name, value in settings.items() if name not in dropped} | by
 
 
 def _with_absolute_paths(given: dict[str, Any]) -> dict[str, Any]:
-    """The run may be resumed, and its adapter loaded, from another folder."""
+    """Makes paths absolute, so that the run can be resumed or loaded from another directory."""
     texts = {name: value for name, value in given.items() if value and isinstance(value, str)}
     paths = {name: _absolute(texts[name]) for name in (*PATHS, "model") if name in texts}
     if not os.path.isdir(paths.get("model", "")):  # noqa: PTH112

@@ -8,7 +8,7 @@ from polyrail.errors import OptionError, suggest
 from polyrail.evaluate.ceval_subjects import CHINESE_NAMES
 
 SPLITS = {"dev": "dev", "val": "val", "valid": "val", "validation": "val", "test": "test"}
-"""Each spelling of a split, in flags and in file names."""
+"""Maps each spelling of a split, in flags and in file names, to its standard name."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,21 +18,21 @@ class Benchmark:
     repository: str
     subject_count: int
     default_split: str
-    numbers_answers: bool
-    """Whether a published answer may be 0 to 3. Elsewhere a number could as well count from 1."""
+    has_numeric_answers: bool
+    """Whether answers are published as 0 to 3. If not, a number is refused as ambiguous."""
     legacy_encoding: str
-    """What a spreadsheet in the benchmark's language saves when it does not save Unicode."""
+    """The non-Unicode encoding that spreadsheets in the benchmark's language use for CSV."""
 
     heading: str
-    """Opens a plain prompt."""
-    cue: str
-    """Ends a plain prompt."""
-    gap: str
-    """Stands between the cue and a letter."""
+    """The first line of a plain prompt, with a placeholder for the subject."""
+    answer_prefix: str
+    """The text that ends a plain prompt, just before the answer's letter."""
+    letter_separator: str
+    """The text between `answer_prefix` and the letter."""
     instruction: str
     """A chat's system message."""
-    primer: str
-    """Opens the assistant's reply."""
+    reply_prefix: str
+    """The start of the assistant's reply, which the model continues."""
     subject_names: Mapping[str, str] = field(default_factory=dict)
 
     def topic(self, subject: str) -> str:
@@ -53,13 +53,13 @@ MMLU = Benchmark(
     repository="cais/mmlu",
     subject_count=57,
     default_split="test",
-    numbers_answers=True,
+    has_numeric_answers=True,
     legacy_encoding="cp1252",
     heading="The following are multiple choice questions (with answers) about {}.",
-    cue="Answer:",
-    gap=" ",
+    answer_prefix="Answer:",
+    letter_separator=" ",
     instruction="Answer each multiple-choice question with one letter: A, B, C or D.",
-    primer="The answer is: ",
+    reply_prefix="The answer is: ",
 )
 CEVAL = Benchmark(
     name="ceval",
@@ -67,13 +67,13 @@ CEVAL = Benchmark(
     repository="ceval/ceval-exam",
     subject_count=len(CHINESE_NAMES),
     default_split="val",
-    numbers_answers=False,
+    has_numeric_answers=False,
     legacy_encoding="gb18030",
     heading="以下是中国关于{}考试的单项选择题，请选出其中的正确答案。",
-    cue="答案：",
-    gap="",
+    answer_prefix="答案：",
+    letter_separator="",
     instruction="请回答单项选择题，只写出正确选项的字母：A、B、C或D。",
-    primer="正确答案是",
+    reply_prefix="正确答案是",
     subject_names=CHINESE_NAMES,
 )
 BENCHMARKS = {benchmark.name: benchmark for benchmark in (MMLU, CEVAL)}

@@ -21,7 +21,7 @@ class Task(NamedTuple):
 
 
 def subjects_named(text: str) -> list[str] | None:
-    """Reads a comma list. None means all."""
+    """Parses a comma-separated list of subjects. Returns None for all subjects."""
     names = [name for name in map(subject_key, text.split(",")) if name]
     if not names:
         raise OptionError("--subject is empty. Give a subject, a comma list, or all.")
@@ -37,31 +37,31 @@ def load_tasks(
     shots: int = 0,
     data_dir: Path | None = None,
 ) -> list[Task]:
-    """Each subject's first `num_samples` questions, all of them with answers."""
+    """Loads each subject's first `num_samples` questions. Refuses data that lacks answers."""
     if data_dir is None:
         from polyrail.evaluate.hub import fetch_files
 
         files = fetch_files(benchmark, subjects, {*splits, "dev"} if shots else splits)
     else:
         files = find_files(data_dir, benchmark, splits[0])
-    shelf = Shelf(benchmark, files, str(data_dir or benchmark.repository))
+    reader = QuestionFiles(benchmark, files, str(data_dir or benchmark.repository))
 
-    by_split = {split: shelf.read(split, subjects) for split in splits}
+    by_split = {split: reader.read(split, subjects) for split in splits}
     names = subjects or sorted({name for found in by_split.values() for name in found})
     asked: dict[str, list[Question]] = {name: [] for name in names}
     for split, found in by_split.items():
-        shelf.check(split, names, found)
+        reader.check(split, names, found)
         for name in names:
             asked[name] += found[name]
     if subjects is None and len(names) != benchmark.subject_count:
         logger.warning(
             "%s has %d subjects, and %s holds %d. Overall covers those.",
-            *(benchmark.title, benchmark.subject_count, shelf.where, len(names)),
+            *(benchmark.title, benchmark.subject_count, reader.where, len(names)),
         )
 
-    examples = shelf.read("dev", names) if shots else {}
+    examples = reader.read("dev", names) if shots else {}
     if shots:
-        shelf.check("dev", names, examples)
+        reader.check("dev", names, examples)
     tasks = [
         Task(question, _shots_for(question, examples.get(name, []), splits)[:shots])
         for name in names
@@ -75,11 +75,11 @@ def load_tasks(
 def _shots_for(
     question: Question, examples: list[Question], splits: Sequence[str]
 ) -> list[Question]:
-    """A dev question is never shown its own answer."""
+    """Leaves a dev question out of its own few-shot examples, which would reveal its answer."""
     return [example for example in examples if "dev" not in splits or example != question]
 
 
-class Shelf:
+class QuestionFiles:
     """A benchmark's files, read as they are needed."""
 
     def __init__(self, benchmark: Benchmark, files: list[DataFile], where: str) -> None:
@@ -87,30 +87,30 @@ class Shelf:
 
     def read(self, split: str, subjects: Sequence[str] | None) -> dict[str, list[Question]]:
         files = [file for file in self.files if file.split == split]
-        # Where file names do not show every subject, the rest may be in a column of any file.
+        # Skip files only if file names cover every subject. Otherwise any file may hold the rest.
         if subjects and {file.subject for file in files}.issuperset(subjects):
             files = [file for file in files if file.subject in subjects]
         copies: dict[str, dict[Path, list[Question]]] = defaultdict(lambda: defaultdict(list))
-        # A subject's own file comes before a pool of all, and a newer one before an older.
-        ranks: dict[Path, tuple[bool, float]] = {}
+        # Prefer a subject's own file to a file of all subjects, and then a newer to an older one.
+        priorities: dict[Path, tuple[bool, float]] = {}
         for file in files:
-            ranks[file.source] = (file.subject != POOLED, file.path.stat().st_mtime)
+            priorities[file.source] = (file.subject != POOLED, file.path.stat().st_mtime)
             for question in self._questions(file):
                 copies[question.subject][file.source].append(question)
-        return {subject: _best(tables, ranks) for subject, tables in copies.items()}
+        return {subject: _preferred_copy(tables, priorities) for subject, tables in copies.items()}
 
     def check(self, split: str, subjects: Sequence[str], found: dict[str, list[Question]]) -> None:
-        """Refuses a split that lacks a subject or an answer, which would pass for a low score."""
+        """Refuses a split that lacks a subject or an answer, which would look like a low score."""
         if not found:
             raise self._no_split(split)
         check_subjects(subjects, found, f"the {split} split of {self.where}")
         for subject in subjects:
             unanswered = [question for question in found[subject] if question.answer is None]
             if len(unanswered) == len(found[subject]):
-                cure = "Use --split val, or a copy" if split == "test" else "Use a copy"
+                advice = "Use --split val, or a copy" if split == "test" else "Use a copy"
                 raise OptionError(
                     f"The {split} split of {subject} has no answers ({unanswered[0].place} and "
-                    f"on), so it cannot be scored. {cure} that has an answer column."
+                    f"on), so it cannot be scored. {advice} that has an answer column."
                 )
             if unanswered:
                 raise OptionError(
@@ -137,11 +137,11 @@ class Shelf:
         )
 
 
-def _best(
-    tables: dict[Path, list[Question]], ranks: dict[Path, tuple[bool, float]]
+def _preferred_copy(
+    tables: dict[Path, list[Question]], priorities: dict[Path, tuple[bool, float]]
 ) -> list[Question]:
-    """One copy of a subject, so that no question counts twice."""
-    best = tables[max(tables, key=ranks.__getitem__)]
+    """Picks one of several copies of a subject, so that no question counts twice."""
+    best = tables[max(tables, key=priorities.__getitem__)]
     for other in tables.values():
         if other != best:
             logger.warning(

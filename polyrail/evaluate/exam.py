@@ -1,4 +1,4 @@
-"""Puts tasks to a model in batches, and marks its answers."""
+"""Asks a model the questions in batches, and grades its answers."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -22,22 +22,24 @@ class Answer:
         return self.letter is not None and self.letter == self.question.answer
 
 
-def sit(method: Method, tasks: Sequence[Task], max_length: int, at_once: int) -> Iterator[Answer]:
+def answer_tasks(
+    method: Method, tasks: Sequence[Task], max_length: int, batch_size: int
+) -> Iterator[Answer]:
     """An answer for each task, in order."""
-    for start in range(0, len(tasks), at_once):
-        batch = tasks[start : start + at_once]
-        fitted = [_fitted(method, task, max_length) for task in batch]
+    for start in range(0, len(tasks), batch_size):
+        batch = tasks[start : start + batch_size]
+        fitted = [_fit_to_context(method, task, max_length) for task in batch]
         letters = iter(method.letters([texts for texts, _ in fitted if texts]))
         for task, (texts, dropped) in zip(batch, fitted, strict=True):
             yield Answer(task.question, next(letters) if texts else None, dropped, not texts)
 
 
-def _fitted(method: Method, task: Task, max_length: int) -> tuple[Texts, int]:
-    """The texts with as many of the last shots as fit, and how many were dropped."""
+def _fit_to_context(method: Method, task: Task, max_length: int) -> tuple[Texts, int]:
+    """Drops the earliest shots until the task fits. Returns its texts and the number dropped."""
     for dropped in range(len(task.shots) + 1):
         shots = task.shots[dropped:]
         texts = method.encode(Task(task.question, shots))
-        # With no shot left to drop, a short output is better than none.
+        # Once every shot is dropped, ask the question if there is room for even one output token.
         room = method.output_tokens if shots else min(method.output_tokens, 1)
         if max(map(len, texts)) + room <= max_length:
             return texts, dropped

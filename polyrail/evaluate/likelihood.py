@@ -1,7 +1,8 @@
 """The log-likelihoods of texts that differ only in their last few tokens.
 
 `prompt_logprobs` would compute the shared part once for each text, with the output head at every
-position. Here one request computes it, and its best next tokens usually hold all that is wanted.
+position. Here one request computes the shared part, and its top log-probabilities usually include
+every token that has to be scored. Any other token is scored by a request that forces it.
 """
 
 from collections.abc import Iterator, Sequence
@@ -32,24 +33,26 @@ Texts = Sequence[list[int]]
 
 def log_likelihoods(engine: "Engine", groups: Sequence[Texts]) -> list[list[float]]:
     """For each text, the log-probability of its tokens after those that its group shares."""
-    trunks = [_shared_length(texts) for texts in groups]
+    prefix_lengths = [_shared_length(texts) for texts in groups]
     first = engine.generate(
-        [texts[0][:trunk] for texts, trunk in zip(groups, trunks, strict=True)],
+        [texts[0][:prefix_len] for texts, prefix_len in zip(groups, prefix_lengths, strict=True)],
         replace(GREEDY, max_tokens=1, logprobs=ALTERNATIVES),
     )
     scores = [[0.0] * len(texts) for texts in groups]
     owners, prompts, forced = [], [], []
-    for group, (texts, trunk, result) in enumerate(zip(groups, trunks, first, strict=True)):
+    for group, (texts, prefix_len, result) in enumerate(
+        zip(groups, prefix_lengths, first, strict=True)
+    ):
         (best,) = result.outputs[0].top_logprobs or []
         for text, ids in enumerate(texts):
-            for position in range(trunk, len(ids)):
-                if position == trunk and ids[position] in best:
+            for position in range(prefix_len, len(ids)):
+                if position == prefix_len and ids[position] in best:
                     scores[group][text] += best[ids[position]]
                 else:
                     owners.append((group, text))
                     prompts.append(ids[:position])
                     forced.append(_forcing([ids[position]], max_tokens=1))
-    # These find the trunk in the prefix cache.
+    # These requests find the shared prefix in the prefix cache.
     for (group, text), result in zip(owners, engine.generate(prompts, forced), strict=True):
         (logprob,) = result.outputs[0].token_logprobs or []
         scores[group][text] += logprob
@@ -70,11 +73,11 @@ def reply_log_likelihoods(engine: "Engine", prompts: Texts, replies: Texts) -> l
 
 
 def _shared_length(texts: Texts) -> int:
-    """Short of each text's last token, so that each has something to score."""
+    """The common prefix's length, capped so that each text keeps at least one token to score."""
     columns = zip(*(ids[:-1] for ids in texts), strict=False)
     return sum(1 for _ in takewhile(lambda column: len(set(column)) == 1, columns))
 
 
 def _forcing(tokens: list[int], max_tokens: int) -> SamplingParams:
-    """A forced token's log-probability is reported as the model gave it."""
+    """Parameters that force `tokens`. The engine still reports the model's log-probabilities."""
     return replace(GREEDY, max_tokens=max_tokens, logprobs=0, forced_prefix=tokens)

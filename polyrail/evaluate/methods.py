@@ -14,19 +14,20 @@ from polyrail.evaluate.questions import LETTERS
 if TYPE_CHECKING:
     from polyrail.core.api.engine import Engine
 
-# Not \b: Chinese puts no space beside a letter. A small letter must stand alone, as "a" is a word.
+# \b would not work, because Chinese puts no space beside a letter. A lowercase letter counts only
+# if it stands alone, because "a" is also a word.
 LETTER = re.compile(r"^\W*([a-d])(?:[.):]\s|\W*$)|(?<![A-Za-z0-9])([A-D])(?![A-Za-z0-9])")
 
 
 class Method(Protocol):
     @property
     def output_tokens(self) -> int:
-        """The room to leave after a prompt."""
+        """The number of tokens to reserve in the context for the output."""
 
     def encode(self, task: Task) -> Texts: ...
 
     def letters(self, encoded: Sequence[Texts]) -> list[str | None]:
-        """None where the model names no letter."""
+        """The model's letter for each task, or None where it names none."""
 
 
 @dataclass(frozen=True)
@@ -43,7 +44,7 @@ class Generation:
         params = replace(GREEDY, max_tokens=self.output_tokens)
         results = self.engine.generate([ids for (ids,) in encoded], params)
         replies = [result.outputs[0].text.strip() for result in results]
-        # After its answer's line, plain text goes on to make up a question with lettered choices.
+        # Without a chat template, the model goes on to invent another question. Read only one line.
         return [letter_in(reply if self.chat else reply.partition("\n")[0]) for reply in replies]
 
 
@@ -62,14 +63,17 @@ class Likelihood:
 
 @dataclass(frozen=True)
 class ReplyLikelihood:
-    """For a model whose prompt is closed, as an encoder's is: the letter opens the output."""
+    """Scores each letter as the start of the output, for models such as encoder-decoders.
+
+    Such a model ends its prompt with a special token, so a letter cannot be appended to it.
+    """
 
     engine: "Engine"
     prompter: Prompter
     output_tokens = 1
 
     def encode(self, task: Task) -> Texts:
-        """The prompt, and the longest letter, which needs room too."""
+        """Appends the longest letter to the prompt, so that the length check leaves room for it."""
         return [self.prompter.plain(task) + max(self.prompter.letters, key=len)]
 
     def letters(self, encoded: Sequence[Texts]) -> list[str | None]:

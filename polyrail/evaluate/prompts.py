@@ -1,4 +1,4 @@
-"""Writes a task as token ids: as plain text to continue, or as a chat with a primed reply."""
+"""Encodes a task as token ids, either as plain text or as a chat with a prefilled reply."""
 
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
@@ -22,32 +22,34 @@ class Prompter:
         self.letters = [engine.tokenizer.encode_plain(letter) for letter in LETTERS]
 
     def plain(self, task: Task, letter: str | None = None) -> list[int]:
-        """With a letter, the text is encoded whole: the letter may merge with the prompt's end."""
+        """Encodes the prompt and any `letter` together, because they may share a token."""
         benchmark = self._benchmark
         parts = [benchmark.heading.format(benchmark.topic(task.question.subject))]
-        parts += [self._cued(shot, shot.answer) for shot in task.shots]
-        return self._tokenizer.encode("\n\n".join([*parts, self._cued(task.question, letter)])).ids
+        parts += [self._with_answer_prefix(shot, shot.answer) for shot in task.shots]
+        return self._tokenizer.encode(
+            "\n\n".join([*parts, self._with_answer_prefix(task.question, letter)])
+        ).ids
 
     def chat(self, task: Task) -> list[int]:
-        instruction, primer = self._benchmark.instruction, self._benchmark.primer
+        instruction, reply_prefix = self._benchmark.instruction, self._benchmark.reply_prefix
         turns = []
         for shot in task.shots:
-            turns += [("user", _lettered(shot)), ("assistant", f"{primer}{shot.answer}")]
-        turns += [("user", _lettered(task.question)), ("assistant", primer)]
+            turns += [("user", _with_choices(shot)), ("assistant", f"{reply_prefix}{shot.answer}")]
+        turns += [("user", _with_choices(task.question)), ("assistant", reply_prefix)]
         try:
             return self._encode_chat([("system", instruction), *turns])
         except RequestError:  # Some templates refuse a system message.
             return self._encode_chat([("user", f"{instruction}\n\n{turns[0][1]}"), *turns[1:]])
 
-    def _cued(self, question: Question, letter: str | None) -> str:
-        answer = self._benchmark.gap + letter if letter else ""
-        return f"{_lettered(question)}\n{self._benchmark.cue}{answer}"
+    def _with_answer_prefix(self, question: Question, letter: str | None) -> str:
+        answer = self._benchmark.letter_separator + letter if letter else ""
+        return f"{_with_choices(question)}\n{self._benchmark.answer_prefix}{answer}"
 
     def _encode_chat(self, turns: Sequence[tuple[str, str]]) -> list[int]:
         messages = [{"role": role, "content": content} for role, content in turns]
         return self._tokenizer.encode_chat(messages).ids
 
 
-def _lettered(question: Question) -> str:
+def _with_choices(question: Question) -> str:
     pairs = zip(LETTERS, question.choices, strict=True)
     return "\n".join([question.text, *(f"{letter}. {choice}" for letter, choice in pairs)])

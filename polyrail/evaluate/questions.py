@@ -1,4 +1,4 @@
-"""A question, and how to make one of a row in either benchmark's columns."""
+"""Converts a row of MMLU or C-Eval into a `Question`."""
 
 import ast
 import json
@@ -28,7 +28,7 @@ class Question:
 
 
 def subject_key(name: str) -> str:
-    """`High School Physics` and `high-school-physics` are `high_school_physics`."""
+    """Normalises a subject's name, so that `High School Physics` becomes `high_school_physics`."""
     return "_".join(re.findall(r"[\w+#]+", unicodedata.normalize("NFKC", name).lower()))
 
 
@@ -41,7 +41,7 @@ def check_subjects(wanted: Iterable[str], known: Collection[str], where: str) ->
 
 
 def to_question(row: Row, subject: str, benchmark: Benchmark) -> Question:
-    """`subject` serves where the row names none."""
+    """Builds a question. `subject` is the default for a row that has no subject column."""
     try:
         text = _text(_cell(row, "question"), "the question")
         if not text:
@@ -80,14 +80,14 @@ def _choices(row: Row) -> tuple[str, ...]:
         cells = _listed(row.cells["choices"])
     if not isinstance(cells, list) or len(cells) != len(LETTERS):
         raise ValueError(f"choices must be a list of four texts, not {row.cells['choices']!r:.60}.")
-    # One may be blank: converters take a choice that reads "None" for a missing value.
+    # A single choice may be blank, because converters mistake the text "None" for a missing value.
     if not any(choices := tuple(_text(cell, "a choice") for cell in cells)):
         raise ValueError("the choices are empty. Write them, or remove the row.")
     return choices
 
 
 def _listed(cell: object) -> object:
-    """A CSV cell spells a list as JSON or as Python does."""
+    """Parses a list that a CSV cell holds in JSON or Python syntax."""
     for parse in (json.loads, ast.literal_eval):
         with suppress(ValueError, SyntaxError, TypeError):
             return parse(cell) if isinstance(cell, str) else cell
@@ -100,9 +100,9 @@ def _answer(row: Row, benchmark: Benchmark) -> str | None:
     if answer in NO_ANSWER:
         return None
     known = dict(zip(LETTERS, LETTERS, strict=True))
-    if benchmark.numbers_answers:
+    if benchmark.has_numeric_answers:
         known |= {str(index): letter for index, letter in enumerate(LETTERS)}
     if answer not in known:
-        numbers = ", or 0 to 3" if benchmark.numbers_answers else ""
+        numbers = ", or 0 to 3" if benchmark.has_numeric_answers else ""
         raise ValueError(f"the answer must be A, B, C or D{numbers}, not {written!r:.60}.")
     return known[answer]

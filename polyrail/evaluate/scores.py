@@ -50,7 +50,7 @@ def by_subject(answers: Sequence[Answer]) -> list[Score]:
 
 
 def overall(answers: Sequence[Answer], max_length: int) -> Score:
-    """Pools all questions, and warns of whatever makes the figure less than it seems."""
+    """Scores all questions together, and warns of skipped questions and dropped shots."""
     score = Score.of("Overall", answers)
     context = f"the context of {max_length} tokens"
     if score.too_long == score.total:
@@ -85,42 +85,42 @@ def check_writable(path: Path) -> None:
     if path.exists() and not os.access(path, os.W_OK):
         raise OptionError(f"{path} is read-only. Choose another --output-csv.")
     if not _is_stream(path):
-        with _draft_of(path) as draft:
-            draft.touch()
+        with _temporary_file_for(path) as temporary:
+            temporary.touch()
 
 
 def save_csv(path: Path, scores: Sequence[Score]) -> None:
-    """An earlier file stays as it is until the new one is whole."""
+    """Saves the scores atomically, so that a failure leaves an earlier file as it was."""
     text = io.StringIO()
     rows = [(one.subject, one.correct, one.total, f"{one.accuracy:.4f}") for one in scores]
     csv.writer(text, lineterminator="\n").writerows([COLUMNS, *rows])
     if _is_stream(path):
         path.write_text(text.getvalue(), "utf-8")
         return
-    with _draft_of(path) as draft:
-        with draft.open("w", encoding="utf-8") as file:
+    with _temporary_file_for(path) as temporary:
+        with temporary.open("w", encoding="utf-8") as file:
             file.write(text.getvalue())
             file.flush()
             os.fsync(file.fileno())
         if path.exists():
-            shutil.copymode(path, draft)
-        draft.replace(path.resolve())
+            shutil.copymode(path, temporary)
+        temporary.replace(path.resolve())
 
 
 def _is_stream(path: Path) -> bool:
-    """A pipe or a device, which must be written to and not replaced."""
+    """Whether the path is a pipe or a device, which must be written to and not replaced."""
     return path.exists() and not path.is_file()
 
 
 @contextmanager
-def _draft_of(path: Path) -> Iterator[Path]:
-    draft = path.resolve().with_name(f".{uuid.uuid4().hex}.incomplete")
+def _temporary_file_for(path: Path) -> Iterator[Path]:
+    temporary = path.resolve().with_name(f".{uuid.uuid4().hex}.incomplete")
     try:
-        yield draft
+        yield temporary
     except OSError as error:
         raise OptionError(
             f"Cannot write {path} ({error.strerror}). Choose another --output-csv."
         ) from None
     finally:
-        if os.path.lexists(draft):
-            draft.unlink()
+        if os.path.lexists(temporary):
+            temporary.unlink()

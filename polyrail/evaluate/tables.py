@@ -25,7 +25,7 @@ DELIMITERS = ",;\t|"
 class Row(NamedTuple):
     place: str
     cells: dict[str, Any]
-    """By column name, in lower case."""
+    """The row's values by lowercase column name."""
 
 
 def read_rows(path: Path, legacy_encoding: str) -> Iterator[Row]:
@@ -75,14 +75,14 @@ def _is_mostly_invalid(content: bytes) -> bool:
 def _csv_rows(path: Path, text: str) -> Iterator[Row]:
     delimiter, header_line, names = _csv_layout(text)
     for line, cells in _csv_records(path, text, delimiter):
-        if line <= header_line or list(map(_column, cells)) == names:  # joined files repeat it
+        if line <= header_line or list(map(_column, cells)) == names:  # a repeated header
             continue
         place = f"{path}, line {line}"
         if len(cells) < len(names) or any(cell.strip() for cell in cells[len(names) :]):
-            mend = "Mend the row" if header_line else "Mend the row or add a header"
+            advice = "Mend the row" if header_line else "Mend the row or add a header"
             raise OptionError(
                 f"{place}: expected {len(names)} cells ({', '.join(names)}), and found "
-                f"{len(cells)}. {mend}, and quote any cell that holds {delimiter!r}."
+                f"{len(cells)}. {advice}, and quote any cell that holds {delimiter!r}."
             )
         yield Row(place, _named(place, zip(names, cells, strict=False)))
 
@@ -104,7 +104,7 @@ def _csv_layout(text: str) -> tuple[str, int, list[str]]:
 
 
 def _is_header(names: list[str]) -> bool:
-    """No single word decides, since a question's choices may read "A" or "question"."""
+    """Requires several column names, because a question's choices may read "A" or "question"."""
     has_choices = "choices" in names or {"a", "b", "c", "d"}.issubset(names)
     if has_choices and ("question" in names or "answer" in names):
         return True
@@ -117,14 +117,16 @@ def _csv_records(path: Path, text: str, delimiter: str) -> Iterator[tuple[int, l
     line = 1
     try:
         for cells in reader:
-            if any(cell.strip() for cell in cells) and not (line == 1 and _is_hint(cells)):
+            if any(cell.strip() for cell in cells) and not (
+                line == 1 and _is_excel_delimiter_line(cells)
+            ):
                 yield line, cells
             line = reader.line_num + 1
     except csv.Error as error:
         raise OptionError(f"{path}, line {line}: not CSV ({error}). Check its quotes.") from None
 
 
-def _is_hint(cells: list[str]) -> bool:
+def _is_excel_delimiter_line(cells: list[str]) -> bool:
     """Whether this is the line that tells Excel the delimiter."""
     return cells[0].startswith("sep=") and not any(cells[1:])
 
@@ -135,7 +137,7 @@ def _json_rows(path: Path, text: str) -> Iterator[Row]:
             yield _json_row(f"{path}, row {number}", record)
         return
     for number, line in enumerate(text.split("\n"), 1):
-        if line := line.removeprefix("\ufeff").strip():  # joined files have marks inside
+        if line := line.removeprefix("\ufeff").strip():  # concatenated files have BOMs inside
             yield _json_row(f"{path}, line {number}", _parsed(path, line, number))
 
 

@@ -10,16 +10,16 @@ from polyrail.errors import ModelError, PolyrailError, first_line
 
 CONFIG = "config.json"
 CONFIGS = (CONFIG, "model_config.json")
-"""Best first. The second is the name in Paddle's older checkpoints."""
+"""The names of a config, in order of preference. Paddle's older checkpoints use the second."""
 QUANTIZATION_CONFIGS = ("quantize_config.json", "quant_config.json")
-"""AutoGPTQ's and AutoAWQ's."""
+"""The files in which AutoGPTQ and AutoAWQ keep their settings."""
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 LFS_POINTER = b"version https://git-lfs"
 
 
 def config_path(folder: Path) -> Path:
-    """Where the model's config is, or else where it should be."""
+    """The path of the model's config. If there is none, the path that config.json would have."""
     names = list_folder(folder)
     return folder / next((name for name in CONFIGS if name in names), CONFIG)
 
@@ -44,20 +44,20 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def read_text(path: Path) -> str:
-    """A UTF-8 file, less any byte order mark, with Unix line ends. It may be empty."""
+    """Reads a UTF-8 file, which may be empty. Drops a byte order mark and unifies line endings."""
     with blaming(path), reading(path):
         if path.stat().st_size:
-            read_start(path)
+            read_start(path)  # This refuses a Git LFS pointer.
         return path.read_text(encoding="utf-8-sig")
 
 
 def read_start(path: Path) -> bytes:
-    """Enough of a file to tell its format. It is neither empty nor a pointer."""
+    """Reads enough of a file to tell its format, with the checks of `read_bytes`."""
     return read_bytes(path, 512)
 
 
 def read_bytes(path: Path, limit: int = -1) -> bytes:
-    """A file's content, or just its start. It is neither empty nor a pointer."""
+    """Reads a file, or its first `limit` bytes. Refuses an empty file and a Git LFS pointer."""
     with reading(path), path.open("rb") as file:
         content = file.read(limit)
     if not content:
@@ -71,13 +71,15 @@ def read_bytes(path: Path, limit: int = -1) -> bytes:
 
 
 def get_again(path: Path) -> str:
-    # A hub's cache would only link to the same bad bytes again.
+    """The sentence that tells a user how to replace a damaged file."""
+    # In a hub's cache the file is a link, and deleting only the link would bring the damage back.
     culprit = path.resolve() if path.is_symlink() else "it"
     return f"Delete {culprit} and download the model again."
 
 
 @contextmanager
 def reading(path: Path) -> Iterator[None]:
+    """Turns an `OSError` in the block into a `ModelError` about this path."""
     try:
         yield
     except FileNotFoundError as error:
@@ -96,7 +98,7 @@ def reading(path: Path) -> Iterator[None]:
 
 @contextmanager
 def blaming(path: Path, fault: str = "cannot be read") -> Iterator[None]:
-    """Reports any failure inside as a fault of this file."""
+    """Turns any exception in the block into a `ModelError` that reads "<path> <fault>"."""
     try:
         yield
     except PolyrailError:
@@ -106,5 +108,5 @@ def blaming(path: Path, fault: str = "cannot be read") -> Iterator[None]:
             f"{path} needs more memory than is free, or is damaged and states a false size. "
             "Free some memory, or download the model again."
         ) from error
-    except Exception as error:  # Parsers of other people's formats raise nothing narrower.
+    except Exception as error:  # Third-party parsers raise exceptions of many types.
         raise ModelError(f"{path} {fault} ({first_line(error)}). {get_again(path)}") from error

@@ -10,7 +10,7 @@ from polyrail import Engine
 from polyrail.evaluate import likelihood
 from polyrail.evaluate.benchmarks import CEVAL, MMLU
 from polyrail.evaluate.dataset import Task
-from polyrail.evaluate.exam import sit
+from polyrail.evaluate.exam import answer_tasks
 from polyrail.evaluate.likelihood import log_likelihoods, reply_log_likelihoods
 from polyrail.evaluate.methods import Generation, Likelihood, letter_in
 from polyrail.evaluate.prompts import Prompter
@@ -192,11 +192,11 @@ def test_shots_are_dropped_from_the_front_until_the_prompt_fits(engine):
     tasks = [long, Task(QUESTION, SHOTS), long]
     with mock.patch.object(engine, "generate", wraps=engine.generate) as generate:
         with scripted(engine, [*b"A", EOS]):
-            answers = list(sit(method, tasks, len(wanted) + 4, at_once=2))
+            answers = list(answer_tasks(method, tasks, len(wanted) + 4, at_once=2))
         assert generate.call_args_list[0].args[0] == [wanted]
     assert [(one.correct, one.too_long, one.shots_dropped) for one in answers] == [
         (False, True, 0),
         (True, False, 1),
         (False, True, 0),
     ]
-    assert next(sit(method, tasks[1:], len(wanted) + 3, at_once=1)).shots_dropped == 2
+    assert next(answer_tasks(method, tasks[1:], len(wanted) + 3, at_once=1)).shots_dropped == 2

@@ -1,4 +1,4 @@
-"""How a figure reads in a table."""
+"""Formats a measurement for a table cell."""
 
 
 def cell(value: object) -> str:

@@ -1,6 +1,7 @@
 """Times streamed requests to an OpenAI-compatible server.
 
-It is plain `http.client`, which costs little for each chunk, and follows no redirect with a key.
+It uses `http.client`, which adds little time to each chunk, and which follows no redirects, so the
+API key is never sent to another host.
 """
 
 import json
@@ -25,7 +26,7 @@ class ServerError(PolyrailError):
 
 @dataclass
 class Timing:
-    """In seconds, on `time.perf_counter`."""
+    """The timestamps of one request, in seconds from `time.perf_counter`."""
 
     sent: float
     chunks: list[float] = field(default_factory=list)
@@ -70,7 +71,7 @@ class Client:
         return names[0]
 
     def stream(self, route: str, body: Mapping[str, Any], sent: float) -> Timing:
-        """`sent` is when the request was due, so that a wait for its turn counts against it."""
+        """Times one request. `sent` is its scheduled time, so that latency includes queueing."""
         timing, finished = Timing(sent), False
         with self._response(route, body) as response:
             for event in _events(response):
@@ -79,7 +80,7 @@ class Client:
                     raise ServerError(f"{self.url}{route} failed midway: {_message(event)}")
                 for choice in event.get("choices") or ():
                     finished = finished or bool(choice.get("finish_reason"))
-                    if _has_text(choice) or (finished and not timing.chunks):
+                    if _has_token(choice) or (finished and not timing.chunks):
                         timing.chunks.append(now)
                 if usage := event.get("usage"):
                     timing.usage = {name: n for name, n in usage.items() if isinstance(n, int)}
@@ -100,7 +101,7 @@ class Client:
                 with link.getresponse() as response:
                     if (status := response.status) != 200:
                         raise ServerError(
-                            f"{where} answered {status}: {_refusal(response)}", status
+                            f"{where} answered {status}: {_error_message(response)}", status
                         )
                     yield response
         except TimeoutError:
@@ -125,14 +126,17 @@ def _events(response: HTTPResponse) -> Iterator[Any]:
             yield json.loads(data)
 
 
-def _has_text(choice: Mapping[str, Any]) -> bool:
-    """A completion's chunk may be a token with no text. A chat's first chunk holds only a role."""
+def _has_token(choice: Mapping[str, Any]) -> bool:
+    """Whether a chunk carries a token.
+
+    A completion's token may have empty text, and a chat's first chunk holds only the role.
+    """
     if "delta" in choice:
         return any(map((choice["delta"] or {}).get, TEXT_FIELDS))
     return bool(choice.get("text")) or not choice.get("finish_reason")
 
 
-def _refusal(response: HTTPResponse) -> str:
+def _error_message(response: HTTPResponse) -> str:
     try:
         message = _message(json.loads(response.read(10_000)))
     except ValueError:

@@ -17,7 +17,7 @@ PANELS = {
 
 
 def check_plot(path: Path) -> None:
-    """Finds out before a long run that its plot could not be saved."""
+    """Checks that the plot can be saved, before the long run starts."""
     if path.suffix.lower() not in FORMATS:
         raise OptionError(f"--plot must end in one of {', '.join(FORMATS)}, and {path} does not.")
     if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):

@@ -26,7 +26,7 @@ WORDS = (
     "problem hand part place case week company system work night point home water room area "
     "money story fact month book eye job word side kind head house friend power hour game line"
 )
-"""Each is one token in the usual vocabularies."""
+"""Prompts are made of these words, each of which is one token in common vocabularies."""
 FEWEST_REQUESTS, REQUESTS_A_CLIENT = 32, 4
 COLUMNS = {
     "concurrency": "clients",
@@ -45,15 +45,15 @@ class Remote:
     url: str | None = None
     """Measure the OpenAI-compatible server at this address, and load no model."""
     concurrency: Annotated[Sequence[int], INTEGERS, Parameter(show_default=False)] = ()
-    """How many requests are open at once. By default 1, or with a rate any number."""
+    """The most requests in flight at once. The default is 1, or no limit with --rate."""
     rate: float | None = None
-    """Requests arrive at random, this many a second, however many are still open."""
+    """Send this many requests per second, at random (Poisson) arrival times."""
     num_requests: Annotated[int | None, INTEGER] = None
-    """How many to send. By default 32, or 4 for each client if that is more."""
+    """How many requests to send. The default is 32, or 4 times --concurrency if that is more."""
     chat: Switch = False
     """Send chat completions, not plain ones."""
     api_key: str | None = field(default=None, repr=False)
-    """By default, $POLYRAIL_API_KEY."""
+    """The server's API key. The default is $POLYRAIL_API_KEY."""
     timeout: float = 300
     """A request fails once the server has sent nothing for this many seconds."""
 
@@ -85,7 +85,7 @@ def bench_server(
             errors += [one for one in outcomes if isinstance(one, ServerError)]
             if any(isinstance(one, Timing) and not one.usage for one in outcomes):
                 logger.warning("The server reports no usage, so each chunk counts as a token.")
-    finally:  # what was measured before a Ctrl-C is still worth having
+    finally:  # After Ctrl-C, still report the runs that were finished.
         if records:
             _report(records, json)
     if errors:
@@ -99,7 +99,7 @@ class Sender:
         self._optional = {"ignore_eos": True, "stream_options": {"include_usage": True}}
 
     def warm_up(self, traffic: Traffic) -> None:
-        """One request, which also finds the optional fields that this server refuses."""
+        """Sends a warm-up request, and drops the optional fields that this server refuses."""
         dropped = []
         while True:
             try:
@@ -114,7 +114,7 @@ class Sender:
             logger.warning("The server refuses ignore_eos, so outputs may end early.")
 
     def send(self, traffic: Traffic, done: Callable[[], None], due: float) -> Timing:
-        # Unseeded, so that no prefix cache has seen it, even in an earlier run.
+        # The prompt is not seeded, so that it misses the prefix cache even after an earlier run.
         text = " ".join(random.choices(WORDS.split(), k=traffic.input_len))
         body: dict[str, Any] = {"model": self.model, "max_tokens": traffic.output_len}
         body |= (

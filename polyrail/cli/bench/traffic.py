@@ -1,4 +1,4 @@
-"""Sends many requests on a schedule, and sums up how they fared."""
+"""Sends many requests on a schedule, and summarises their latency and throughput."""
 
 import random
 import threading
@@ -21,14 +21,14 @@ class Traffic:
     concurrency: int | None
     """The most requests that are open at once."""
     rate: float | None
-    """Arrivals a second. With none, a request is sent as soon as there is room for it."""
+    """Requests per second. If None, a request is sent as soon as `concurrency` allows."""
     input_len: int
     output_len: int
     requests: int
 
 
 def drive(traffic: Traffic, send: Callable[[float], Timing]) -> tuple[list[Outcome], float]:
-    """How each request fared, and the seconds that all took. `send` is told when one was due."""
+    """Returns each request's outcome and the total seconds. `send` gets each scheduled time."""
     outcomes: list[Outcome] = []
     room = threading.Semaphore(traffic.concurrency or traffic.requests)
 
@@ -41,7 +41,7 @@ def drive(traffic: Traffic, send: Callable[[float], Timing]) -> tuple[list[Outco
             room.release()
 
     threads = []
-    gaps = random.Random(0)  # A Poisson process, and the same one for every server.
+    gaps = random.Random(0)  # Poisson arrivals, seeded so that every run has the same ones.
     start = due = time.perf_counter()
     for _ in range(traffic.requests):
         time.sleep(max(0, due - time.perf_counter()))
@@ -57,7 +57,7 @@ def drive(traffic: Traffic, send: Callable[[float], Timing]) -> tuple[list[Outco
 
 
 def figures(outcomes: Sequence[Outcome], seconds: float) -> dict[str, Any]:
-    """Only requests that succeeded count."""
+    """Computes throughput and latency over the requests that succeeded."""
     done = [one for one in outcomes if isinstance(one, Timing)]
     prompts = [one.usage["prompt_tokens"] for one in done if "prompt_tokens" in one.usage]
     output_tokens = sum(one.output_tokens for one in done)
@@ -69,16 +69,18 @@ def figures(outcomes: Sequence[Outcome], seconds: float) -> dict[str, Any]:
         "output_tokens": output_tokens,
         "requests_per_s": len(done) / seconds,
         "output_tokens_per_s": output_tokens / seconds,
-        "ttft_ms": _spread(one.chunks[0] - one.sent for one in done),
-        "itl_ms": _spread(late - early for one in done for early, late in pairwise(one.chunks)),
-        "tpot_ms": _spread(
+        "ttft_ms": _distribution(one.chunks[0] - one.sent for one in done),
+        "itl_ms": _distribution(
+            late - early for one in done for early, late in pairwise(one.chunks)
+        ),
+        "tpot_ms": _distribution(
             (one.chunks[-1] - one.chunks[0]) / (one.output_tokens - 1) for one in several
         ),
-        "latency_ms": _spread(one.ended - one.sent for one in done),
+        "latency_ms": _distribution(one.ended - one.sent for one in done),
     }
 
 
-def _spread(seconds: Iterable[float]) -> dict[str, float] | None:
+def _distribution(seconds: Iterable[float]) -> dict[str, float] | None:
     if not (times := [1e3 * one for one in seconds]):
         return None
     cuts = quantiles(times, n=100, method="inclusive") if len(times) > 1 else times * 99

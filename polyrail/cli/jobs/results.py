@@ -1,6 +1,6 @@
 """A job's output: one record for each row, in the input's order.
 
-That order is all that resuming needs. The file's whole lines are the rows that are done.
+Because of that order, resuming needs no other state: each complete line is a finished row.
 """
 
 import fcntl
@@ -28,7 +28,7 @@ IfPresent = Literal["refuse", "resume", "overwrite"]
 class Results:
     file: BinaryIO
     keep: int | None = None
-    """The bytes of the file to keep. The rest goes only when there is something to replace it."""
+    """How many bytes of the existing file to keep. The first write truncates it to this size."""
     rows: int = 0
     truncated: int = 0
     failed: int = 0
@@ -50,17 +50,17 @@ class Results:
         for line in self.file:
             row = next(rows, None)
             if row is None:
-                raise self._foreign("has no row in the input")
+                raise self._cannot_resume("has no row in the input")
             label = json_line(_label(row)).removesuffix(b"}\n")
             # A crash may cut the last line anywhere, and a power cut may pad it with zeros.
             if not label.startswith(line[: len(label)].rstrip(b"\0")):
-                raise self._foreign(f"is not the result of line {row.line} of the input")
+                raise self._cannot_resume(f"is not the result of line {row.line} of the input")
             if not line.endswith(b"\n"):
                 return chain([row], rows)
             try:
                 self._count(json.loads(line))
             except ValueError:
-                raise self._foreign("is damaged") from None
+                raise self._cannot_resume("is damaged") from None
             self.keep += len(line)
         return rows
 
@@ -71,7 +71,7 @@ class Results:
             self.failed += 1
             self.first_failure = self.first_failure or f"line {record['line']}: {record['error']}"
 
-    def _foreign(self, complaint: str) -> OptionError:
+    def _cannot_resume(self, complaint: str) -> OptionError:
         return OptionError(
             f"Cannot resume: line {self.rows + 1} of {self.file.name} {complaint}. "
             "Give the input that it was made from, or start again with --overwrite."
@@ -80,7 +80,7 @@ class Results:
 
 @contextmanager
 def open_results(path: Path | None, source: Path, if_present: IfPresent) -> Iterator[Results]:
-    """Claims the file for this job alone, and changes nothing in it yet."""
+    """Opens and locks the output file. Its content stays as it is until the first write."""
     if path is not None and (path.is_file() or not path.exists()):
         if path.exists() and path.samefile(source):
             raise OptionError(f"{path} is the input file. Choose another --output-file.")
@@ -106,7 +106,7 @@ def _label(row: Row) -> dict[str, object]:
 
 
 def _lock(file: BinaryIO) -> None:
-    """The system lets go when the process ends, so a killed job leaves no stale lock."""
+    """The OS releases the lock when the process ends, so a killed job leaves no stale lock."""
     try:
         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:

@@ -1,4 +1,4 @@
-"""What the lines of an input file ask for."""
+"""Parses each line of a batch job's input file into a prompt."""
 
 import zlib
 from collections.abc import Iterator
@@ -20,21 +20,21 @@ CHAT_KEYS = {
     "tool_choice": "tool_choice",
     "chat_template_kwargs": "template_kwargs",
 }
-"""What a row of messages may also have, and what `Chat` calls it."""
+"""Maps the optional keys of a row with messages to the arguments of `Chat`."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Row:
     id: object
-    """The row's own, or else its place among the rows, from 1."""
+    """The row's `id` field, or else its position among the rows, counted from 1."""
     line: int
     checksum: str
-    """Of the line's text. It lets a resumed job notice that its input has changed."""
+    """A checksum of the line, which lets a resumed job notice that its input has changed."""
     prompt: "Prompt | RequestError"
 
 
 def read_rows(file: TextIO, path: Path) -> Iterator[Row]:
-    """Looks at the first line at once, and at the others as they are needed."""
+    """Reads the first line now, to refuse an empty file early. The other lines are read lazily."""
     lines = read_lines(file)
     first = next(lines, None)
     if first is None:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from polyrail.errors import ModelError
 from polyrail.models.checkpoints import paddle_file, safetensors_file, torch_file, weight_files
-from polyrail.models.checkpoints.stored import Stored
+from polyrail.models.checkpoints.stored import StoredTensor
 from polyrail.models.checkpoints.weight_files import INDEX, WEIGHTS
 from polyrail.models.files import config_path, get_again, list_folder, read_json
 
@@ -33,9 +33,9 @@ class Checkpoint:
     dtypes: dict[str, torch.dtype | None]
     dtype: torch.dtype
     changes: dict[str, Callable[[], Tensor]]
-    """What is read in place of some stored tensors."""
+    """Functions that `read` calls instead of reading a stored tensor, as for a merged adapter."""
     matrices: Mapping[str, object] = {}
-    """Those that are stored as integers."""
+    """The quantised matrices by name. Only a quantised checkpoint has any."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
@@ -58,7 +58,7 @@ class Checkpoint:
         return float_bytes.most_common(1)[0][0]
 
     def read(self, name: str) -> Tensor:
-        """One tensor, on the host. It need not be contiguous."""
+        """Reads one tensor into host memory. The result may not be contiguous."""
         return self.changes[name]() if name in self.changes else self.read_stored(name)
 
     def read_stored(self, name: str) -> Tensor:
@@ -70,13 +70,13 @@ class Checkpoint:
         return self._tensors[name].read()
 
 
-def _scan(folder: Path) -> dict[str, Stored]:
+def _scan(folder: Path) -> dict[str, StoredTensor]:
     names = list_folder(folder)
     entry = weight_files.entry_file(names)
     if entry is None:
         raise weight_files.no_weights(str(folder), names)
     scan = READERS[Path(entry.removesuffix(weight_files.INDEX_SUFFIX)).suffix]
-    tensors: dict[str, Stored] = {}
+    tensors: dict[str, StoredTensor] = {}
     for file, listed in weight_files.weight_files(folder, entry).items():
         path = folder / file
         found = scan(path)
@@ -85,7 +85,7 @@ def _scan(folder: Path) -> dict[str, Stored]:
                 f"{path} lacks the tensor {min(lacking)!r}, which {entry} places in it. "
                 f"{get_again(path)}"
             )
-        # The index decides between two shards that hold the same name.
+        # If two shards hold the same name, use the shard that the index names.
         tensors |= {
             name: one for name, one in found.items() if name in listed or name not in tensors
         }

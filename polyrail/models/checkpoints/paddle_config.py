@@ -3,11 +3,15 @@
 from typing import Any
 
 MODEL_TYPES = {"UnifiedTransformer": "unified_transformer", "UNIMO": "unimo"}
-"""By how the names of their classes start."""
+"""The `model_type` for each prefix of a PaddleNLP class name."""
 
 
 def flattened(config: dict[str, Any]) -> dict[str, Any]:
-    """Lifts out the body's settings, which are an argument of the head. Other configs stay."""
+    """Flattens an older PaddleNLP config, and returns any other config unchanged.
+
+    Such a config describes the class with the output head, and nests the base model's settings in
+    one of that class's arguments.
+    """
     if "init_class" not in config:
         return config
     positional = config.get("init_args")

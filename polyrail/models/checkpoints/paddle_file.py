@@ -1,7 +1,7 @@
 """Reads what `paddle.save` wrote: one pickle of a dict of numpy arrays.
 
-The pickle reaches none of the objects that it names, not even numpy's. It gets stand-ins that only
-hold data, and the arrays are made from those afterwards.
+Nothing that the pickle names is imported, not even from numpy. The unpickler substitutes stand-ins
+that only hold data, and the arrays are built from those afterwards.
 """
 
 import pickle
@@ -18,16 +18,16 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from polyrail.errors import ModelError
-from polyrail.models.checkpoints.stored import DAMAGED, Stored
+from polyrail.models.checkpoints.stored import DAMAGED, StoredTensor
 from polyrail.models.files import blaming, get_again, read_start, reading
 
 SPLIT_ARRAYS = "UnpackBigParamInfor@@"
 # numpy has no bfloat16, so Paddle saves its bits as uint16.
 FLOATS = {"f8": torch.float64, "f4": torch.float32, "f2": torch.float16, "u2": torch.bfloat16}
-CURE = "Use a file that paddle.save wrote from the model's state_dict()."
+ADVICE = "Use a file that paddle.save wrote from the model's state_dict()."
 
 
-def scan(path: Path) -> dict[str, Stored]:
+def scan(path: Path) -> dict[str, StoredTensor]:
     """A pickle cannot be read in part, so the values stay in memory as long as the result."""
     if not read_start(path).startswith(pickle.PROTO):
         raise ModelError(f"{path} is not a file that paddle.save writes. {get_again(path)}")
@@ -35,12 +35,12 @@ def scan(path: Path) -> dict[str, Stored]:
         try:
             content = _Unpickler(file).load()
         except _RefusedError as error:
-            raise ModelError(f"{path} {error}. {CURE}") from None
+            raise ModelError(f"{path} {error}. {ADVICE}") from None
         arrays = _arrays(content) if isinstance(content, dict) else {}
     if not arrays:
-        raise ModelError(f"{path} holds no named tensors at its top level. {CURE}")
+        raise ModelError(f"{path} holds no named tensors at its top level. {ADVICE}")
     return {
-        name: Stored(array.shape, FLOATS.get(array.dtype.str[1:]), partial(_read, array))
+        name: StoredTensor(array.shape, FLOATS.get(array.dtype.str[1:]), partial(_read, array))
         for name, array in arrays.items()
     }
 
@@ -49,10 +49,10 @@ def _arrays(content: dict[Any, Any]) -> dict[str, NDArray[Any]]:
     arrays = {}
     for name, value in content.items():
         if isinstance(value, tuple) and len(value) == 2:
-            _, value = value  # After Paddle's inner name for the parameter.
+            _, value = value  # The first item is Paddle's internal name for the parameter.
         if isinstance(name, str) and isinstance(value, _Array):
             arrays[name] = value.build()
-    # Protocols 2 and 3 cannot hold 4 GiB in one piece.
+    # Paddle splits large arrays, because pickle protocols 2 and 3 cannot hold 4 GiB in one piece.
     for name, split in content.get(SPLIT_ARRAYS, {}).items():
         pieces = [arrays.pop(piece) for piece in split["slices"]]
         arrays[name] = np.concatenate(pieces).reshape(split["OriginShape"])
@@ -84,7 +84,7 @@ class _Dtype:
 
 class _Array:
     def __init__(self, *placeholders: object) -> None:
-        """numpy pickles an empty array, then its state."""
+        """Ignores its arguments. numpy pickles an empty array first, and then sets its state."""
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         _, self._shape, self._dtype, self._by_columns, values = state
@@ -97,14 +97,14 @@ class _Array:
 
 
 def _latin1(text: str, encoding: str = "latin1") -> bytes:
-    """How protocol 2 spells bytes."""
+    """Stands in for `_codecs.encode`, which pickle protocol 2 calls to rebuild bytes."""
     if encoding != "latin1":
         raise _RefusedError(f"names the codec {encoding!r}, which is no part of a tensor")
     return text.encode("latin1")
 
 
 def _ignored(*arguments: object) -> None:
-    """For what may be named but is not needed: the class of arrays, and lone numbers."""
+    """Stands in for `ndarray` and numpy's scalars, which a pickle may name but no weight needs."""
 
 
 STAND_INS: dict[str, Callable[..., object]] = {
@@ -118,7 +118,7 @@ STAND_INS: dict[str, Callable[..., object]] = {
     "_codecs.encode": _latin1,
     "builtins.tuple": tuple,
     "__builtin__.tuple": tuple,
-    "__builtin__.bytes": lambda: b"",  # Protocol 2's spelling of an empty array's values.
+    "__builtin__.bytes": lambda: b"",  # Protocol 2 calls this for an empty array's values.
 }
 
 

@@ -13,7 +13,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from polyrail.errors import ModelError, first_line
-from polyrail.models.checkpoints.stored import DAMAGED, Stored, mapped
+from polyrail.models.checkpoints.stored import DAMAGED, StoredTensor, map_tensor
 from polyrail.models.files import get_again, read_start, reading
 
 DTYPES = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
@@ -21,23 +21,24 @@ DTYPES |= {"I64": torch.int64, "I32": torch.int32, "I16": torch.int16, "I8": tor
 DTYPES |= {"U8": torch.uint8, "F8_E4M3": torch.float8_e4m3fn, "F8_E5M2": torch.float8_e5m2}
 
 
-def scan(path: Path) -> dict[str, Stored]:
-    # The library checks the header here. It would parse it again for each tensor that it mapped.
+def scan(path: Path) -> dict[str, StoredTensor]:
+    # The library only validates the header. Reading each tensor through a mapping of its own with
+    # the library would parse the header again every time.
     with _opened(path) as file, path.open("rb") as stream:
         length = int.from_bytes(stream.read(8), "little")
         header, names = json.loads(stream.read(length)), file.keys()
     return {name: _stored(path, name, header[name], 8 + length) for name in names}
 
 
-def _stored(path: Path, name: str, entry: dict[str, Any], values_start: int) -> Stored:
+def _stored(path: Path, name: str, entry: dict[str, Any], values_start: int) -> StoredTensor:
     shape, start = tuple(entry["shape"]), values_start + entry["data_offsets"][0]
     if (dtype := DTYPES.get(entry["dtype"])) is None:
-        return Stored(shape, None, partial(_read_unusual, path, name))
+        return StoredTensor(shape, None, partial(_read_with_library, path, name))
     strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
-    return Stored(shape, dtype, partial(mapped, path, start, shape, strides, dtype))
+    return StoredTensor(shape, dtype, partial(map_tensor, path, start, shape, strides, dtype))
 
 
-def _read_unusual(path: Path, name: str) -> Tensor:
+def _read_with_library(path: Path, name: str) -> Tensor:
     with _opened(path) as file:
         tensor: Tensor = file.get_tensor(name)
     return tensor
@@ -45,7 +46,7 @@ def _read_unusual(path: Path, name: str) -> Tensor:
 
 @contextmanager
 def _opened(path: Path) -> Iterator[Any]:
-    # safetensors reports most of these faults as a bad header size, so look first.
+    # safetensors reports most of these faults as a bad header size, so check them first.
     start = read_start(path)
     try:
         with reading(path), safe_open(path, framework="pt") as file:

@@ -1,4 +1,4 @@
-"""What the reader of each format gives for a tensor."""
+"""The record that every format's reader returns for a tensor, and lazy reading through mmap."""
 
 import mmap
 from collections.abc import Callable
@@ -14,26 +14,26 @@ DAMAGED = "is truncated or damaged"
 
 
 @dataclass(frozen=True)
-class Stored:
+class StoredTensor:
     shape: tuple[int, ...]
     dtype: torch.dtype | None
-    """None for a type that no weight has."""
+    """None if the stored type is one that model weights never have."""
     read: Callable[[], Tensor]
-    """Gives a tensor that the caller may edit, and whose memory goes when it does."""
+    """Returns a tensor that the caller may modify. Dropping the tensor frees its memory."""
 
 
-def mapped(
+def map_tensor(
     path: Path, start: int, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype
 ) -> Tensor:
-    """The tensor whose values begin at the file's byte `start`. It keeps the file open."""
+    """Maps the tensor that begins at byte `start`. The file stays open while the tensor lives."""
     if 0 in shape:
         return torch.empty(shape, dtype=dtype, device="cpu")
     count = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
     lead = start % mmap.ALLOCATIONGRANULARITY
     size = lead + count * dtype.itemsize
-    # A mapping for each tensor: a shared one would keep every page that was ever read resident.
+    # Each tensor has its own mapping, because a shared one keeps every page ever read resident.
     with blaming(path, DAMAGED), reading(path), path.open("rb") as file:
-        if start % dtype.itemsize:  # Not every format aligns its values, as kernels need.
+        if start % dtype.itemsize:  # Kernels need aligned values, so unaligned ones are copied.
             file.seek(start)
             pages, lead = mmap.mmap(-1, size - lead), 0
             if file.readinto(pages) < len(pages):

@@ -16,14 +16,14 @@ INDEX = WEIGHTS + INDEX_SUFFIX
 SHARD = re.compile(r"-\d+-of-\d+\.")
 
 FORMATS = (WEIGHTS, TORCH_WEIGHTS, PADDLE_WEIGHTS)
-"""Best first, each by the name of the file that holds a whole model."""
+"""The name of an unsharded checkpoint in each format, in order of preference."""
 QUANTIZERS_NAMES = ("gptq_model-*g.safetensors", "gptq_model-*g.bin", "awq_model*.pt")
-"""What AutoGPTQ and early AutoAWQ call a whole model, unless they are told another name."""
+"""The default names of an unsharded checkpoint in AutoGPTQ and early AutoAWQ."""
 OTHER_FORMATS = (".gguf", ".pt", ".pth", ".onnx", ".h5", ".msgpack")
 
 
 def entry_file(names: Collection[str]) -> str | None:
-    """The best file among `names` to start from: whole weights, or an index of shards."""
+    """Picks the file that loading starts from: an unsharded checkpoint, or an index of shards."""
     wholes: tuple[str, ...] = FORMATS
     if any(config in names for config in QUANTIZATION_CONFIGS):
         wholes = (*QUANTIZERS_NAMES, *FORMATS, "*.safetensors")
@@ -35,7 +35,7 @@ def entry_file(names: Collection[str]) -> str | None:
 
 
 def weight_files(folder: Path, entry: str) -> dict[str, set[str]]:
-    """The files that an entry file stands for, each with the tensors that it must hold."""
+    """Maps each weight file to the tensors that the index expects in it, if there is an index."""
     return _read_index(folder / entry) if entry.endswith(INDEX_SUFFIX) else {entry: set()}
 
 
@@ -77,8 +77,8 @@ def _read_index(path: Path) -> dict[str, set[str]]:
 
 
 def _stays_inside(name: object) -> bool:
-    # Judged by spelling, because a hub's cache is made of links that do lead outside.
+    # Check the name and not the resolved path, because a hub's cache links to files elsewhere.
     if not (isinstance(name, str) and name and name.isprintable()):
         return False
-    path = PureWindowsPath(name)  # It knows both kinds of slash.
+    path = PureWindowsPath(name)  # A Windows path splits at both kinds of slash.
     return not path.anchor and ".." not in path.parts

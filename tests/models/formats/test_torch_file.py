@@ -19,7 +19,7 @@ from tests.models.formats.support import POINTER, MakesFolder, assert_holds, com
 BIN = "pytorch_model.bin"
 
 
-@pytest.fixture(params=["zip", "plain"])
+@pytest.fixture(params=["zip", "legacy"])
 def save(request, tmp_path):
     def save(content, name=BIN):
         torch.save(content, tmp_path / name, _use_new_zipfile_serialization=request.param == "zip")
@@ -162,8 +162,8 @@ def test_a_tensor_without_values(save, tmp_path):
 
 @pytest.mark.parametrize(
     ("member", "cause"),
-    [("storages", "is a tar archive"), (torch_file.PLAIN_MAGIC.decode("latin1"), "is truncated")],
-    ids=["as written", "starting like the plain format"],
+    [("storages", "is a tar archive"), (torch_file.LEGACY_MAGIC.decode("latin1"), "is truncated")],
+    ids=["as written", "starting like the legacy format"],
 )
 def test_a_tar_archive_never_reaches_torch(tmp_path, no_loading, member, cause):
     content = pickle.dumps(MakesFolder(tmp_path / "ran"))
@@ -203,7 +203,7 @@ def test_an_archive_that_would_map_to_wrong_values(tmp_path, changes, cause):
 
 @pytest.mark.parametrize(("version", "count"), [("2.9.1+cpu", 1), ("2.10.0", 0)])
 def test_a_flawed_torch_is_pointed_out_once(shard, tmp_path, monkeypatch, caplog, version, count):
-    torch_file._warn_if_flawed.cache_clear()
+    torch_file._warn_if_vulnerable.cache_clear()
     monkeypatch.setattr(torch, "__version__", version)
     Checkpoint(tmp_path)
     assert caplog.text.count("CVE-2026-24747") == count
