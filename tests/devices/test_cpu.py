@@ -1,4 +1,6 @@
 import os
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -94,3 +96,20 @@ def test_the_boundary_checks_what_would_corrupt_memory():
         embed(ids + 1, table)
     assert embed(ids, table).sum() == 16
     device.close()
+
+
+EXITS_WITH_AN_ENGINE_HELD = """
+import sys, threading
+from polyrail import Engine
+
+def hold(engine):
+    threading.Event().wait()
+
+threading.Thread(target=hold, args=[Engine(sys.argv[1], device="cpu")], daemon=True).start()
+sys.exit("failed")
+"""
+
+
+def test_kernels_that_are_alive_at_exit_print_nothing(tiny):
+    command = [sys.executable, "-c", EXITS_WITH_AN_ENGINE_HELD, tiny]
+    assert subprocess.run(command, capture_output=True, text=True, check=False).stderr == "failed\n"

@@ -217,6 +217,9 @@ Call chain(std::vector<Call> calls) {
 }
 
 void define(nb::module_& module) {
+  // Python need not free everything at exit: a daemon thread or a traceback may hold an engine.
+  // The setting is per NB_DOMAIN, so it leaves other libraries' warnings on.
+  nb::set_leak_warnings(false);
 #if defined(__AMX_BF16__)
   obtain_amx();  // whoever imports this build may not have asked which ones run
 #endif
