@@ -1,4 +1,4 @@
-"""Writes a checkpoint so that its folder holds either all of it or none."""
+"""Writes a checkpoint atomically: its folder ends up with all of it or none of it."""
 
 import json
 import os
@@ -21,7 +21,7 @@ from polyrail.models.files import CONFIG, CONFIGS, list_folder, reading
 from polyrail.models.loading.hub.files import small_files
 
 SHARD_BYTES = 10**9
-"""A shard waits in memory until it is full."""
+"""The size of a safetensors file. Its tensors stay in memory until it is full."""
 COMPANIONS = ("*.py", "LICENSE*", "NOTICE*")
 """Polyrail needs none of these, but other programs and the model's licence may."""
 
@@ -38,7 +38,7 @@ def check_vacant(target: Path, but_for: Path | None = None) -> None:
 
 @contextmanager
 def staged_folder(target: Path, expected_bytes: int) -> Iterator["StagedFolder"]:
-    """A draft that becomes `target` if all goes well, and else is removed."""
+    """Yields a temporary folder that becomes `target` on success, and is removed on failure."""
     check_vacant(target)
     # A folder that exists may be a mount point, which no other can be renamed over.
     home = target if target.is_dir() else target.parent
@@ -69,7 +69,7 @@ class StagedFolder:
         self._waiting_bytes = 0
         self._shards: list[list[str]] = []
         self.bytes = 0
-        """Of the tensors so far."""
+        """The total size of the tensors added so far."""
 
     def add(self, tensors: Iterable[tuple[str, Tensor]]) -> None:
         for name, tensor in tensors:

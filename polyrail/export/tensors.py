@@ -34,7 +34,7 @@ def is_reversible(part: Part) -> bool:
 
 
 def stored_order(part: Part) -> Tensor:
-    """For each stored row, which of the parameter's it is."""
+    """For each stored row, its index among the parameter's rows."""
     return _converted(part, torch.arange(part.shape[0]).float()).argsort()
 
 

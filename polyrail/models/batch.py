@@ -1,3 +1,5 @@
+"""The tensors that a model is given for one step."""
+
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import accumulate
@@ -19,11 +21,11 @@ class Batch:
     caches: Mapping[nn.Module, Tensor] | None = None
     """Each attention layer's KV cache. Without them, a batch must hold whole sequences."""
     marks: Mapping[str, Tensor] = field(default_factory=dict)
-    """[tokens] for each mark of the family's `PromptInputs`."""
+    """The token features of the family's `PromptInputs`, by name. Each has shape [tokens]."""
     cross: AttentionMetadata | None = None
-    """The same queries, over the keys of each sequence's source."""
+    """For cross-attention: the same queries, with the keys of each sequence's encoder output."""
     handed: Tensor | None = None
-    """[tokens, width]: what the previous stage of a pipeline made of these tokens."""
+    """[tokens, width]: the previous pipeline stage's output for these tokens."""
     paging: Mapping[nn.Module, tuple[Tensor, Tensor]] = field(default_factory=dict)
     """The block tables and slots of each attention layer outside the first KV cache group."""
 
@@ -33,19 +35,19 @@ class Batch:
         return replace(self.rows, block_tables=paging[0], slots=paging[1])
 
 
-def whole_sequences(layouts: Sequence[PromptInputs], on: torch.device) -> Batch:
-    """For a model with no cache."""
+def whole_sequences(prompts: Sequence[PromptInputs], on: torch.device) -> Batch:
+    """A batch of complete sequences, for a model that runs without a KV cache."""
 
-    def placed(values: object, dtype: torch.dtype = torch.int32) -> Tensor:
+    def tensor(values: object, dtype: torch.dtype = torch.int32) -> Tensor:
         return torch.tensor(values, dtype=dtype, device=on)
 
-    lengths = [len(layout.tokens) for layout in layouts]
+    lengths = [len(prompt.tokens) for prompt in prompts]
     starts = [0, *accumulate(lengths)]
-    places = [(layout, at) for layout in layouts for at in range(len(layout.tokens))]
-    marks = {
-        name: placed([layout.marks[name].at(at) for layout, at in places], mark.dtype)
-        for name, mark in layouts[0].marks.items()
+    positions = [(prompt, at) for prompt in prompts for at in range(len(prompt.tokens))]
+    features = {
+        name: tensor([prompt.marks[name].at(at) for prompt, at in positions], feature.dtype)
+        for name, feature in prompts[0].marks.items()
     }
-    ids = placed([token for layout in layouts for token in layout.tokens])
-    rows = AttentionMetadata(placed(starts), placed(lengths), starts, lengths)
-    return Batch(ids, placed([at for _, at in places]), rows, marks=marks)
+    ids = tensor([token for prompt in prompts for token in prompt.tokens])
+    metadata = AttentionMetadata(tensor(starts), tensor(lengths), starts, lengths)
+    return Batch(ids, tensor([at for _, at in positions]), metadata, marks=features)

@@ -22,12 +22,12 @@ ACTIVATIONS: dict[str, ActivationKind] = {
 
 @dataclass(frozen=True, kw_only=True)
 class ConfigSchema:
-    """How a family's configs differ from what its code reads."""
+    """The defaults, other key names and unsupported settings of a family's `config.json`."""
 
     defaults: Mapping[str, Any] = field(default_factory=dict)
-    """For entries that are absent. One that is null takes no default from here."""
+    """Values for the entries that a config lacks. An entry that is null does not get one."""
     spellings: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
-    """Other names of an entry. The first that a config has is read."""
+    """Other names for an entry, in order of preference."""
     fixed: Mapping[str, Any] = field(default_factory=dict)
     """Settings that change the maths, each with the only value that is implemented."""
 
@@ -38,29 +38,32 @@ class ConfigSchema:
 
 
 class Config:
-    """An entry that is null counts as absent. One with no default must be there."""
+    """Typed access to a config's entries. Null counts as absent, and no default means required."""
 
     def __init__(self, values: Mapping[str, Any], source: str = "config.json") -> None:
         self.values = {key: value for key, value in values.items() if value is not None}
         self.source = source
         self._given = values
-        self._spelt: dict[str, str] = {}
+        self._keys_in_file: dict[str, str] = {}
 
     def changed(self, **values: Any) -> "Config":
         config = Config({**self._given, **values}, self.source)
-        config._spelt = self._spelt
+        config._keys_in_file = self._keys_in_file
         return config
 
     def read_in(self, dialect: ConfigSchema) -> "Config":
-        spelt = {
+        """Returns the config with the schema's defaults and names, and checks its fixed entries."""
+        found = {
             key: spelling
             for key, spellings in dialect.spellings.items()
             for spelling in reversed(spellings)
             if spelling in self.values
         }
-        renamed = {key: self.values[spelling] for key, spelling in spelt.items()}
+        renamed = {key: self.values[spelling] for key, spelling in found.items()}
         config = Config({**dialect.defaults, **self._given, **renamed}, self.source)
-        config._spelt = {key: spellings[0] for key, spellings in dialect.spellings.items()} | spelt
+        config._keys_in_file = {
+            key: spellings[0] for key, spellings in dialect.spellings.items()
+        } | found
         for key, value in dialect.fixed.items():
             config.require(key, value)
         return config
@@ -123,5 +126,5 @@ class Config:
         return ModelError(f"{self.source}: {self.spelling(key)} must be {wanted}, and is {found}.")
 
     def spelling(self, key: str) -> str:
-        """What this config calls an entry."""
-        return self._spelt.get(key, key)
+        """The name that the file uses for an entry, for error messages."""
+        return self._keys_in_file.get(key, key)

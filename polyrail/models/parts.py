@@ -10,7 +10,7 @@ from polyrail.models.registry import hookimpl
 from polyrail.models.weight_names import WeightNames
 
 Dialect = ConfigSchema
-"""The name under which it was first released."""
+"""The name under which `ConfigSchema` was first released."""
 
 __all__ = [
     "Add",

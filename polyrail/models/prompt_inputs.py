@@ -1,4 +1,4 @@
-"""What a family makes of a prompt, beyond its ids."""
+"""The inputs that a family derives from a prompt."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -8,16 +8,16 @@ import torch
 
 
 class TokenFeature(NamedTuple):
-    """A number for each token of a sequence, generated ones too: a role, say, or a RoPE factor."""
+    """A number for each prompt token and generated token, such as a role or a RoPE factor."""
 
     dtype: torch.dtype
     """int32 or float32."""
     at: Callable[[int], float]
-    """From a token's place in the sequence."""
+    """Returns the value for the token at a position in the sequence."""
 
 
 def listed(values: Sequence[int], step: int = 0) -> TokenFeature:
-    """A prompt's values. Each generated token's is the one before it, plus `step`."""
+    """A feature with `values` for the prompt. A generated token gets the last value plus `step`."""
     last = len(values) - 1
     return TokenFeature(torch.int32, lambda at: values[min(at, last)] + step * max(0, at - last))
 
@@ -25,10 +25,10 @@ def listed(values: Sequence[int], step: int = 0) -> TokenFeature:
 @dataclass(frozen=True)
 class PromptInputs:
     tokens: list[int]
-    """What the output continues: the prompt, or the token that starts a decoder."""
+    """The tokens that the output continues: the prompt, or the decoder's start token."""
     source: list[int] = field(default_factory=list)
-    """What an encoder reads."""
+    """The encoder's input, if the model has an encoder."""
     bidirectional: int = 0
-    """So many leading tokens all attend to one another. The last token is never among them."""
+    """How many leading tokens attend to one another in both directions. It excludes the last."""
     marks: Mapping[str, TokenFeature] = field(default_factory=dict)
-    """A model's prompts all have the same ones. They are part of a cached block's key."""
+    """Token features, whose names are the same for every prompt. Prefix caching hashes them too."""

@@ -1,4 +1,4 @@
-"""From a config to a model with shapes but no weights, by a family of ours or a plugin's."""
+"""Finds the built-in or plugin family for a config, and builds its model without weights."""
 
 import logging
 from collections.abc import Mapping
@@ -29,13 +29,14 @@ class Hooks:
 
 
 def skeleton(config: Config) -> Decoder:
+    """The model on the meta device: its parameters have shapes, but no values yet."""
     family = _family(config)
     with torch.device("meta"):
         return family(config.read_in(family.dialect))  # type: ignore[call-arg]
 
 
 def _family(config: Config) -> type[Decoder]:
-    """A plugin comes before our own, so that it goes on working if we add its family."""
+    """A plugin wins over a built-in family, so it keeps working if Polyrail adds the same one."""
     model_type = str(config.values.get("model_type"))
     plugins = {_label(entry): _offered_by(entry) for entry in entry_points(group=GROUP)}
     claims = {name: offer[model_type] for name, offer in plugins.items() if model_type in offer}
@@ -54,12 +55,12 @@ def _family(config: Config) -> type[Decoder]:
 
 
 def _label(entry: EntryPoint) -> str:
-    """With its package: two plugins for one family are likely to take the same name."""
+    """Names the package too, since two plugins for one family are likely to have the same name."""
     return f"{entry.name} (from {entry.dist.name})" if entry.dist else entry.name
 
 
 def _offered_by(entry: EntryPoint) -> Mapping[str, type[Decoder]]:
-    # One manager for each plugin, so that a failure has a name and stops no other.
+    # One manager for each plugin, so that a failure can be attributed and stops no other.
     manager = pluggy.PluginManager("polyrail")
     manager.add_hookspecs(Hooks)
     try:

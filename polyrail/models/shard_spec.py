@@ -1,4 +1,4 @@
-"""The part of a parameter that one rank holds."""
+"""Describes the shard of a parameter that one rank holds."""
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
@@ -11,9 +11,10 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class ShardSpec:
-    """Some runs of a matrix's rows, in one run of its columns. A vector is a single column."""
+    """Some ranges of a matrix's rows, and one range of its columns. A vector is one column."""
 
     whole: tuple[int, int]
+    """The shape of the unsharded matrix."""
     rows: tuple[range, ...]
     columns: range
 
@@ -30,7 +31,7 @@ class ShardSpec:
         return torch.cat([torch.arange(run.start, run.stop) for run in self.rows])
 
     def among(self, heights: Iterable[int]) -> Iterator[Self]:
-        """Its part of each of the matrices that make the whole, one under another."""
+        """Splits the shard of a fused matrix into a shard of each of the stacked matrices."""
         top = 0
         for height in heights:
             runs = (range(max(x.start - top, 0), min(x.stop - top, height)) for x in self.rows)
@@ -38,13 +39,13 @@ class ShardSpec:
             top += height
 
     def widened(self, rows: int, columns: int) -> Self:
-        """The tiles of that size that it touches, in the order in which they are stored."""
+        """Grows the shard to whole tiles of `rows` by `columns`, and sorts its row ranges."""
         runs = (_widened(run, rows, self.whole[0]) for run in sorted(self.rows, key=lambda x: x[0]))
         span = _widened(self.columns, columns, self.whole[1])
         return replace(self, rows=merge_ranges(runs), columns=span)
 
     def runs_of(self, matrix: Tensor, rows: int = 1, columns: int = 1) -> list[Tensor]:
-        """Views of a matrix in which each element stands for a tile of that size."""
+        """A view for each row range. An element of `matrix` covers `rows` by `columns` weights."""
         return [matrix[_tiles(run, rows), _tiles(self.columns, columns)] for run in self.rows]
 
     def of(self, matrix: Tensor, rows: int = 1, columns: int = 1) -> Tensor:
@@ -53,14 +54,14 @@ class ShardSpec:
 
 
 def merge_ranges(runs: Iterable[range]) -> tuple[range, ...]:
-    """Makes one of the runs that meet or overlap."""
-    longest: list[range] = []
+    """Merges consecutive ranges that touch or overlap."""
+    merged: list[range] = []
     for run in runs:
-        if longest and longest[-1].start <= run.start <= longest[-1].stop:
-            longest[-1] = range(longest[-1].start, max(longest[-1].stop, run.stop))
+        if merged and merged[-1].start <= run.start <= merged[-1].stop:
+            merged[-1] = range(merged[-1].start, max(merged[-1].stop, run.stop))
         else:
-            longest.append(run)
-    return tuple(longest)
+            merged.append(run)
+    return tuple(merged)
 
 
 def _tiles(span: range, size: int) -> slice:

@@ -40,20 +40,20 @@ class Part:
 
 @dataclass(frozen=True, kw_only=True)
 class WeightNames:
-    """Keys are the model's own paths. There and in stored names, `{}` is a block's number."""
+    """Maps the model's module paths to a checkpoint's names. In both, `{}` is a block's index."""
 
     layers: Mapping[str, Stored]
     """For layers whose parameters are stored as `NAME.weight` and `NAME.bias`."""
     parameters: Mapping[str, Stored] = field(default_factory=dict)
-    """Whole names, for single parameters that are stored otherwise. Parts are of equal size."""
+    """Full tensor names for parameters that are stored otherwise. Fused parts have equal sizes."""
     prefixes: tuple[str, ...] = ()
     """Some checkpoints put these before their names, in this order, and some do not."""
     module_prefix: str | None = None
-    """What transformers' modules have before these names, if that is not all of the prefixes."""
+    """The prefix of transformers' module names, if it is not all of `prefixes` joined."""
     transposed: tuple[str, ...] = ()
     """Layers whose weight is stored as [in_features, out_features]."""
     converted: Mapping[str, Callable[[Tensor], Tensor]] = field(default_factory=dict)
-    """For a layer, what makes each stored tensor into its parameter. The shape stays."""
+    """For a layer, a function that turns each stored tensor into a parameter of the same shape."""
     embedding_copies: tuple[str, ...] = ()
     """Other names under which the embedding may be stored, instead or as well."""
     zero_if_absent: tuple[str, ...] = ()
@@ -69,6 +69,7 @@ class WeightNames:
         return replace(self, **changes)
 
     def bare(self, stored_name: str) -> str:
+        """The name without any of the optional prefixes."""
         for prefix in self.prefixes:
             stored_name = stored_name.removeprefix(prefix)
         return stored_name
@@ -77,11 +78,12 @@ class WeightNames:
         return {self.bare(name): name for name in stored_names}
 
     def in_full(self, bare_name: str) -> str:
-        """As transformers' model calls it. Its head stands outside the prefixes."""
+        """The name that transformers' model uses, where only the head has no prefix."""
         prefix = self.module_prefix or "".join(self.prefixes)
         return bare_name if bare_name.startswith("lm_head.") else prefix + bare_name
 
     def parts(self, model: nn.Module, parameter: str) -> list[Part]:
+        """The stored tensors that make up one of the model's parameters, in order."""
         path, _, kind = parameter.rpartition(".")
         pattern, numbers = re.sub(r"\b\d+\b", "{}", path), re.findall(r"\b\d+\b", path)
         layer = model.get_submodule(path)
@@ -106,7 +108,7 @@ class WeightNames:
 
 @dataclass(frozen=True)
 class Regrouped:
-    """Converts fused rows that run group by group, each in `order`, to all q, all k, all v."""
+    """Reorders a fused QKV that is stored in groups, each in `order`, into all q, all k, all v."""
 
     groups: int
     order: str = "qkv"

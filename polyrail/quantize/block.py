@@ -1,4 +1,4 @@
-"""Quantises one block whose junctions have seen the calibration text."""
+"""Quantises one block from the statistics that its scale groups have collected."""
 
 from collections import defaultdict
 from collections.abc import Callable
@@ -13,21 +13,24 @@ from polyrail.quantize.scale_groups import ScaleGroup
 from polyrail.quantize.scales import best_scales
 
 Storable = Callable[[str, Tensor], Tensor]
-"""From a parameter's name in the block and its values, to the nearest that a checkpoint holds."""
+"""Takes a parameter's name in the block and its values, and rounds them as saving would."""
 
 
 def fold_scales(
     scale_groups: list[ScaleGroup], group_size: int, storable: Storable
 ) -> list[Sensitivity]:
-    """Changes the block's parameters and not its output. Gives each junction's new inputs."""
+    """Folds AWQ's scales into the block's parameters, which leaves its output unchanged.
+
+    Returns the sensitivity of each scale group's rescaled inputs.
+    """
     inputs = []
-    # In order: a junction's readers are searched before the next junction rescales their rows.
+    # The order matters: a group's scales are found before the next group rescales its readers.
     for scale_group in scale_groups:
         before = scale_group.gram.sensitivity()
         del scale_group.gram
         scales = best_scales(scale_group.matrix(), before.costs, scale_group.channels, group_size)
         if scale_group.norm is not None:
-            # The readers undo just what the 16-bit norm will do, so its rounding costs nothing.
+            # The scales are adjusted to the norm's weight as stored, which cancels its rounding.
             norm = scale_group.writers[0]
             scales = (norm / storable(scale_group.norm, norm / scales)).nan_to_num(0, 0, 0)
             scales = scales.where(scales > 0, 1)
@@ -39,7 +42,7 @@ def fold_scales(
 def round_readers(
     scale_groups: list[ScaleGroup], inputs: list[Sensitivity], group_size: int
 ) -> dict[str, QuantizedWeight]:
-    """By parameter name, on the host."""
+    """Returns the quantised matrices by parameter name, on the host."""
     pieces = defaultdict(list)
     for scale_group, its_inputs in zip(scale_groups, inputs, strict=True):
         rounded = round_matrix(scale_group.matrix(), its_inputs, group_size)

@@ -1,4 +1,4 @@
-"""A model's parameters as an AWQ checkpoint stores them, under the original's own names."""
+"""Converts a model's parameters to an AWQ checkpoint's tensors, under the original's names."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -47,13 +47,13 @@ class Exporter:
             yield f"{module}.scales", weight.scales[rows][order].T
 
     def remaining_tensors(self) -> Tensors:
-        """Whatever has not been replaced, as it was."""
+        """The original's tensors that have not been replaced, unchanged."""
         for name in self._original.shapes:
             if name not in self._replaced:
                 yield name, self._original.read(name)
 
     def config(self, original: Mapping[str, Any], group_size: int) -> dict[str, Any]:
-        # Every reader leaves these two alone, and must be told of other float matrices.
+        # Programs that read AWQ assume that these two are floats. Any others must be listed.
         usual = (f"{self._model.names.layers['embedding']}.weight", "lm_head.weight")
         floats = [
             name.removesuffix(".weight")

@@ -1,4 +1,4 @@
-"""All that calibration keeps of a matrix's inputs.
+"""The Gram matrix of a layer's inputs, which is all that calibration keeps of them.
 
 With `H` the sum of `x x^T` over the tokens, a row's error `e` costs `e^T H e` at the output. So
 no candidate needs a forward pass.
@@ -11,27 +11,27 @@ import torch
 from torch import Tensor
 
 SHRINKAGE = 1.0
-"""Times inputs over tokens: how much is added to the diagonal, lest chance correlations be used."""
+"""The diagonal grows by this times inputs / tokens, so that chance correlations are ignored."""
 LEAST_DAMPING = 0.01
 STRIP = 512
 PRIOR_TOKENS = 16
-"""Every input is taken to have had so many typical values, since an expert may see no token."""
+"""Each input starts with this many typical values, since an expert may be given no token."""
 
 
 @dataclass(frozen=True)
 class Sensitivity:
-    """`H[order][:, order] = factor @ factor.T`, with the quietest input first."""
+    """`H[order][:, order] = factor @ factor.T`, with the inputs in order of rising power."""
 
     order: Tensor
     factor: Tensor
 
     @property
     def costs(self) -> Tensor:
-        """For each input, what a unit of error costs once the quieter inputs have offset it."""
+        """For each input, the cost of a unit of error after weaker inputs have compensated."""
         return self.factor.diagonal().square()[self.order.argsort()]
 
     def divided(self, scales: Tensor) -> Self:
-        """For inputs that are divided by `scales`."""
+        """The sensitivity once the inputs have been divided by `scales`."""
         return type(self)(self.order, self.factor / scales[self.order, None])
 
 

@@ -1,4 +1,4 @@
-"""From a model and some text to an AWQ checkpoint, and how far that is from the original."""
+"""Calibrates a model on text, writes an AWQ checkpoint, and compares it with the original."""
 
 import logging
 import math
@@ -30,7 +30,7 @@ from polyrail.text.tokenizer import Tokenizer
 logger = logging.getLogger(__name__)
 
 Progress = Callable[[str, int], AbstractContextManager[Callable[[], None]]]
-"""From a title and a number of items, to what is called after each."""
+"""Opens a progress bar with a title and a total, and yields the function that advances it."""
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ class Report:
 
 
 class Job:
-    """Making one refuses whatever can be refused before the weights are fetched."""
+    """The constructor checks everything that can be checked before the weights are downloaded."""
 
     def __init__(
         self, model: str, target: Path, options: EngineOptions, group_size: int | None = None
@@ -58,9 +58,8 @@ class Job:
     def windows(self, documents: Iterable[Document], count: int, length: int) -> Windows:
         if (tokenizer := Tokenizer.load(self._source.folder)) is None:
             raise ModelError(f"{self._source.name} has no tokenizer files, so it cannot read text.")
-        return split_into_windows(
-            documents, tokenizer, count, min(length, self._model.context_length)
-        )
+        length = min(length, self._model.context_length)
+        return split_into_windows(documents, tokenizer, count, length)
 
     @torch.inference_mode()
     def run(
@@ -111,12 +110,12 @@ class Job:
         calibration: list[WindowState],
         held_out: list[WindowState],
     ) -> Tensors:
-        """A block's tensors. The passages cross it first, so they stay the original model's."""
+        """Yields a block's quantised tensors. The windows pass through its original weights."""
         path = f"blocks.{index}"
         with runner.loaded(path) as block:
             assert isinstance(block, Block)
             runner.run_block(index, held_out)
-            with collecting_statistics(block) as scale_groups, _fast_products():
+            with collecting_statistics(block) as scale_groups, _fast_matmuls():
                 runner.run_block(index, calibration)
             self._check_finite(f"Block {index}", (window.hidden for window in calibration))
             inputs = fold_scales(
@@ -151,7 +150,7 @@ class Job:
 
 
 @contextmanager
-def _fast_products() -> Iterator[None]:
+def _fast_matmuls() -> Iterator[None]:
     """Lets torch multiply in 16 bits where the hardware can. Statistics need no more."""
     before = torch.get_float32_matmul_precision()
     torch.set_float32_matmul_precision("medium")

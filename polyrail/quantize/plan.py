@@ -1,4 +1,4 @@
-"""What can be settled from a model's config alone, and so before its weights are fetched."""
+"""The checks and choices that need only a model's config, and so precede the download."""
 
 from collections.abc import Iterator
 
@@ -11,7 +11,7 @@ from polyrail.models.weight_names import Part
 from polyrail.quantize.scale_groups import has_scale_groups, matrix_names
 
 GROUP_SIZES = (128, 64, 32)
-"""Those that other programs' AWQ kernels take, most usual first."""
+"""The group sizes that other programs' AWQ kernels support, the most usual first."""
 AT_LOAD = "`--quantization int4` or `int8` quantises any model as it loads."
 
 
@@ -51,7 +51,7 @@ def chosen_group_size(model: Llama, wanted: int | None) -> int:
 
 
 def expected_bytes(model: Llama, group_size: int) -> int:
-    """Of the checkpoint's tensors, if those that stay floats have 16 bits."""
+    """The size of the new checkpoint, assuming 16 bits for the tensors that stay floats."""
     everything = sum(parameter.numel() for parameter in model.parameters())
     quantized = sum(part.shape[0] * part.shape[1] for part in _matrices(model))
     return 2 * (everything - quantized) + quantized // 2 + quantized // group_size * 5 // 2

@@ -10,7 +10,7 @@ from polyrail.quantize.gram import Sensitivity
 
 TOP_CODE = 15
 CLIP_RATIOS = (1.0, 0.92, 0.84)
-"""The clippings that are tried, at each end of a group's range."""
+"""The fractions of a group's minimum and of its maximum at which clipping is tried."""
 LEAST_STEP = 2.0**-24
 """float16's smallest number."""
 CLIPPED_AT_ONCE = {"cpu": 1 << 18}
@@ -56,7 +56,7 @@ def _best_grids(groups: Tensor, costs: Tensor) -> Tensor:
 def _codes(
     weight: Tensor, steps: Tensor, zeros: Tensor, inputs: Sensitivity, group_size: int
 ) -> Tensor:
-    """Rounds the loudest input's column first, and lets each later one offset the errors so far.
+    """Rounds the strongest input's column first. Later columns compensate for earlier errors.
 
     This is GPTQ's rule. The groups keep their places and grids, so the format does not change.
     """

@@ -1,4 +1,4 @@
-"""The places in a block where a scale can move from one op to the next and change no output."""
+"""AWQ's scale groups: where a scale can move from one op to the next without changing results."""
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -24,7 +24,7 @@ from polyrail.quantize.gram import Gram
 
 @dataclass
 class ScaleGroup:
-    """Values that one op writes, a channel at a time, and matrices then read."""
+    """The op that writes an activation, and the matrices that read it."""
 
     writers: list[Tensor]
     """Views of parameters, with a row or a number for each channel."""
@@ -34,7 +34,7 @@ class ScaleGroup:
     """The writer's name in the block, where it is a norm's weight."""
     float_readers: list[Tensor] = field(default_factory=list)
     heads: ops.Attention | None = None
-    """Where attention lies between, so that several inputs come from one channel."""
+    """The attention between writer and readers, where several query heads read one KV head."""
 
     def __post_init__(self) -> None:
         weight = self.readers[0][1]
@@ -66,14 +66,14 @@ def has_scale_groups(block: nn.Module) -> bool:
 
 
 def matrix_names(block: Block) -> list[str]:
-    """Those that are quantised. A router is not: it is tiny, and its errors are jumps."""
+    """The matrices to quantise. A router is left out: it is tiny, and errors change the routing."""
     matrices = [name for name, parameter in block.named_parameters() if parameter.ndim == 2]
     return [name for name in matrices if name != "mlp.router.weight"]
 
 
 @contextmanager
 def collecting_statistics(block: Block) -> Iterator[list[ScaleGroup]]:
-    """The block's junctions, whose Gram matrices take in whatever the block runs meanwhile."""
+    """Yields the block's scale groups, and adds their inputs to their Gram matrices meanwhile."""
     with ExitStack() as observers:
         yield [*_of_attention(block, observers), *_of_mlp(block, observers)]
 
@@ -126,7 +126,7 @@ def _of_norm(norm: Norm) -> list[Tensor]:
 
 
 def _last_split(layer: Linear) -> list[Tensor]:
-    """The rows that give the values, or what the gate multiplies: both act linearly."""
+    """The rows of V in a fused QKV, or of the up projection in a gated MLP. Both act linearly."""
     return [parameter[-layer.splits[-1] :] for parameter in layer.parameters()]
 
 

@@ -28,14 +28,14 @@ def best_scales(weight: Tensor, costs: Tensor, channels: Tensor, group_size: int
 
 
 def _log_rms(squares: Tensor, channels: Tensor) -> Tensor:
-    """For each channel, relative to the median one."""
+    """Each channel's log RMS, relative to that of the median channel."""
     totals = squares.new_zeros(int(channels.max()) + 1).index_add_(0, channels, squares)
     logs = totals.clamp(min=torch.finfo(totals.dtype).tiny).log() / 2
     return logs - logs.median()
 
 
 def _expected_error(rows: Tensor, costs: Tensor, scales: Tensor, group_size: int) -> Tensor:
-    """Up to a constant. Rounding adds noise in proportion to a group's range."""
+    """The output's error, up to a constant factor. Rounding noise grows with a group's range."""
     groups = (rows * scales).unflatten(1, (-1, group_size))
     ranges: Tensor = groups.amax(2).clamp(min=0) - groups.amin(2).clamp(max=0)
     return ranges.square().sum(0).dot((costs / scales.square()).view(-1, group_size).sum(1))

@@ -12,7 +12,7 @@ from polyrail.text.tokenizer import Tokenizer
 logger = logging.getLogger(__name__)
 
 HELD_OUT = 4
-"""Windows, or an eighth of a text that is too short for so many."""
+"""How many windows are kept for testing. A short text gives up only an eighth of its windows."""
 SHORTEST = 16
 
 
@@ -50,7 +50,7 @@ def split_into_windows(
 def _packed(
     documents: Iterable[Document], tokenizer: Tokenizer, length: int
 ) -> Iterator[list[int]]:
-    # Some models are lost without their BOS, so a window that starts in mid-document gets it too.
+    # Some models predict badly without BOS, so a window that starts in mid-document gets it too.
     pairs = zip(tokenizer.encode("").ids, tokenizer.encode("a").ids, strict=False)
     opening = [token for token, _ in takewhile(lambda pair: pair[0] == pair[1], pairs)]
     window: list[int] = []

@@ -46,6 +46,6 @@ class Baichuan(Llama):
 
 
 def unit_rows(weight: Tensor) -> Tensor:
-    """In float32, a few rows at a time: a whole head in float32 would take gigabytes."""
+    """Normalises the rows a few at a time, since a whole head in float32 would take gigabytes."""
     lengths = torch.cat([rows.float().norm(dim=1) for rows in weight.split(ROWS_AT_ONCE)])
     return torch.div(weight, lengths.clamp(min=1e-12)[:, None], out=torch.empty_like(weight))

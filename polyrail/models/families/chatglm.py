@@ -68,8 +68,8 @@ class ChatGlm(Glm):
 def _with_rope(config: Config) -> Config:
     """`rope_ratio` multiplies the base, but in chatglm2-6b-32k it divides the positions.
 
-    No entry names that model. Its ratio only has to fold its context into the trained length,
-    and those of ChatGLM3 and GLM-4 are larger.
+    No config entry identifies that model, so its ratio does: it is at most the context over the
+    trained length, whereas the ratios of ChatGLM3 and GLM-4 are larger.
     """
     ratio, context = config.positive("rope_ratio", 1), config.size("max_position_embeddings")
     if context != CHATGLM2_CONTEXT or not 1 < ratio <= context / CHATGLM2_TRAINED:

@@ -11,7 +11,7 @@ from polyrail.models.weight_names import WeightNames
 
 
 def with_norms_around_one(names: WeightNames) -> WeightNames:
-    """Gemma stores how far each norm's weight is from 1."""
+    """Gemma's checkpoints store each norm's weight minus 1."""
     norms = [layer for layer in names.layers if layer.endswith("norm")]
     return names.but(converted=dict.fromkeys(norms, lambda weight: weight.float() + 1))
 
@@ -31,7 +31,7 @@ class Gemma(Llama):
     names = with_norms_around_one(Llama.names)
 
     def __init__(self, config: Config) -> None:
-        # The first release says "gelu", and was trained with the approximation.
+        # The first Gemma's config says "gelu", but it was trained with the tanh approximation.
         if config.values.get("hidden_act") == "gelu" and "hidden_activation" not in config.values:
             config = config.changed(hidden_act="gelu_pytorch_tanh")
         super().__init__(config)

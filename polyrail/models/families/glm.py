@@ -8,7 +8,7 @@ from polyrail.models.layers.rope import rope_section
 
 
 class Glm(Llama):
-    """Llama whose RoPE turns neighbours, and only in the first part of each head."""
+    """Llama with interleaved RoPE, which covers only the first part of each head."""
 
     dialect = ConfigSchema(
         defaults={

@@ -74,16 +74,17 @@ class Qwen(Llama):
         return LognAttention(self.width, op)
 
     def make_mlp(self, config: Config, index: int) -> nn.Module:
-        # The stated size counts the gate too.
+        # The config's size is that of the gate and the up projection together.
         return Mlp(self.width, config.size("intermediate_size") // 2, self.gate, bias=False)
 
     def layout(self, ids: list[int], annotations: Annotations) -> PromptInputs:
-        trained, marks = self.trained_length, {}
-        if self.uses_ntk:  # 1, 3, 7, ... for each doubling. The prompt fixes it for the output too.
+        trained, features = self.trained_length, {}
+        if self.uses_ntk:
+            # The factor is 1, 3, 7, ... as the prompt's length doubles, and the output keeps it.
             stretch = (2 << ((len(ids) - 1) // trained).bit_length()) - 1
-            marks["stretch"] = TokenFeature(torch.float32, lambda at: stretch)
+            features["stretch"] = TokenFeature(torch.float32, lambda at: stretch)
         if self.uses_logn:
-            marks["logn"] = TokenFeature(
+            features["logn"] = TokenFeature(
                 torch.float32, lambda at: max(1, math.log(at + 1, trained))
             )
-        return PromptInputs(ids, marks=marks)
+        return PromptInputs(ids, marks=features)

@@ -27,7 +27,7 @@ class Qwen3Moe(Qwen3):
     )
 
     def __init__(self, config: Config) -> None:
-        super().__init__(config.changed(max_window_layers=0))  # its window is in every block
+        super().__init__(config.changed(max_window_layers=0))  # A window applies to every block.
         parts = ("gate_proj", "up_proj", "down_proj")
         self.names = with_experts(self.names, "mlp", config.size("num_experts"), parts)
 

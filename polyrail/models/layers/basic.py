@@ -15,13 +15,13 @@ OpT = TypeVar("OpT", bound=ops.Op)
 
 
 class Layer(nn.Module, Generic[OpT]):
-    """`op` starts as the reference. Loading replaces it with the device's best."""
+    """A module that runs one op. Loading replaces the reference `op` with the device's kernel."""
 
     def __init__(self, op: OpT) -> None:
         super().__init__()
         self.op = op
         self.shard_specs: dict[str, ShardSpec] = {}
-        """For each parameter that other ranks share, the part of it that is here."""
+        """For each sharded parameter, which shard this rank holds."""
 
     @property
     def parameter_dtype(self) -> torch.dtype:
@@ -34,7 +34,7 @@ def parameter(*shape: int) -> nn.Parameter:
 
 class Embedding(Layer[ops.Embed]):
     def __init__(self, entries: int, width: int, offset: int = 0) -> None:
-        """The table has `offset` unused rows before the entry 0."""
+        """The table starts with `offset` unused rows, as OPT's and BART's positions do."""
         super().__init__(ops.Embed())
         self.offset = offset
         self.weight = parameter(offset + entries, width)
@@ -44,7 +44,7 @@ class Embedding(Layer[ops.Embed]):
 
 
 class HeadBias(Embedding):
-    """A table with a column for each of an attention's heads."""
+    """A table with a column for each attention head, such as T5's relative position bias."""
 
     def __init__(self, entries: int, attention: ops.Attention) -> None:
         super().__init__(entries, attention.heads)
@@ -52,7 +52,7 @@ class HeadBias(Embedding):
 
 
 class Linear(Layer[ops.Linear]):
-    """Several projections of one input make one layer. `splits` gives their widths."""
+    """One projection, or several fused ones of the same input, with the widths `splits`."""
 
     def __init__(
         self, width: int, splits: Sequence[int], bias: bool, then: ops.Activation | None = None
@@ -90,14 +90,14 @@ class Norm(Layer[ops.Norm]):
 
     @property
     def parameter_dtype(self) -> torch.dtype:
-        # They are few, and Gemma's `1 + weight` would lose most of its digits in 16 bits.
+        # A norm's weights are few, and Gemma's `1 + weight` would lose most digits in 16 bits.
         return self.op.activation_dtype
 
     def forward(self, x: Tensor, residual: Tensor | None) -> tuple[Tensor, Tensor]:
         return self.op(x, residual, self.weight, self.bias)
 
     def of(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
-        """Only the normalised values, where no residual stream goes on."""
+        """Returns only the normalised values, for callers that do not need the new residual."""
         return self.forward(x, residual)[0]
 
 

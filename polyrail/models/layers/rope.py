@@ -11,7 +11,7 @@ from polyrail.models.layers.basic import RopeAngles
 from polyrail.models.prompt_inputs import TokenFeature
 
 SHARED_KEYS = ("rope_theta", "partial_rotary_factor", "original_max_position_embeddings")
-"""These stand in the config itself or in its section on RoPE."""
+"""These keys may be at the top level of a config, or in its section on RoPE."""
 
 
 def rope_section(config: Config) -> Config:
@@ -23,7 +23,7 @@ def rope_section(config: Config) -> Config:
 
 
 class Rotary(nn.Module):
-    """Gives a batch's angles. `context_length` is how far the scaling reaches."""
+    """Computes a batch's RoPE angles. `context_length` is the context after RoPE scaling."""
 
     def __init__(self, rope: Config, rotary_dim: int, stated_context: int) -> None:
         super().__init__()
@@ -59,7 +59,10 @@ class Rotary(nn.Module):
         self.angles = RopeAngles(frequencies, amplitude)
 
     def marks(self, prompt_length: int) -> dict[str, TokenFeature]:
-        """As in transformers, dynamic scaling reads a prompt at once, then grows token by token."""
+        """The token features for dynamic NTK scaling.
+
+        As in transformers, the whole prompt has one factor, which then grows with each new token.
+        """
         if (factor := self._dynamic_factor) is None:
             return {}
         trained = self._stated_context
@@ -74,7 +77,7 @@ class Rotary(nn.Module):
 
 
 def _llama3(frequencies: Tensor, rope: Config, original: int) -> Tensor:
-    """Waves that turn few times in the original context slow down; those that turn often stay."""
+    """Scales down the low frequencies, keeps the high ones, and interpolates between them."""
     turns = original * frequencies / (2 * math.pi)
     few, often = rope.number("low_freq_factor"), rope.number("high_freq_factor")
     kept = ((turns - few) / (often - few)).clamp(0, 1)
@@ -82,7 +85,7 @@ def _llama3(frequencies: Tensor, rope: Config, original: int) -> Tensor:
 
 
 def _yarn(frequencies: Tensor, rope: Config, original: int, factor: float, theta: float) -> Tensor:
-    """The same idea, but the ramp is straight in the pairs' numbers."""
+    """Like `_llama3`, but interpolates linearly in the index of the frequency."""
     pairs = len(frequencies)
 
     def pair_that_turns(times: float) -> float:

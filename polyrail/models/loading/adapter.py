@@ -30,7 +30,7 @@ ROLES = {
     "lora_magnitude_vector": "magnitude",
 }
 NOT_MERGEABLE = ("layer_replication", "alora_invocation_tokens", "target_parameters", "use_qalora")
-"""Settings of variants that are more than a sum of matrices."""
+"""The settings of LoRA variants that cannot be merged by adding a matrix to a weight."""
 CHANGES_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")
 ADVICE = "Merge it into its model with PEFT's merge_and_unload, and load the result."
 
@@ -65,7 +65,7 @@ class Adapter:
         tables = [f"{names.layers[layer]}.weight" for layer in ("embedding", "head")]
         adapted = {f"{names.bare(module)}.weight" for module in self._modules}
         if model.embedding is None and adapted.intersection(tables):
-            _store_apart(checkpoint, stored_names, tables)
+            _untie(checkpoint, stored_names, tables)
         transposed = {
             part.name
             for parameter, _ in model.named_parameters()
@@ -77,11 +77,11 @@ class Adapter:
             if any(fnmatchcase(f"{bare}.", pattern) for pattern in names.ignored):
                 continue
             for kind in tensors.keys() & ("weight", "bias"):  # a tensor that was trained whole
-                name = self._place(stored_names, f"{bare}.{kind}")
+                name = self._stored_name(stored_names, f"{bare}.{kind}")
                 self._check(module, tensors[kind].shape, checkpoint.shapes[name])
                 checkpoint.changes[name] = tensors[kind].clone
             if tensors.keys() - ("weight", "bias"):
-                name = self._place(stored_names, f"{bare}.weight")
+                name = self._stored_name(stored_names, f"{bare}.weight")
                 self._add(checkpoint, name, module, f"{bare}.weight" in transposed)
 
     def _add(self, checkpoint: Checkpoint, name: str, module: str, transposed: bool) -> None:
@@ -121,22 +121,22 @@ class Adapter:
         alpha = patterns.number(own[0]) if own else config.number("lora_alpha", 8)
         return alpha / (math.sqrt(rank) if config.flag("use_rslora") else rank)
 
-    def _place(self, stored_names: dict[str, str], bare: str) -> str:
+    def _stored_name(self, stored_names: dict[str, str], bare: str) -> str:
         if bare not in stored_names:
-            raise self._misfit(f"changes {bare}, which the model does not have")
+            raise self._mismatch(f"changes {bare}, which the model does not have")
         return stored_names[bare]
 
     def _check(self, module: str, found: tuple[int, ...], expected: tuple[int, ...]) -> None:
         if tuple(found) != expected:
-            raise self._misfit(f"takes {module} for {list(found)}, and it is {list(expected)}")
+            raise self._mismatch(f"takes {module} for {list(found)}, and it is {list(expected)}")
 
-    def _misfit(self, fault: str) -> ModelError:
+    def _mismatch(self, fault: str) -> ModelError:
         base = self._config.values.get("base_model_name_or_path") or "another model"
         return ModelError(f"The adapter in {self._folder} {fault}. It was made for {base}.")
 
 
-def _store_apart(checkpoint: Checkpoint, stored_names: dict[str, str], tables: list[str]) -> None:
-    """PEFT adapts a tied embedding and head each by itself, so both must be there to change."""
+def _untie(checkpoint: Checkpoint, stored_names: dict[str, str], tables: list[str]) -> None:
+    """PEFT adapts a tied embedding and head separately, so each needs a tensor of its own."""
     for stored, absent in (tables, tables[::-1]):
         if stored in stored_names and absent not in stored_names:
             stored_names[absent], name = absent, stored_names[stored]

@@ -90,14 +90,14 @@ def load(
         for name, buffer in module.named_buffers(recurse=False):
             setattr(module, name, buffer.to(on))
 
-    def room(name: str) -> tuple[int, torch.dtype]:
+    def storage(name: str) -> tuple[int, torch.dtype]:
         return model.get_parameter(name).numel(), _layer_of(model, name).parameter_dtype
 
     # Largest first: a parameter is held twice while it is packed, and memory is emptiest now.
-    rooms = {name: room(name) for name, _ in model.named_parameters()}
-    by_size = sorted(rooms, key=lambda name: -rooms[name][0])
-    for (size, dtype), alike in groupby(by_size, lambda name: rooms[name]):
-        # One buffer serves many: the host's allocator would keep the freed ones resident.
+    storages = {name: storage(name) for name, _ in model.named_parameters()}
+    by_size = sorted(storages, key=lambda name: -storages[name][0])
+    for (size, dtype), alike in groupby(by_size, lambda name: storages[name]):
+        # The buffer is reused, because the host's allocator would keep freed ones resident.
         values = None
         for name in alike:
             if quantization := _quantization(model, name):
@@ -149,7 +149,7 @@ def _install_quantized(
     if matrix := weights.quantized.get(name):
         weight = ops.QuantizedWeight._make(x if x is None else x.to(on) for x in matrix.read(shard))
     else:
-        # The whole matrix's groups are rounded, so that the model is the same on any ranks.
+        # Rounding uses the unsharded matrix's groups, so the result does not depend on `tp`.
         whole = scheme(to.bits, shard.whole[1])
 
         def read(groups: ShardSpec) -> ops.QuantizedWeight:
@@ -168,7 +168,7 @@ def _install_quantized(
 
 
 def _install(model: Decoder, name: str, weights: Weights, values: Tensor) -> bool:
-    """Makes a parameter by way of `values`, and says whether the parameter kept that memory."""
+    """Loads a parameter through the buffer `values`. Returns whether it kept that memory."""
     layer, kind = _layer_of(model, name), name.rpartition(".")[2]
     weights.fill(name, values, layer.shard_specs.get(kind))
     packed = layer.op.pack(kind, values)

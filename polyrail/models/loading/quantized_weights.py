@@ -1,4 +1,4 @@
-"""The sources of parameters that hold some of them as integers."""
+"""Sources of parameters for models whose matrices are already quantised."""
 
 import logging
 from dataclasses import replace
@@ -22,7 +22,7 @@ logger = logging.getLogger(__name__)
 
 
 class QuantizedWeights(StoredWeights):
-    """A layer that no quantised op can hold as it is stored is expanded, which is still exact."""
+    """If no quantised op supports a layer's stored form, the layer is dequantised, exactly."""
 
     def __init__(self, model: Decoder, checkpoint: QuantizedCheckpoint) -> None:
         self._matrices = {model.names.bare(name): one for name, one in checkpoint.matrices.items()}
@@ -58,7 +58,7 @@ class QuantizedWeights(StoredWeights):
     def _as_stored(self, part: Part) -> Part:
         return replace(part, transposed=False) if part.name in self._matrices else part
 
-    def _is_needless(self, name: str) -> bool:
+    def _is_ignored(self, name: str) -> bool:
         layer, _, kind = self._names.bare(name).rpartition(".")
         if kind == "scales":
             raise ModelError(
@@ -67,11 +67,11 @@ class QuantizedWeights(StoredWeights):
             )
         if kind == "bias" and f"{layer}.weight" in self._matrices:
             return not self.checkpoint.read(name).any()  # AutoGPTQ gives every layer a bias.
-        return super()._is_needless(name)
+        return super()._is_ignored(name)
 
 
 class RandomQuantizedWeights(RandomWeights):
-    """Every layer but the head has a checkpoint's scheme, so that it is timed as it would run."""
+    """Random weights in a checkpoint's scheme, so that benchmarks time the real kernels."""
 
     def __init__(self, model: Decoder, scheme: QuantScheme) -> None:
         super().__init__()
@@ -83,13 +83,13 @@ class RandomQuantizedWeights(RandomWeights):
         ):
             rows, inputs = model.get_parameter(name).shape
             quantization = scheme.of(inputs, torch.float16)
-            read = partial(read_shard, partial(_made_up, quantization), quantization)
+            read = partial(read_shard, partial(_random_weight, quantization), quantization)
             self.quantized[name] = Matrix((rows, inputs), quantization, None, read)
 
 
-def _made_up(of: Quantization, shard: ShardSpec) -> QuantizedWeight:
+def _random_weight(of: Quantization, shard: ShardSpec) -> QuantizedWeight:
     (rows, inputs), random = shard.whole, torch.Generator().manual_seed(0)
-    # Each row starts one further along the same draw, which takes no time to make.
+    # Each row is the same random sequence shifted by one, which is fast to generate.
     drawn = torch.randint(1, 2 * of.middle, [rows + inputs], generator=random, dtype=torch.uint8)
     scales = torch.full((rows, of.groups(inputs)), 0.04 / of.middle, dtype=of.scale_dtype)
     scales = shard.of(scales, 1, of.group_size)

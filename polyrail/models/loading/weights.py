@@ -1,4 +1,4 @@
-"""Where a model's parameters come from: a checkpoint, through the family's names, or chance."""
+"""The sources of a model's parameters: a checkpoint, or random numbers for benchmarks."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -15,26 +15,26 @@ from polyrail.models.quantized.format import Matrix
 from polyrail.models.shard_spec import ShardSpec
 from polyrail.models.weight_names import Part, Regrouped, WeightNames
 
-STRETCH = 1_000_003
-"""Random weights repeat after so many."""
+RANDOM_PERIOD = 1_000_003
+"""Random weights repeat after this many values."""
 
 
 class Weights(Protocol):
     quantized: dict[str, Matrix]
-    """The parameters that come as integers, and stay so."""
+    """The parameters that are already quantised, and are loaded without being expanded."""
 
     def fill(self, name: str, target: Tensor, shard: ShardSpec | None = None) -> None:
-        """Writes the parameter `name`, or a cut of it, into `target`."""
+        """Writes the parameter `name`, or a shard of it, into `target`."""
 
     def pieces(self, name: str, shard: ShardSpec) -> Iterator[Tensor]:
-        """A cut of the matrix `name` as runs of rows, on the host, so that it is not held whole."""
+        """Yields a shard of `name` some rows at a time, on the host, to keep memory use low."""
 
 
 class RandomWeights:
     def __init__(self) -> None:
         self.quantized: dict[str, Matrix] = {}
-        # One drawn stretch is repeated: drawing billions of numbers would take minutes.
-        drawn = torch.randn(STRETCH, generator=torch.Generator().manual_seed(0)) * 0.02
+        # One random sequence is repeated: drawing billions of numbers would take minutes.
+        drawn = torch.randn(RANDOM_PERIOD, generator=torch.Generator().manual_seed(0)) * 0.02
         self._twice = drawn.repeat(2)
 
     def fill(self, name: str, target: Tensor, shard: ShardSpec | None = None) -> None:
@@ -44,10 +44,10 @@ class RandomWeights:
 
     def pieces(self, name: str, shard: ShardSpec) -> Iterator[Tensor]:
         width, columns = shard.whole[1], slice(shard.columns.start, shard.columns.stop)
-        at_once = STRETCH // width
+        at_once = RANDOM_PERIOD // width
         for run in shard.rows:
             for row in run[::at_once]:
-                values = self._twice[row * width % STRETCH :]
+                values = self._twice[row * width % RANDOM_PERIOD :]
                 yield values[: min(at_once, run.stop - row) * width].view(-1, width)[:, columns]
 
 
@@ -90,7 +90,7 @@ class StoredWeights:
             yield from self._read(part, part_shard, dtype)
 
     def _read(self, part: Part, shard: ShardSpec, dtype: torch.dtype | None) -> list[Tensor]:
-        """Files are mapped, so what lies outside the cut is not read unless it is converted.
+        """Files are memory-mapped, so only the shard is read, unless the tensor is converted.
 
         A conversion works in `dtype`, so that its result is not rounded to the stored type.
         """
@@ -107,7 +107,7 @@ class StoredWeights:
     def _as_stored(self, part: Part) -> Part:
         return part
 
-    def _is_needless(self, name: str) -> bool:
+    def _is_ignored(self, name: str) -> bool:
         return any(fnmatchcase(self._names.bare(name), one) for one in self._names.ignored)
 
     def _check(self, part: Part) -> None:
@@ -135,7 +135,7 @@ class StoredWeights:
         for name in self.checkpoint.shapes:
             bare = self._names.bare(name)
             is_used = bare in used and self._stored[bare] == name
-            if not (is_used or self._is_needless(name)):
+            if not (is_used or self._is_ignored(name)):
                 raise ModelError(
                     f"The checkpoint holds a tensor {name}, which config.json has no place for. "
                     "Check that the two belong together, and that the model generates text."
@@ -143,7 +143,7 @@ class StoredWeights:
 
 
 def stores_its_own_head(names: WeightNames, checkpoint: Checkpoint) -> bool:
-    """A config may say "tied" over a head that was trained apart. The weights are believed."""
+    """Some configs say "tied" although the stored head differs. The stored weights win."""
     embeddings, head = _embeddings_and_head(names, checkpoint)
     return bool(embeddings and head) and not _equal(checkpoint, embeddings[0], head[0])
 
@@ -160,7 +160,7 @@ def _equal(checkpoint: Checkpoint, one: str, other: str) -> bool:
 
 
 def _embeddings_and_head(names: WeightNames, checkpoint: Checkpoint) -> tuple[list[str], list[str]]:
-    """Those of their stored names that the checkpoint has."""
+    """The names under which the checkpoint stores the embedding, and the head."""
     stored = names.by_bare_name(checkpoint.shapes)
     embeddings = [f"{names.layers['embedding']}.weight", *names.embedding_copies]
     head = names.parameters.get("head.weight") or f"{names.layers['head']}.weight"

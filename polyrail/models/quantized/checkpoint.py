@@ -1,4 +1,4 @@
-"""A quantised checkpoint, seen as the float one that it stands for."""
+"""Presents a quantised checkpoint with the tensor names and shapes of a float one."""
 
 from functools import partial
 from pathlib import Path
@@ -14,7 +14,7 @@ from polyrail.ops import QuantizedWeight
 
 
 class QuantizedCheckpoint(Checkpoint):
-    """Each quantised layer's tensors appear as one `weight`, [outputs, inputs], read expanded."""
+    """Each quantised layer's tensors appear as one dequantised `weight` of [outputs, inputs]."""
 
     def __init__(self, folder: Path, format: Format) -> None:
         self._stored, self._format = Checkpoint(folder), format
@@ -31,7 +31,7 @@ class QuantizedCheckpoint(Checkpoint):
                 f"The config in {folder} names {format.name}, but no layer is stored that way. "
                 "Check that it belongs to these weights."
             )
-        # Scales have no say: they are often float16 in a model that would overflow it.
+        # Scales do not count: they are often float16 in a model that would overflow float16.
         self.dtype = self._stored.main_dtype(x for x in self.shapes if x not in self.matrices)
 
     def read_stored(self, name: str) -> Tensor:

@@ -121,7 +121,7 @@ def _scheme(weights: Config) -> QuantScheme:
 
 
 def _check_activations(group: Config) -> None:
-    """Kernels round their inputs as they come. Static scales would also clip them."""
+    """Kernels quantise activations dynamically, and cannot reproduce static scales' clipping."""
     refuse_any(group, "output_activations")
     inputs = group.section("input_activations")
     if inputs.values:

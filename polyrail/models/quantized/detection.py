@@ -1,4 +1,4 @@
-"""Which format a model's files say that its weights are in."""
+"""Detects a checkpoint's quantisation format from its config files."""
 
 from pathlib import Path
 
@@ -19,9 +19,11 @@ def detect(folder: Path, config: Config, expected: str = "auto") -> Format | Non
     method = supported(settings, "quant_method", FORMATS) if settings.values else None
     if expected not in ("auto", method):
         found = f"names {method}" if method else "names no quantisation"
-        cure = "" if method else " To round its weights at load, set quantization to int4 or int8."
+        advice = (
+            "" if method else " To round its weights at load, set quantization to int4 or int8."
+        )
         raise OptionError(
-            f"model_format is {expected}, but {settings.source} {found}. Leave it unset.{cure}"
+            f"model_format is {expected}, but {settings.source} {found}. Leave it unset.{advice}"
         )
     return FORMATS[method](settings) if method else None
 

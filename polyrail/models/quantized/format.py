@@ -1,4 +1,4 @@
-"""What the reader of a checkpoint format provides, and what it is given."""
+"""The interface that each quantised checkpoint format implements, and its helpers."""
 
 import json
 import re
@@ -22,11 +22,11 @@ ADVICE = "Use another release of the model, or the original with quantization se
 
 @dataclass(frozen=True, kw_only=True)
 class QuantScheme:
-    """What a config says of a layer's codes."""
+    """How a config says that a layer is quantised."""
 
     bits: Literal[4, 8]
     group_size: int | None
-    """None for one group a row."""
+    """None for per-channel quantisation, where each row is one group."""
     symmetric: bool
 
     def of(self, inputs: int, scale_dtype: torch.dtype, reordered: bool = False) -> Quantization:
@@ -39,7 +39,7 @@ class QuantScheme:
         )
 
     def span(self, inputs: int) -> int:
-        """The inputs in a group."""
+        """The number of inputs in a group."""
         return self.group_size or inputs
 
     def groups(self, inputs: int) -> int:
@@ -61,12 +61,12 @@ class Matrix:
 
 
 class StoredLayer:
-    """One layer's tensors in a checkpoint, by the last word of their names."""
+    """One layer's tensors in a checkpoint, addressed by the last component of their names."""
 
     def __init__(self, checkpoint: Checkpoint, name: str, scheme: QuantScheme) -> None:
         self._checkpoint, self.name, self.scheme = checkpoint, name, scheme
         self.claimed: set[str] = set()
-        """The whole names of the tensors that the format has accounted for."""
+        """The full names of the tensors that the format has checked and will read."""
 
     def has(self, kind: str) -> bool:
         return f"{self.name}.{kind}" in self._checkpoint.shapes
@@ -78,7 +78,7 @@ class StoredLayer:
         return self._checkpoint.read(f"{self.name}.{kind}")
 
     def claim_codes(self, kind: str, dtype: torch.dtype) -> tuple[int, int]:
-        """Claims the matrix whose shape the others must agree with, and gives that shape."""
+        """Claims the matrix of codes and returns its shape, which the other tensors must match."""
         shape = self.claim(kind, [dtype])
         if len(shape) != 2 or not all(shape):
             raise self.fault(kind, f"has the shape {list(shape)}, and should be a matrix")
@@ -87,6 +87,7 @@ class StoredLayer:
     def claim(
         self, kind: str, dtypes: Collection[torch.dtype], *shapes: tuple[int, ...]
     ) -> tuple[int, ...]:
+        """Checks a tensor's type and shape, records that it is used, and returns the shape."""
         name = f"{self.name}.{kind}"
         if not self.has(kind):
             raise ModelError(
@@ -108,7 +109,7 @@ class StoredLayer:
         return shape
 
     def claim_order(self, kind: str, inputs: int) -> Tensor | None:
-        """From each input's group to the inputs in the order of their groups, if that differs."""
+        """Turns `g_idx` into the permutation that sorts inputs by group, or None if they are."""
         self.claim(kind, (torch.int32, torch.int64), (inputs,))
         groups = self.read(kind).long()
         in_order = torch.arange(inputs) // self.scheme.span(inputs)
@@ -127,12 +128,12 @@ class StoredLayer:
 
 
 class Format(ABC):
-    """Made from the quantisation's config, of which it refuses what it cannot read."""
+    """A reader of one format. Its constructor refuses settings that it does not support."""
 
     name: ClassVar[str]
     scales: ClassVar[str]
     zeros: ClassVar[str]
-    """The last words of those tensors' names."""
+    """The last components of the names of the scales and of the zero points."""
     usual_scheme: QuantScheme
 
     @abstractmethod
@@ -140,25 +141,25 @@ class Format(ABC):
 
     @abstractmethod
     def implies_quantized(self, kind: str) -> bool:
-        """Whether only a quantised layer has a tensor whose name ends in this word."""
+        """Whether only a quantised layer has a tensor whose name ends in `kind`."""
 
     def scheme(self, layer: str) -> QuantScheme:
         return self.usual_scheme
 
     @abstractmethod
     def claim(self, layer: StoredLayer) -> tuple[tuple[int, int], Tensor | None]:
-        """Checks a layer's tensors. Gives its outputs and inputs, and its inputs' order."""
+        """Checks a layer's tensors. Returns (outputs, inputs), and any act-order permutation."""
 
     @abstractmethod
     def read(self, layer: StoredLayer, shard: ShardSpec) -> QuantizedWeight:
-        """With any zero points that are stored, and the codes in the order of the inputs.
+        """Reads a shard's codes in input order, and its groups' scales and any zero points.
 
-        The cut is of whole words, and has the scales and zero points of the groups that it touches.
+        The shard starts and ends on the edges of packed words.
         """
 
 
 def supported(config: Config, key: str, values: Collection[Any], default: Any = None) -> Any:
-    """An entry that must be among `values`. Words are compared in lower case."""
+    """Reads an entry that must be among `values`. Strings are compared in lower case."""
     value = config.values.get(key, default)
     value = value.lower() if isinstance(value, str) else value
     if not any(type(value) is type(one) and value == one for one in values):

@@ -1,4 +1,4 @@
-"""Joins a checkpoint's matrices into one of the model's, without expanding them."""
+"""Fuses a checkpoint's quantised matrices, such as q, k and v, without dequantising them."""
 
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -13,7 +13,7 @@ from polyrail.ops import QuantizedWeight
 
 
 def fused(parts: Sequence[Part], matrices: Sequence[Matrix | None]) -> Matrix | None:
-    """None unless all are quantised alike, and their conversions do no more than move rows."""
+    """Returns None unless all parts are quantised alike, and loading at most reorders rows."""
     first, *others = matrices
     if first is None or not all(other and _alike(first, other) for other in others):
         return None
@@ -40,7 +40,7 @@ def _read(parts: Sequence[Part], matrices: Sequence[Matrix], shard: ShardSpec) -
 
 
 def _stacked(weights: Iterator[QuantizedWeight], rows: int) -> QuantizedWeight:
-    """One at a time, since each may keep a file open, and experts come in hundreds."""
+    """Copies one weight at a time: each may keep a file open, and there can be hundreds."""
     codes, scales, zeros, order = first = next(weights)
     codes, scales = codes.new_empty(rows, codes.shape[1]), scales.new_empty(rows, scales.shape[1])
     zeros = None if zeros is None else zeros.new_empty(scales.shape)

@@ -19,7 +19,7 @@ from polyrail.models.shard_spec import ShardSpec
 from polyrail.ops import QuantizedWeight
 
 ZERO_OFFSETS = {"gptq": 1, "gptq_v2": 0}
-"""The first version stores each zero point less one, and a 0 borrows from the next in its word."""
+"""Version 1 stores each zero point minus 1, so a zero point of 0 borrows from its neighbour."""
 
 
 class Gptq(Format):

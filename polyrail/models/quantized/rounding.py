@@ -1,4 +1,4 @@
-"""Rounds float weights to small integers, with no data but the weights."""
+"""Round-to-nearest quantisation at load, which needs no calibration data."""
 
 from collections.abc import Iterable
 from typing import Literal
@@ -11,7 +11,7 @@ from polyrail.ops import Quantization, QuantizedWeight
 
 GROUP_SIZES = {4: 32, 8: 128}
 HOST_CHUNK, DEVICE_CHUNK = 1 << 18, 1 << 24
-"""Weights rounded at once. The host is fastest within its cache, a device with few launches."""
+"""How many weights are rounded at once: few to fit a CPU's cache, many to save kernel launches."""
 PEAK_CODES = (7.0, 7.6, 8.2, 8.8)
 """The 4-bit codes, before rounding and clipping, that are tried for a group's largest weight."""
 
@@ -23,7 +23,7 @@ def scheme(bits: Literal[4, 8], inputs: int) -> Quantization:
 def rounded(
     pieces: Iterable[Tensor], shape: torch.Size, to: Quantization, on: torch.device
 ) -> QuantizedWeight:
-    """A matrix, given as runs of its rows, in a symmetric scheme."""
+    """Quantises a matrix symmetrically. `pieces` yields it some rows at a time."""
     rows, inputs = shape
     codes = torch.empty(rows, inputs, dtype=torch.uint8, device=on)
     scales = torch.empty(rows, to.groups(inputs), dtype=to.scale_dtype, device=on)
@@ -54,9 +54,9 @@ def _covering_scales(groups: Tensor) -> Tensor:
 
 
 def _searched_scales(groups: Tensor) -> Tensor:
-    """For each group, the scale of whichever of a few 4-bit roundings points most its way.
+    """Tries a few 4-bit roundings of each group, and scales the one of best cosine similarity.
 
-    Codes reach further below zero than above, so a scale's sign puts the largest weight below.
+    Codes run from -8 to 7, so the scale's sign is chosen to make the largest weight negative.
     """
     columns = groups.T.contiguous()  # Sums across rows are much faster than along short ones.
     low, high = columns.amin(0), columns.amax(0)

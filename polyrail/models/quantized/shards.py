@@ -1,4 +1,4 @@
-"""Cuts a quantised matrix so that every weight keeps its code, its scale and its zero point."""
+"""Shards a quantised matrix so that every weight keeps its code, its scale and its zero point."""
 
 import math
 from collections.abc import Callable
@@ -10,12 +10,15 @@ from polyrail.models.shard_spec import ShardSpec
 from polyrail.ops import Quantization, QuantizedWeight
 
 MIN_GROUP_SIZE = 32
-WORD = 8
-"""The most codes that a checkpoint packs together, along either side."""
+CODES_PER_WORD = 8
+"""The most codes that a checkpoint packs into one int32, along either dimension."""
 
 
 def shard_quantization(whole: Quantization, inputs: range) -> Quantization | None:
-    """How those inputs are held, if they can be. A cut inside a group makes all groups smaller."""
+    """The quantisation of a shard with the columns `inputs`, or None if there can be no such shard.
+
+    If the shard starts inside a group, all of its groups become smaller.
+    """
     size = whole.group_size
     if whole.reordered:
         return None
@@ -29,9 +32,12 @@ def read_shard(
     read: Callable[[ShardSpec], QuantizedWeight],
     whole: Quantization,
     shard: ShardSpec,
-    tile: tuple[int, int] = (WORD, WORD),
+    tile: tuple[int, int] = (CODES_PER_WORD, CODES_PER_WORD),
 ) -> QuantizedWeight:
-    """`read` gives the codes of whole tiles, and the scales and zeros of the groups they touch."""
+    """Reads the whole tiles that cover a shard, and trims them to it.
+
+    `read` returns the tiles' codes, and the scales and zero points of the groups that they touch.
+    """
     tiles = shard.widened(*tile)
     codes, scales, zeros, order = read(tiles)
     if tiles.rows != shard.rows:

@@ -15,12 +15,13 @@ BITS: dict[str, Literal[4, 8]] = {"int8": 8, "int4": 4}
 
 
 def swap_ops(model: Decoder, wanted: str | None, stored: Mapping[str, Matrix]) -> None:
-    """What is `stored` as integers stays so. The rest is rounded if that is `wanted`."""
+    """Matrices that are `stored` quantised keep their scheme. The others get `wanted`, if set."""
     for layer, names in quantizable_layers(model):
         if all(name in stored for name in names):
             schemes = [stored[name].quantization for name in names]
         elif wanted:
-            # A head's errors reach the logits undamped, and a checkpoint spares its touchy layers.
+            # The head keeps 8 bits because its errors go straight into the logits. So do layers
+            # that a quantised checkpoint left in float, which are likely to be sensitive.
             bits: Literal[4, 8] = 8 if layer is model.head or stored else BITS[wanted]
             schemes = [scheme(bits, model.get_parameter(name).shape[1]) for name in names]
         else:
@@ -29,7 +30,10 @@ def swap_ops(model: Decoder, wanted: str | None, stored: Mapping[str, Matrix]) -
 
 
 def quantizable_layers(model: Decoder) -> Iterator[tuple[Layer[Any], list[str]]]:
-    """The layers that can be quantised, with their matrices. A router's errors would be jumps."""
+    """Yields each layer that can be quantised, with the names of its matrices.
+
+    MoE routers are left out, because a small error there sends a token to another expert.
+    """
     routers = {module.router for module in model.modules() if isinstance(module, MoE)}
     for path, layer in model.named_modules():
         if isinstance(layer, Linear | Experts) and layer not in routers:
