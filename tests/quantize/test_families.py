@@ -61,7 +61,7 @@ def test_folding_changes_the_weights_and_not_the_outputs(tmp_path, only_folding,
     assert len(changed) >= 12
     with Engine(tmp_path / "folded") as engine:
         assert_matches(engine, oracle, [random_ids(45)], tokens=2)
-    # The original's side of this comes from the walk over the blocks.
+    # The original's side of this comes from the layer-wise runner.
     assert report.divergence.mean_kl < 1e-5
 
 

@@ -33,20 +33,20 @@ def weight_bytes(model):
     return sum(sizes(model, torch.bfloat16).values())
 
 
-def test_shares_cover_all_and_are_whole_units_or_lie_in_one():
+def test_shards_cover_all_and_are_whole_units_or_lie_in_one():
     draw = random.Random(0)
     for _ in range(2000):
         size, unit = draw.randint(1, 700), 32 * draw.randint(1, 4)
         ranks = draw.randint(1, min(size, 40))
-        shares = divide(range(size), ranks, unit, 32)
-        assert len(shares) == ranks
-        assert all(shares)
-        assert [one for share in shares for one in share] == list(range(size))
-        for share in shares:
-            is_whole = share.start % unit == 0 and (share.stop % unit == 0 or share.stop == size)
-            assert is_whole or share[0] // unit == share[-1] // unit
+        shards = divide(range(size), ranks, unit, 32)
+        assert len(shards) == ranks
+        assert all(shards)
+        assert [one for local in shards for one in local] == list(range(size))
+        for local in shards:
+            is_whole = local.start % unit == 0 and (local.stop % unit == 0 or local.stop == size)
+            assert is_whole or local[0] // unit == local[-1] // unit
         if size >= ranks * unit:
-            assert max(map(len, shares)) < size / ranks + 2 * unit
+            assert max(map(len, shards)) < size / ranks + 2 * unit
 
 
 def test_no_other_stages_have_a_lighter_fullest_one():
@@ -75,7 +75,7 @@ def test_no_other_stages_have_a_lighter_fullest_one():
         pytest.param((8192, 28672, 80, 64, 8, 128256), 4, 2, 0.126, id="Llama-3-70B"),
     ],
 )
-def test_the_last_rank_of_each_stage_holds_its_share(shape, tp, pp, most):
+def test_the_last_rank_of_each_stage_holds_its_shard(shape, tp, pp, most):
     for stage in range(pp):
         whole = weight_bytes(model := llama(*shape))
         shard(model, ops.Peers(SimpleNamespace(rank=lambda: tp - 1, size=lambda: tp)), stage, pp)
@@ -149,7 +149,7 @@ def test_an_outside_family_keeps_whole_only_what_it_has_added_weights_to(
     assert "WideNormAttention has layers of its own" in caplog.text
 
 
-def test_blocks_of_another_form_are_not_cut_into_stages():
+def test_blocks_of_another_form_are_not_divided_into_stages():
     model = skeleton(Config(TINY))
     model.blocks[1] = model.blocks[1].attention
     with pytest.raises(OptionError, match=r"SelfAttention does not take.*Set pp to 1\."):

@@ -24,14 +24,14 @@ def test_each_grid(tmp_path, name):
     stored(tmp_path, packer, sizes=WIDE, **grid).assert_as_on_one_rank((3, 1))
 
 
-@pytest.mark.parametrize(("groups", "shares"), [(43, [21, 22]), (3, [1, 2])])
-def test_awq_is_cut_on_the_edges_of_its_groups(tmp_path, groups, shares):
+@pytest.mark.parametrize(("groups", "shards"), [(43, [21, 22]), (3, [1, 2])])
+def test_awq_is_sharded_on_the_edges_of_its_groups(tmp_path, groups, shards):
     sizes = WIDE | {"intermediate_size": groups * 128}
     model = stored(tmp_path, Awq(), sizes=sizes, group_size=128)
     model.assert_as_on_one_rank((2, 1))
     downs = held(model, "mlp.down")
     assert [(op.quantization.group_size, op.in_features / 128) for op in downs] == [
-        (128, share) for share in shares
+        (128, shard) for shard in shards
     ]
 
 
