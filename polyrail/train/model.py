@@ -1,4 +1,4 @@
-"""Turns a family's skeleton into the part of it that one rank trains."""
+"""Builds the shard of a model that one rank trains, and loads its weights."""
 
 from collections.abc import Callable
 
@@ -22,11 +22,11 @@ from polyrail.train.param_shards import ParamShard, chunk_of
 from polyrail.train.plan import Plan
 
 TRAINED_BYTES = 16
-"""A float32 weight, its gradient and AdamW's two moments."""
+"""The memory for one trained value: a float32 weight, its gradient and AdamW's two moments."""
 
 
 class Scorer(nn.Module):
-    """All that uses a weight happens in one `forward`, where FSDP and the pipeline expect it."""
+    """Runs the model, its head and the loss in one `forward`, as FSDP and pipelining require."""
 
     def __init__(self, model: Decoder, dtype: torch.dtype, is_last: bool) -> None:
         super().__init__()
@@ -38,9 +38,9 @@ class Scorer(nn.Module):
         self.loss: Callable[[Tensor, MicroBatch], Tensor] = lambda scores, _: scores.sum()
 
     def forward(self, *handed: Tensor, number: Tensor) -> Tensor:
-        """The loss on the last stage, and the residual stream on another.
+        """Returns the loss on the last pipeline stage, and the residual stream on any other.
 
-        Stages trade tensors of one size. The tail that fills one up is never computed on.
+        Stages exchange tensors of one size, so the stream is padded. The next stage trims it.
         """
         micro = self.micro_batches[int(number)]
         tokens = len(micro.batch.ids)
@@ -60,7 +60,7 @@ class Scorer(nn.Module):
 
 
 def build(plan: Plan, ranks: ParallelContext) -> tuple[Scorer, list[ParamShard]]:
-    """With what it trains. A rank keeps only its own part of each weight."""
+    """Returns this rank's model, and its shards of the parameters that are trained."""
     model, dtype = plan.source.model, compute_dtype(plan.settings.engine.dtype, ranks)
     scorer = Scorer(model, dtype, ranks.is_last_stage)
     if ranks.stages > 1:
@@ -95,7 +95,7 @@ def compute_dtype(wanted: str, ranks: ParallelContext) -> torch.dtype:
 
 
 def _keep_stage(model: Decoder, ranks: ParallelContext) -> None:
-    """Inference's stages make a ring, with the head on the first. Here the loss ends the line."""
+    """Inference has the head on the first stage. Training needs it on the last, for the loss."""
     head, is_tied = model.head, model.embedding is None
     shard(model, None, ranks.stage, ranks.stages)
     if ranks.is_last_stage:
@@ -122,7 +122,7 @@ def _make_trainable(model: Decoder, plan: Plan, dtype: torch.dtype) -> None:
 
 @torch.no_grad()
 def _load(model: Decoder, plan: Plan, ranks: ParallelContext) -> list[ParamShard]:
-    _check_room(model, ranks)
+    _check_memory(model, ranks)
     buffers = [
         (module, *named)
         for module in model.modules()
@@ -136,18 +136,18 @@ def _load(model: Decoder, plan: Plan, ranks: ParallelContext) -> list[ParamShard
         for kind, parameter in module.named_parameters(recurse=False):
             name = module.names[kind] if isinstance(module, lora.Pair) else f"{path}.{kind}"
             assert isinstance(module, Layer | lora.Pair)
-            cut = module.shard_specs.get(kind) or ShardSpec.all_of(parameter.shape)
-            holding = ParamShard(name, parameter, chunk_of(cut, ranks.fsdp_rank, ranks.fsdp))
-            if holding.cut.shape[0]:
-                plan.fill(name, holding.local(), holding.cut)
+            spec = module.shard_specs.get(kind) or ShardSpec.all_of(parameter.shape)
+            param_shard = ParamShard(name, parameter, chunk_of(spec, ranks.fsdp_rank, ranks.fsdp))
+            if param_shard.cut.shape[0]:
+                plan.fill(name, param_shard.local(), param_shard.cut)
             if parameter.requires_grad:
-                trained.append(holding)
+                trained.append(param_shard)
     if ranks.any(not trained):
         raise OptionError("A stage has no layer to adapt. Give more lora_targets, or lower pp.")
     return trained
 
 
-def _check_room(model: Decoder, ranks: ParallelContext) -> None:
+def _check_memory(model: Decoder, ranks: ParallelContext) -> None:
     sizes = (
         x.numel() * (TRAINED_BYTES if x.requires_grad else x.itemsize) for x in model.parameters()
     )
