@@ -8,7 +8,7 @@ from polyrail.models.legacy_forward import has_own_forward
 from polyrail.models.parts import Block, Config, Llama, Scale
 from polyrail.models.registry import skeleton
 from polyrail.models.sharding import shard, stage_blocks
-from polyrail.train.objectives import Likelihood
+from polyrail.train.objectives import CrossEntropy
 from tests.models.sharding.ranks import Model
 from tests.quantize.support import quantize
 from tests.tiny import ROTARY_SIZES, write_tiny
@@ -97,7 +97,7 @@ def test_recompute_runs_each_block_twice_for_the_same_gradients(
         use(family)
         calls.clear()
         with opened(folder, data, tmp_path / str(recompute), recompute=recompute) as run:
-            run.passes.learn(run.order.examples(1), Likelihood())
+            run.passes.learn(run.order.examples(1), CrossEntropy())
             named = run._plan.source.model.named_parameters()
             return {name: parameter.grad for name, parameter in named}, len(calls)
 
