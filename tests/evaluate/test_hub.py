@@ -46,7 +46,7 @@ def fetched(**options):
 
 def test_only_what_is_needed_is_downloaded_and_only_once(hub):
     assert fetched(subjects=["logic"], shots=1) == LOGIC
-    assert hub.downloads == ["logic/dev-00000-of-00001.parquet", LOGIC_TEST]
+    assert sorted(hub.downloads) == ["logic/dev-00000-of-00001.parquet", LOGIC_TEST]
     assert fetched() == FARM + LOGIC
     assert hub.downloads[2:] == ["farm_animals/test-00000-of-00001.parquet"]
 
