@@ -1,4 +1,4 @@
-"""Every family, rounded at load, beside its float self."""
+"""Every family, rounded at load, against a float model that has the same rounded weights."""
 
 from unittest import mock
 
@@ -9,6 +9,7 @@ from polyrail import Engine, SamplingParams
 from polyrail.models.families import FAMILIES
 from polyrail.models.layers.basic import Experts, Linear
 from polyrail.models.layers.blocks import MoE
+from polyrail.models.quantized.rounding import rounded
 from tests import searching
 from tests.models.prefix_models import write_prefix_model
 from tests.models.quantized.checkpoints import quantized_layers
@@ -27,8 +28,9 @@ PREFIX_MODELS = {"unified_transformer": "plato", "unimo": "unimo"}
 PROMPTS = [[5 + token for token in random_ids(12, seed, vocabulary=40)] for seed in range(6)]
 REPLY = [7, 31, 12, 44, 20]
 
-# A tiny random model is far touchier than a trained one. An unrelated one would be at 1.4.
-FARTHEST = {"int8": 0.12, "int4": 0.65}
+# In bfloat16 a kernel also rounds its inputs. An unrelated model would be at 1.4.
+FARTHEST = {"float32": 1e-4, "bfloat16": 0.12}
+WORST_ROUNDING = {"int8": 0.01, "int4": 0.1}
 
 
 def scores(engine):
@@ -45,8 +47,25 @@ def scores(engine):
     return torch.cat(seen) - torch.cat(seen).mean(1, keepdim=True)
 
 
+@torch.inference_mode()
+def scores_with_rounded_weights(folder, quantized_ops, worst_rounding):
+    """The float model on the torch references, once those layers' weights have been rounded."""
+    with Engine(folder, num_blocks=32, dtype="float32", ops="reference") as engine:
+        for path, op in quantized_ops.items():
+            layer = engine._loop.runner.model.get_submodule(path)
+            if isinstance(layer, Experts):
+                weights = [(layer.up, op.up_quantization), (layer.down, op.down_quantization)]
+            else:
+                weights = [(layer.weight, op.quantization)]
+            for weight, scheme in weights:
+                nearest = scheme.expand(rounded([weight], weight.shape, scheme, weight.device))
+                assert (nearest - weight).norm() < worst_rounding * weight.norm()
+                weight.copy_(nearest)
+        return scores(engine)
+
+
 @pytest.mark.parametrize("family", FAMILIES)
-def test_it_stays_near_its_float_self(variant, tmp_path, family):
+def test_it_is_the_float_model_with_rounded_weights(variant, tmp_path, family):
     folder = tmp_path
     if (name := VARIANT_OF.get(family, family)) in VARIANTS:
         folder = variant(name)[0]
@@ -54,13 +73,15 @@ def test_it_stays_near_its_float_self(variant, tmp_path, family):
         write_prefix_model(folder, PREFIX_MODELS[family])
     else:
         searching.write_encoder_decoder(folder, family, vocab_size=64)
-    with Engine(folder, num_blocks=32) as engine:
-        exact = scores(engine)
-    for quantization, farthest in FARTHEST.items():
-        with Engine(folder, num_blocks=32, quantization=quantization) as engine:
-            distance = (scores(engine) - exact).std() / exact.std()
-            layers = list(engine._loop.runner.model.modules())
-            products = sum(isinstance(layer, Linear | Experts) for layer in layers)
-            routers = sum(isinstance(layer, MoE) for layer in layers)
-            assert len(quantized_layers(engine)) == products - routers
-        assert distance < farthest
+    for quantization, worst_rounding in WORST_ROUNDING.items():
+        found = {}
+        for dtype in FARTHEST:
+            with Engine(folder, num_blocks=32, quantization=quantization, dtype=dtype) as engine:
+                found[dtype], quantized_ops = scores(engine), quantized_layers(engine)
+                layers = list(engine._loop.runner.model.modules())
+                products = sum(isinstance(layer, Linear | Experts) for layer in layers)
+                routers = sum(isinstance(layer, MoE) for layer in layers)
+                assert len(quantized_ops) == products - routers
+        expected = scores_with_rounded_weights(folder, quantized_ops, worst_rounding)
+        for dtype, farthest in FARTHEST.items():
+            assert (found[dtype] - expected).std() / expected.std() < farthest
