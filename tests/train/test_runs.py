@@ -195,7 +195,7 @@ def test_models_that_cannot_be_trained(tiny, data, out, tmp_path, monkeypatch):
         train(plato, data, out)
     with pytest.raises(OptionError, match="context is 512"):
         train(tiny, data, out, max_length=513)
-    monkeypatch.setattr("polyrail.devices.cpu.host.free_memory", lambda: 10**6)
+    monkeypatch.setattr("polyrail.devices.cpu.device.free_memory", lambda: 10**6)
     with pytest.raises(DeviceError, match="Use more devices"):
         train(tiny, data, out)
     assert not out.exists()

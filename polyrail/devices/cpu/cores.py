@@ -7,14 +7,14 @@ from pathlib import Path
 from typing import TypeVar
 
 from polyrail.devices import Claim
-from polyrail.devices.cpu import host
+from polyrail.devices.cpu.host import ROOT, usable_cpus, words
 
 Item = TypeVar("Item")
 
 
-def share(claim: Claim, root: Path = host.ROOT) -> tuple[list[int], int]:
+def share(claim: Claim, root: Path = ROOT) -> tuple[list[int], int]:
     """The CPUs that a rank keeps to (none if it may run anywhere), and its number of threads."""
-    usable = host.usable_cpus(root)
+    usable = usable_cpus(root)
     if claim.ranks == 1 or not hasattr(os, "sched_getaffinity"):
         return [], claim.threads or max(1, usable // claim.ranks)
     allowed = os.sched_getaffinity(0)
@@ -65,5 +65,5 @@ def _nodes(allowed: set[int], root: Path) -> list[list[int]]:
 
 def _listed(path: Path) -> set[int]:
     """Reads a list such as `0-3,8`."""
-    spans = [span.split("-") for line in host.words(path) for span in line.split(",")]
+    spans = [span.split("-") for line in words(path) for span in line.split(",")]
     return {cpu for span in spans for cpu in range(int(span[0]), int(span[-1]) + 1)}

@@ -6,9 +6,9 @@ from contextlib import AbstractContextManager, nullcontext
 import torch
 
 from polyrail.devices import Claim, Device, Probe
-from polyrail.devices.cpu import host
 from polyrail.devices.cpu.collectives import COLLECTIVES
 from polyrail.devices.cpu.cores import pinned, share
+from polyrail.devices.cpu.host import free_memory, usable_cpus
 from polyrail.devices.cpu.kernels import KERNELS
 from polyrail.devices.cpu.native import Native, chosen_build
 from polyrail.devices.cpu.torch_threads import TORCH_THREADS
@@ -34,7 +34,7 @@ class Cpu(Device):
 
     @classmethod
     def probe(cls) -> Probe:
-        return Probe(True, _describe(host.usable_cpus(), chosen_build()))
+        return Probe(True, _describe(usable_cpus(), chosen_build()))
 
     def __init__(self, claim: Claim) -> None:
         self._cores, threads = share(claim)
@@ -49,7 +49,7 @@ class Cpu(Device):
         return pinned(self._cores) if self._cores else nullcontext()
 
     def free_memory(self) -> int:
-        return host.free_memory()
+        return free_memory()
 
     def activation_dtype(self, dtype: torch.dtype) -> torch.dtype:
         # Activations are small beside weights, so their precision is nearly free.

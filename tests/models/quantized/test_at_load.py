@@ -5,7 +5,6 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from polyrail import DeviceError, Engine, ModelError, SamplingParams
-from polyrail.devices.cpu import host
 from polyrail.models.quantized.rounding import rounded, scheme
 from tests.models.quantized.checkpoints import (
     SCORED,
@@ -66,7 +65,7 @@ def test_memory_is_counted_as_it_is_held(tiny, monkeypatch):
         held = sum(part.nbytes for layer in layers for part in layer.weight)
         held += sum(2 * parameter.numel() for parameter in runner.model.parameters())
         assert runner.weight_bytes == held - runner.model.embedding.weight.nbytes
-    monkeypatch.setattr(host, "free_memory", lambda: held)
+    monkeypatch.setattr("polyrail.devices.cpu.device.free_memory", lambda: held)
     Engine(tiny, quantization="int4", num_blocks=2).close()
     with pytest.raises(DeviceError, match="GB in int8"):
         Engine(tiny, quantization="int8", num_blocks=2)

@@ -234,8 +234,8 @@ def test_attention_claims_no_extension_that_it_could_not_hand_prompts_over_with(
 
 
 def test_an_int8_cache_is_left_to_triton(card, monkeypatch, caplog):
-    monkeypatch.setattr(triton.backend, "unavailable", lambda device: None)
-    monkeypatch.setattr(triton.backend, "interpreted", lambda: False)
+    monkeypatch.setattr(triton.kernel, "unavailable", lambda device: None)
+    monkeypatch.setattr(triton.kernel, "interpreted", lambda: False)
     kernels = [*gpu.kernels(card.target), *triton.kernels()]
     op = replace(CASES["attention-decode"].op, int8_cache=True)
     assert ops.OpRegistry(kernels, torch.float16, torch.float16, card).bind(op).provider == "triton"

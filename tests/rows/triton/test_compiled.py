@@ -82,7 +82,7 @@ class Compiler:
         )
         monkeypatch.setattr(type(driver), "active", property(lambda _: card), raising=False)
         monkeypatch.setattr(JITFunction, "run", run)
-        monkeypatch.setattr(backend, "unavailable", lambda device: None)
+        monkeypatch.setattr("polyrail.devices.kernels.triton.kernel.unavailable", lambda _: None)
 
     def bind(self, op, dtype, wide=True):
         bound = ops.OpRegistry(kernels(wide_indices=wide), dtype, dtype, self._device).bind(op)

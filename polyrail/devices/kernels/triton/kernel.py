@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from polyrail.devices.kernels.triton import backend
+from polyrail.devices.kernels.triton.backend import interpreted, programs, unavailable
 from polyrail.errors import DeviceError
 from polyrail.ops import Op
 
@@ -23,9 +23,9 @@ class Kernel(Op):
         return "triton"
 
     def unsupported(self) -> str | None:
-        if reason := backend.unavailable(self.device and self.device.torch_device):
+        if reason := unavailable(self.device and self.device.torch_device):
             return reason
-        if backend.interpreted() and torch.bfloat16 in (self.dtype, self.activation_dtype):
+        if interpreted() and torch.bfloat16 in (self.dtype, self.activation_dtype):
             return "Triton's interpreter computes bfloat16 wrongly"
         return None
 
@@ -35,9 +35,9 @@ class Kernel(Op):
                 f"A step's {self.name} is too large for this device's 32-bit indices. "
                 "Lower max_batch_tokens."
             )
-        programs = backend.programs()
-        index = programs.index_type(self.wide_indices)
-        getattr(programs, name)[grid](*arguments, index=index, **constants)
+        module = programs()
+        index = module.index_type(self.wide_indices)
+        getattr(module, name)[grid](*arguments, index=index, **constants)
 
 
 def tiles(size: int, tile: int) -> int:
