@@ -32,7 +32,13 @@ class AttentionMetadata:
     host_query_starts: list[int]
     host_lengths: list[int]
     block_tables: Tensor | None = None
-    """[sequences, blocks]. Entries past a sequence's length are stale but valid block ids."""
+    """[sequences, blocks]: the cache block that holds each `block_size` positions of a sequence.
+
+    Every entry is a valid block id, but two kinds are stale: those past the sequence's length, and
+    those wholly before the sliding window of the sequence's first query in this step. A stale
+    entry's block may belong to another sequence and hold anything, NaN included, so it must not
+    affect the output. A softmax weight of zero is not enough, because zero times NaN is NaN.
+    """
     slots: Tensor | None = None
     """[tokens]: where each row's key and value go, as `block * block_size + offset`."""
     prefixes: Tensor | None = None
@@ -54,7 +60,10 @@ class Attention(Op):
     scale: float
     causal: bool = True
     window: int | None = None
-    """A query sees no key that is this many positions behind it, or more."""
+    """The sliding window: a query sees no key that is this many positions behind it, or more.
+
+    Blocks that have left the window are freed. See `AttentionMetadata.block_tables`.
+    """
     soft_cap: float | None = None
     alibi_slopes: tuple[float, ...] | None = None
     """Per head: `slope * (key position - query position)` is added to the scores."""
@@ -182,7 +191,8 @@ class Attention(Op):
             visible = visible & (ahead <= 0)
         if self.window is not None:
             visible = visible & (ahead > -self.window)
-        # Unwritten slots may hold NaN, which a weight of zero would not hide.
+            present = present & (key_positions > query_positions[:, :1] - self.window)
+        # Unwritten slots and freed blocks may hold NaN, which a weight of zero would not hide.
         k, v = (x.float().masked_fill(~present[..., None, None], 0) for x in (k, v))
 
         grouped = q.float().unflatten(-1, (self.kv_heads, -1, self.head_dim))

@@ -12,7 +12,14 @@ from polyrail.ops.base import Op
 from polyrail.ops.registry import OpRegistry
 
 TOLERANCES = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
-"""The largest error allowed, relative to the largest value of the expected output."""
+"""The largest relative error allowed, by each of the two measures that a `Verdict` holds."""
+
+ROUNDED_ROW_TOLERANCE = 2 * TOLERANCES[torch.bfloat16]
+"""The row error allowed where a kernel may round its inputs to 8 bits.
+
+That rounding is relative to the largest input of a group, so it costs a typical input more than
+bfloat16 does. Done exactly, it gives the cases a row error of up to 1.8e-2.
+"""
 
 GUARD = 8
 """Rows and columns of NaN around each activation: a kernel that strays into them shows it."""
@@ -58,7 +65,7 @@ class Inputs:
         return placed
 
     def untouched(self) -> bool:
-        return all(_error(now.cpu(), before) == 0 for now, before in self._watched)
+        return all(_errors(now.cpu(), before) == (0, 0) for now, before in self._watched)
 
 
 @dataclass(frozen=True)
@@ -80,14 +87,22 @@ class Case:
 class Verdict:
     provider: str
     error: float
+    """The largest error of any value, relative to the largest expected value."""
     tolerance: float
+    row_error: float
+    """The mean error of the worst row, relative to the mean size of that row's expected values.
+
+    One row of large values hides the mistakes of the other rows from `error`, but not from this.
+    """
+    row_tolerance: float
     inputs_untouched: bool
     call: Call = field(repr=False, compare=False)
     """Makes the same call on the device again, for timing."""
 
     @property
     def passed(self) -> bool:
-        return self.error <= self.tolerance and self.inputs_untouched
+        is_close = self.error <= self.tolerance and self.row_error <= self.row_tolerance
+        return is_close and self.inputs_untouched
 
 
 def check(case: Case, registry: OpRegistry, device: torch.device) -> Verdict:
@@ -97,10 +112,13 @@ def check(case: Case, registry: OpRegistry, device: torch.device) -> Verdict:
     inputs = Inputs(op, registry, device)
     call = case.prepare(op, inputs)
     actual = _outputs(call)
-    error = max(_error(*pair) for pair in zip(actual, expected, strict=True))
+    errors = [_errors(*pair) for pair in zip(actual, expected, strict=True)]
+    error, row_error = map(max, zip(*errors, strict=True))
     is_coarse = case.rounds_inputs and registry.dtype != torch.float32
     tolerance = TOLERANCES[torch.bfloat16 if is_coarse else registry.dtype]
-    return Verdict(op.provider, error, tolerance, inputs.untouched(), call)
+    row_tolerance = ROUNDED_ROW_TOLERANCE if is_coarse else tolerance
+    untouched = inputs.untouched()
+    return Verdict(op.provider, error, tolerance, row_error, row_tolerance, untouched, call)
 
 
 def _outputs(call: Call) -> list[Tensor]:
@@ -108,15 +126,18 @@ def _outputs(call: Call) -> list[Tensor]:
     return [output.cpu() for output in (result if isinstance(result, tuple) else (result,))]
 
 
-def _error(actual: Tensor, expected: Tensor) -> float:
-    """Shapes, integers, infinities and NaNs must agree exactly."""
+def _errors(actual: Tensor, expected: Tensor) -> tuple[float, float]:
+    """A verdict's `error` and `row_error`. Shapes, integers, infinities and NaNs must be exact."""
     if actual.shape != expected.shape:
-        return math.inf
+        return math.inf, math.inf
     exact = ~expected.isfinite() if expected.is_floating_point() else torch.ones_like(expected) > 0
     actual, expected = actual.double(), expected.double()
     same = (actual == expected) | (actual.isnan() & expected.isnan())
     if not same[exact].all() or not actual[~exact].isfinite().all():
-        return math.inf
+        return math.inf, math.inf
     if same.all():
-        return 0.0
-    return float((actual - expected)[~exact].abs().max() / expected[~exact].abs().max())
+        return 0.0, 0.0
+    errors, sizes = (x.abs().masked_fill(exact, 0) for x in (actual - expected, expected))
+    # A row that should be all zeros has no error if it is, and an infinite one if it is not.
+    by_row = torch.where(errors.any(-1), errors.sum(-1) / sizes.sum(-1), 0)
+    return float(errors.max() / sizes.max()), float(by_row.max())

@@ -34,6 +34,11 @@ def _measure(case: Case, trial: Trial, result: Result) -> None:
     result.error, result.tolerance = verdict.error, verdict.tolerance
     if not verdict.inputs_untouched:
         result.fault = "it wrote to its inputs, or around them"
+    elif result.passed and not verdict.passed:
+        result.fault = (
+            f"the mean error of a row is {verdict.row_error:.2g}, "
+            f"and {verdict.row_tolerance:g} is allowed"
+        )
     if trial.timed and result.passed:
         once = _seconds_a_call(verdict.call, trial.device, 1)
         calls = int(SECONDS_A_CASE / once)

@@ -6,10 +6,12 @@ import pytest
 import torch
 
 from polyrail import ops
+from polyrail.core.options import EngineOptions
 from polyrail.devices import open_device
 from polyrail.devices.cpu.native import BUILD_VARIABLE, runnable_builds
 from polyrail.ops.cases import all_cases
 from polyrail.ops.conformance import check
+from polyrail.testing import Trial, all_checks
 
 CASES = {case.name: case for case in all_cases()}
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
@@ -62,3 +64,43 @@ class Scribbles(ops.Activation):
 def test_a_faulty_kernel_fails(kernel):
     registry = ops.OpRegistry([kernel], torch.float32, torch.float32)
     assert not check(CASES["activation-silu"], registry, torch.device("cpu")).passed
+
+
+@dataclass(frozen=True, kw_only=True)
+class WrongInItsSmallestRow(ops.Scale):
+    def __call__(self, x, row_factors):
+        y = super().__call__(x, row_factors)
+        y[y.abs().mean(1).argmin()] *= 1.1
+        return y
+
+
+def test_large_rows_do_not_hide_a_small_one_that_is_wrong(device, monkeypatch):
+    monkeypatch.setattr(device, "kernels", lambda: [WrongInItsSmallestRow])
+    trial = Trial(device, torch.bfloat16, EngineOptions(), timed=False)
+    verdict = check(CASES["scale-rows"], trial.registry, device.torch_device)
+    assert verdict.error <= verdict.tolerance
+    assert verdict.row_error == pytest.approx(0.1, rel=1e-3)
+    assert not verdict.passed
+
+    [rows] = (one for one in all_checks(trial) if (one.subject, one.label) == ("scale", "rows"))
+    assert rows.run(trial).fault == "the mean error of a row is 0.1, and 0.016 is allowed"
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReadsFreedBlocks(ops.Attention):
+    """Gives the keys before the window a weight of zero, and multiplies by their values anyway."""
+
+    extensions = ("int8_cache",)
+
+    def __call__(self, q, cache, rows):
+        _, values = self._read(cache, rows.block_tables[:, 0] * self.block_size)
+        return super().__call__(q, cache, rows) + 0 * values.sum()
+
+
+@pytest.mark.parametrize(
+    "label", ["freed-blocks-decode", "freed-blocks-chunk", "int8-freed-blocks"]
+)
+def test_a_kernel_that_reads_freed_blocks_fails(label):
+    registry = ops.OpRegistry([ReadsFreedBlocks], torch.float32, torch.float32)
+    assert check(CASES["attention-window"], registry, torch.device("cpu")).passed
+    assert not check(CASES[f"attention-{label}"], registry, torch.device("cpu")).passed

@@ -70,6 +70,13 @@ def cases() -> Iterator[Case]:
         # Many devices have a kernel of its own for steps with one query a sequence.
         yield Case(f"{label}-decode", variant, partial(paged, sequences=decoding))
     yield Case("decode-window", replace(op, window=300), partial(paged, sequences=[(1, 1500)]))
+    # The first window starts on a block's first position, on its last one, and in between.
+    for label, sequences in {
+        "decode": [(1, 151), (1, 278), (1, 300), (1, 7)],
+        "chunk": [(40, 190), (19, 296), (2, 300), (30, 30)],
+    }.items():
+        freed = partial(paged, sequences=sequences, freed=True)
+        yield Case(f"freed-blocks-{label}", replace(op, window=23), freed)
     both_ways = replace(op, causal=False)
     relative = replace(both_ways, relative_reach=21)
     yield Case("relative-bidirectional", relative, partial(paged, sequences=mixed))
@@ -99,6 +106,8 @@ def cases() -> Iterator[Case]:
     yield Case(
         "int8-cross", replace(int8, causal=False), partial(paged, sequences=[(9, 4), (2, 33)])
     )
+    freed = partial(paged, sequences=[(1, 55), (9, 78)], freed=True)
+    yield Case("int8-freed-blocks", replace(int8, window=23), freed)
     yield Case("int8-step-rope", turned, step)
 
     no_cache = replace(op, block_size=None)
@@ -122,8 +131,13 @@ def paged(
     sequences: Sequences,
     copied: bool = False,
     prefixes: Sequence[int] = (),
+    freed: bool = False,
 ) -> Call:
-    """Scatters the sequences over a cache full of NaN; if `copied`, reads copies of the blocks."""
+    """Scatters the sequences over the blocks of a cache that is otherwise full of NaN.
+
+    With `copied`, the call reads copies of the blocks. With `freed`, the table entries that lie
+    wholly before the sliding window point at blocks of NaN.
+    """
     assert op.block_size is not None
     size = op.block_size
     q, k, v, rows = _inputs(op, make, sequences, prefixes)
@@ -139,7 +153,15 @@ def paged(
     op.write(cache, k, v, make.ints(slots))
     if copied:
         op.copy_blocks(cache, make.ints(written), make.ints(copies))
-    rows.block_tables = make.ints(copies if copied else written).view(-1, width)
+    tables, others = (copies, written) if copied else (written, copies)
+    if freed:
+        assert op.window is not None
+        assert not copied, "the other blocks must still hold NaN"
+        for sequence, (queries, keys) in enumerate(sequences):
+            first_visible = max(0, keys - queries + 1 - op.window)
+            stale = slice(sequence * width, sequence * width + first_visible // size)
+            tables[stale] = others[stale]
+    rows.block_tables = make.ints(tables).view(-1, width)
     return partial(op, q, cache, rows)
 
 

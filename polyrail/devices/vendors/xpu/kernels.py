@@ -78,10 +78,10 @@ class Attention(Kernel, ops.Attention):
         llm.modules.PagedAttention.reshape_and_cache_flash(k, v, *cache, slots)
 
     def __call__(self, q: Tensor, cache: Tensor, rows: ops.AttentionMetadata) -> Tensor:
-        assert rows.block_tables is not None
+        tables, lengths = self._live_blocks(rows)
         q = q.contiguous().view(-1, self.heads, self.head_dim)
         out = torch.empty_like(q)
-        key_starts = functional.pad(rows.lengths.cumsum(0, dtype=torch.int32), (1, 0))
+        key_starts = functional.pad(lengths.cumsum(0, dtype=torch.int32), (1, 0))
         behind, ahead = (-1, -1) if self.window is None else (self.window - 1, 0)
         llm.modules.PagedAttention.flash_attn_varlen_func(
             out,
@@ -93,13 +93,29 @@ class Attention(Kernel, ops.Attention):
             max(rows.host_lengths),
             self.scale,
             self.causal,
-            rows.block_tables.contiguous(),
+            tables.contiguous(),
             None,  # ALiBi. Releases insert arguments after it, so the rest go by keyword.
             window_size_left=behind,
             window_size_right=ahead,
             softcap=self.soft_cap or -1.0,
         )
         return out.flatten(1)
+
+    def _live_blocks(self, rows: ops.AttentionMetadata) -> tuple[Tensor, Tensor]:
+        """The block tables and the lengths, without the blocks that have left the sliding window.
+
+        IPEX may read keys that it masks, so NaN in a freed block would reach the output. It aligns
+        its masks with the end of each sequence, so dropping leading blocks changes nothing else.
+        """
+        assert rows.block_tables is not None
+        assert self.block_size is not None
+        if self.window is None:
+            return rows.block_tables, rows.lengths
+        first_visible = rows.lengths - rows.query_starts.diff() + 1 - self.window
+        freed = first_visible.clamp(min=0) // self.block_size
+        width = rows.block_tables.shape[1]
+        columns = (torch.arange(width, device=freed.device) + freed[:, None]).clamp(max=width - 1)
+        return rows.block_tables.gather(1, columns), rows.lengths - freed * self.block_size
 
 
 KERNELS = tuple(Kernel.__subclasses__())
