@@ -29,7 +29,7 @@ def survey() -> list[Finding]:
 def open_device(
     name: str, threads: int | None = None, device_ids: Sequence[int] | None = None
 ) -> Device:
-    """For a process that works alone."""
+    """Opens a device for a process that is the only rank."""
     device = find_device(name)
     card = choose_cards(device, device_ids, 1)[0] if device_ids else None
     return device(Claim(threads=threads, card=card))
@@ -38,7 +38,7 @@ def open_device(
 def choose_cards(
     device: type[Device], wanted: Sequence[int] | None, ranks: int
 ) -> list[int | None]:
-    """A card for each of a host's ranks."""
+    """Returns the index of the card that each rank on this host uses."""
     if (visible := device.cards()) is None:
         if wanted:
             raise OptionError(f"{device.name} has no cards to choose from. Leave device_ids unset.")
@@ -80,7 +80,7 @@ def find_device(name: str) -> type[Device]:
 
 
 def _examine(entry: EntryPoint) -> Finding:
-    # One manager for each plugin, so that a failure has a name.
+    # Each plugin gets its own manager, so that a failure can be reported under its name.
     manager = pluggy.PluginManager("polyrail")
     manager.add_hookspecs(Hooks)
     try:

@@ -1,7 +1,7 @@
-"""Makes process groups on a device's backend.
+"""Creates torch.distributed process groups on a device's backend.
 
-They are made apart from torch's default group, which belongs to the user's program, and of which
-two engines in one process would each need their own.
+They do not use torch's default group. That one belongs to the user's program, and two engines in
+one process could not share it.
 """
 
 import os
@@ -29,7 +29,7 @@ def check_backend(backend: str) -> None:
 def process_group(
     backend: str, store: Any, rank: int, size: int, address: str, seconds: float
 ) -> Any:
-    """It listens on `address`, unless the user names an interface for hosts to meet on."""
+    """Creates a group that listens on `address`, unless the user names a network interface."""
     timeout, loopback = timedelta(seconds=seconds), ip_address(address).is_loopback
     if backend == "gloo":
         gloo = dist.ProcessGroupGloo

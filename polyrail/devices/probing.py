@@ -12,7 +12,7 @@ from polyrail.errors import first_line
 
 
 def installed(module: str) -> bool:
-    """Imports a submodule's parents, but never the module itself."""
+    """Whether the module can be found. This imports its parent packages but not the module."""
     try:
         return sys.modules.get(module) is not None or find_spec(module) is not None
     except ImportError:
@@ -20,7 +20,7 @@ def installed(module: str) -> bool:
 
 
 def import_failure(module: str) -> str | None:
-    """Imports a vendor's package, which may fail in any way: some even call `exit`."""
+    """Imports a vendor's package and returns why that failed, or None. Some even call `exit`."""
     if not installed(module):
         return f"{module} is not installed"
     try:

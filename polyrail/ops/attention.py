@@ -14,15 +14,15 @@ from polyrail.ops.rope import Rope
 SLOT_ALIGNMENT = 16  # bytes, the widest load of an accelerator
 
 Reader = Callable[[Tensor], tuple[Tensor, Tensor]]
-"""From indices to their keys and values, each [*indices, kv_heads, head_dim]."""
+"""Maps indices to their keys and values, each [*indices, kv_heads, head_dim]."""
 
 
 @dataclass
 class AttentionMetadata:
-    """How the flat rows of a step divide into sequences.
+    """Describes how the flattened tokens of a step divide into sequences.
 
-    A sequence's queries are the last of its `length` positions. A captured step keeps this object:
-    before each replay its tensors and lists are refilled in place.
+    A sequence's queries are its last positions. A captured graph keeps this object, so its tensors
+    and lists are refilled in place before each replay.
     """
 
     query_starts: Tensor
@@ -40,19 +40,20 @@ class AttentionMetadata:
     affect the output. A softmax weight of zero is not enough, because zero times NaN is NaN.
     """
     slots: Tensor | None = None
-    """[tokens]: where each row's key and value go, as `block * block_size + offset`."""
+    """[tokens]: the slot mapping. A token's KV is stored at `block * block_size + offset`."""
     prefixes: Tensor | None = None
-    """[sequences]: so many leading keys are seen by every query, where the op is `prefixed`."""
+    """[sequences]: how many leading keys every query may see, if the op is `prefixed`."""
     relative_bias: Tensor | None = None
-    """[2 * relative_reach + 1, heads], of the activations' type, where the op has a reach."""
+    """[2 * relative_reach + 1, heads], in the activation dtype, if the op has `relative_reach`."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Attention(Op):
-    """Attention over ragged rows, and the paged KV cache whose layout only it knows."""
+    """Paged attention over sequences of different lengths. It alone knows the KV cache's layout."""
 
     name = "attention"
-    capturable = False  # the reference sizes its work by the lengths on the host
+    # The reference reads the lengths on the host to choose its shapes.
+    capturable = False
 
     heads: int
     kv_heads: int
@@ -68,15 +69,22 @@ class Attention(Op):
     alibi_slopes: tuple[float, ...] | None = None
     """Per head: `slope * (key position - query position)` is added to the scores."""
     relative_reach: int | None = extension(None)
-    """Adds row `reach + (key position - query position)` of the bias, or else its nearest row."""
+    """The largest distance that has a relative position bias of its own, as in T5.
+
+    Row `reach + (key position - query position)` of the bias is added to a score. Greater distances
+    use the first or the last row.
+    """
     prefixed: bool = extension(False)
-    """A causal sequence opens with a prefix that is not. No step ends inside a prefix."""
+    """Prefix-LM attention: each sequence starts with a prefix that is not masked causally.
+
+    A prefill chunk never ends inside the prefix.
+    """
     block_size: int | None = None
     """Tokens in a cache block. None where there is no cache: in encoders and in training."""
     int8_cache: bool = extension(False)
-    """The cache holds what `round_heads` gives. `uncached` rounds nothing."""
+    """Whether the KV cache is quantised to int8 by `round_heads`. `uncached` ignores this."""
     rope: Rope | None = None
-    """Applied by `step`. A kernel may fuse it with the write or call it: it is bound too."""
+    """The RoPE that `step` applies. A kernel may fuse it with the write, or call this bound op."""
 
     def step(
         self,
@@ -87,7 +95,7 @@ class Attention(Op):
         cache: Tensor,
         rows: AttentionMetadata,
     ) -> Tensor:
-        """All that a layer does in a step: turns queries and keys, stores, then attends."""
+        """Applies RoPE, writes the new keys and values to the cache, and then attends."""
         assert rows.slots is not None
         q, k = self.turn(q, k, angles)
         self.write(cache, k, v, rows.slots)
@@ -130,7 +138,7 @@ class Attention(Op):
         return self._attend(q, partial(self._read, cache), slots, rows)
 
     def uncached(self, q: Tensor, k: Tensor, v: Tensor, rows: AttentionMetadata) -> Tensor:
-        """Attention over keys and values that lie end to end, `lengths` of them a sequence."""
+        """Attends without a cache. `k` and `v` hold each sequence's `lengths` keys in turn."""
         position = torch.arange(max(rows.host_lengths), device=q.device)
         key_starts = rows.lengths.cumsum(0) - rows.lengths
         key_rows = (key_starts[:, None] + position).clamp(max=len(k) - 1)
@@ -138,9 +146,9 @@ class Attention(Op):
         return self._attend(q, lambda index: (k[index], v[index]), key_rows, rows)
 
     def _by_slot(self, cache: Tensor) -> tuple[Tensor, Tensor | None]:
-        """Views of keys and values, [2, slots, kv_heads, head_dim], and of their heads' scales.
+        """Views the cache as keys and values, [2, slots, kv_heads, head_dim], and their scales.
 
-        An int8 slot starts with its codes and ends with its scales.
+        Only an int8 cache has scales, one for each head. They follow the codes within each slot.
         """
         slots = cache.flatten(1, 2)
         if not self.int8_cache:
@@ -155,7 +163,7 @@ class Attention(Op):
 
     def _attend(self, q: Tensor, read: Reader, key_rows: Tensor, rows: AttentionMetadata) -> Tensor:
         """`key_rows[sequence, position]` is what `read` takes."""
-        spare_row = len(q)  # receives what the padding computes
+        spare_row = len(q)  # the results of padding queries are written here and dropped
         out = q.new_zeros(len(q) + 1, q.shape[1])
         for members, most_queries in _similar_sequences(rows):
             chosen = torch.tensor(members, device=q.device)
@@ -211,9 +219,10 @@ class Attention(Op):
 
 
 def round_heads(x: Tensor) -> tuple[Tensor, Tensor]:
-    """[..., head_dim] -> codes from -127 to 127, and the float32 scale that multiplies each head's.
+    """Quantises [..., head_dim] to int8 codes from -127 to 127, with a float32 scale per head.
 
-    A head is rounded by itself, so its bits do not depend on its batch. Ties go to the even code.
+    Each head is rounded by itself, so its bits do not depend on the batch. Ties go to the even
+    code.
     """
     scales = x.float().abs().amax(-1) * (1 / 127)
     codes = x / scales.clamp(min=torch.finfo(torch.float32).tiny)[..., None]
@@ -221,9 +230,10 @@ def round_heads(x: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _similar_sequences(rows: AttentionMetadata) -> list[tuple[list[int], int]]:
-    """Sequences whose query counts are within a factor of two, and the largest of those counts.
+    """Groups sequences whose query counts are within a factor of two, with each largest count.
 
-    Padding a step's decoding sequences to the length of its one prompt would take gigabytes.
+    Each group is padded separately, because padding all the decoding sequences of a step to the
+    length of one long prompt would take gigabytes.
     """
     counts = [end - start for start, end in pairwise(rows.host_query_starts)]
     classes = defaultdict(list)

@@ -10,26 +10,33 @@ T = TypeVar("T")
 
 
 def extension(default: T) -> T:
-    """A field that a kernel may not know of. Away from `default`, only one that lists it serves."""
+    """Declares a field that older kernels may not know about.
+
+    If an op sets it to anything but `default`, only a kernel that lists the field in its
+    `extensions` is bound.
+    """
     return field(default=default, metadata={"extension": True})
 
 
 @dataclass(frozen=True, kw_only=True)
 class Op:
-    """An operation together with everything about it that is known at load time.
+    """An operation, together with everything about it that is known at load time.
 
-    A direct subclass is a contract: its fields are the static facts and its methods are the torch
-    reference. A device's kernel subclasses the contract and overrides the methods.
+    A direct subclass is a contract: its fields are the static settings, and its methods are the
+    torch reference. A device's kernel subclasses the contract and overrides the methods.
 
-    Ops return new tensors and leave their arguments alone, the KV cache excepted. Indices are
-    int32. An activation's rows may be strided, but each row is contiguous.
+    Ops return new tensors and do not change their arguments, except for caches. Indices are int32.
+    An activation's rows may be strided, but each row is contiguous.
     """
 
     name: ClassVar[str]
     capturable: ClassVar[bool] = True
-    """Whether a call only queues device work, and the same work for all inputs of one shape."""
+    """Whether a call can be captured in a graph, such as a CUDA graph.
+
+    It can if it only queues device work, and queues the same work for all inputs of one shape.
+    """
     wants_kernel: ClassVar[bool] = True
-    """Whether it is worth a warning that a device has no kernel for the op."""
+    """Whether to warn when a device has no kernel for this op."""
     extensions: ClassVar[tuple[str, ...]] = ()
     """The contract's `extension` fields that a kernel implements."""
 
@@ -46,11 +53,11 @@ class Op:
         return "reference"
 
     def unsupported(self) -> str | None:
-        """Why this implementation cannot serve these static facts, or None if it can."""
+        """Returns why this implementation cannot run with these settings, or None if it can."""
         return None
 
     def pack(self, name: str, parameter: Tensor) -> Tensor:
-        """The parameter `name` in the layout that calls expect. Only inference packs."""
+        """Converts the parameter `name` to the layout that calls expect. Training never packs."""
         return parameter
 
 

@@ -1,7 +1,7 @@
-"""What the ranks that share a layer exchange. All of them make the same calls in the same order.
+"""The collective ops of tensor parallelism. All ranks make the same calls in the same order.
 
-Each reference's gradient is its adjoint. So if the loss is the sum of the ranks' losses, a weight's
-gradient is the sum of its gradients on the ranks that hold it.
+The backward pass of each reference is its adjoint. So if the loss is the sum of the ranks' losses,
+a weight's gradient is the sum of its gradients on the ranks that hold it.
 """
 
 from contextlib import ExitStack
@@ -23,17 +23,24 @@ class Peers:
         self.rank: int = group.rank()
         self.size: int = group.size()
         self.links = ExitStack()
-        """What kernels have opened between the ranks, beside the group."""
+        """Resources that kernels have opened between the ranks, such as pipes.
+
+        `close` frees them.
+        """
 
     def close(self) -> None:
-        """Any thread may call it. A rank that waits on a link then gives up, here or elsewhere."""
+        """Closes the links, from any thread.
+
+        Every rank that is waiting on one then stops waiting.
+        """
         self.links.close()
 
 
 @dataclass(frozen=True, kw_only=True)
 class Collective(Op):
     capturable = False  # not every backend's calls can be recorded
-    wants_kernel = False  # the backend is the vendor's library
+    # The reference already calls the vendor's library, such as NCCL.
+    wants_kernel = False
 
     peers: Peers
 
@@ -53,7 +60,7 @@ class AllGather(Collective):
     name = "all_gather"
 
     widths: tuple[int, ...]
-    """Each rank's."""
+    """The number of columns that each rank contributes."""
 
     def __call__(self, x: Tensor) -> Tensor:
         """[tokens, this rank's width] -> the columns of all ranks, in their order."""
@@ -63,7 +70,7 @@ class AllGather(Collective):
 
 @dataclass(frozen=True, kw_only=True)
 class Localize(Op):
-    """Finds ids in the rows of a table that one rank holds."""
+    """Maps token ids to the rows of one rank's shard of a vocabulary-parallel embedding."""
 
     name = "localize"
     wants_kernel = False
@@ -72,7 +79,10 @@ class Localize(Op):
     stop: int
 
     def __call__(self, ids: Tensor) -> tuple[Tensor, Tensor]:
-        """[tokens] -> the nearest of those rows, from 0, and a float32 1 if it is the id's or 0."""
+        """[tokens] -> local row numbers and a float32 mask, each [tokens].
+
+        An id outside `start:stop` gets the nearest row and a mask of 0. The others get a mask of 1.
+        """
         nearest = ids.clamp(self.start, self.stop - 1)
         return nearest - self.start, (nearest == ids).float()
 

@@ -22,7 +22,7 @@ bfloat16 does. Done exactly, it gives the cases a row error of up to 1.8e-2.
 """
 
 GUARD = 8
-"""Rows and columns of NaN around each activation: a kernel that strays into them shows it."""
+"""The width of the NaN border around each activation, which exposes out-of-bounds accesses."""
 
 Call = Callable[[], Tensor | tuple[Tensor, ...]]
 
@@ -76,7 +76,7 @@ class Case:
     op: Op
     prepare: Callable[[Any, Inputs], Call]
     rounds_inputs: bool = False
-    """Whether a kernel may round values inside it to 8 bits, which is bfloat16's precision."""
+    """Whether a kernel may quantise its inputs to 8 bits. Such a case has bfloat16's tolerance."""
 
     @property
     def name(self) -> str:

@@ -1,4 +1,4 @@
-"""The little arithmetic that no larger op takes in."""
+"""Elementwise arithmetic that is not fused into a larger op."""
 
 from dataclasses import dataclass
 
@@ -19,7 +19,7 @@ class Add(Op):
 
 @dataclass(frozen=True, kw_only=True)
 class Scale(Op):
-    """Multiplies by `factor` and by each row's own factor, then bends towards the soft cap."""
+    """Multiplies by `factor` and by an optional factor per row, then applies a tanh soft cap."""
 
     name = "scale"
 

@@ -10,21 +10,25 @@ from polyrail.ops.base import Op
 
 
 @dataclass(frozen=True, kw_only=True)
-class Mixing(Op):
-    """A mixture of gated MLPs. Each token takes the `chosen` that its router scores highest."""
+class ExpertsBase(Op):
+    """A mixture of experts (MoE). Each token is routed to its `chosen` best gated MLPs."""
 
-    capturable = False  # the reference sizes its work by the routing
+    # The reference reads the routing on the host to choose its shapes.
+    capturable = False
 
     experts: int
     chosen: int
     width: int
     inner: int
     renormalised: bool
-    """Whether the chosen experts' shares are scaled to add up to one."""
+    """Whether the routing weights of the chosen experts are scaled to sum to one."""
     activation: Activation
 
     def route(self, scores: Tensor) -> tuple[Tensor, Tensor]:
-        """[tokens, experts] -> float32 shares and ids, [tokens, chosen]. The first wins a tie."""
+        """[tokens, experts] -> float32 routing weights and expert ids, each [tokens, chosen].
+
+        The expert with the lower id wins a tie.
+        """
         ids = scores.sort(dim=-1, descending=True, stable=True).indices[:, : self.chosen]
         shares = scores.float().softmax(-1).gather(1, ids)
         return shares / shares.sum(-1, keepdim=True) if self.renormalised else shares, ids
@@ -44,10 +48,11 @@ class Mixing(Op):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Experts(Mixing):
-    """Before packing, the experts' weights lie one under another.
+class Experts(ExpertsBase):
+    """The MoE op for float weights. Before packing, the experts' matrices are stacked by rows.
 
-    `up` is [experts * 2 * inner, width], gates first in each and `down` [experts * width, inner].
+    `up` is [experts * 2 * inner, width], with each expert's gate rows first. `down` is [experts *
+    width, inner].
     """
 
     name = "experts"

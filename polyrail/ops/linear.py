@@ -8,10 +8,10 @@ from polyrail.ops.base import Op
 
 
 @dataclass(frozen=True, kw_only=True)
-class Projection(Op):
-    """`activation(x @ weight.T + bias)`, however the weight is held.
+class LinearBase(Op):
+    """Computes `activation(x @ weight.T + bias)`, for float or quantised weights.
 
-    A kernel may fuse the activation or call it: it is bound like any other op.
+    A kernel may fuse the activation, or call it like any other bound op.
     """
 
     in_features: int
@@ -26,7 +26,7 @@ class Projection(Op):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Linear(Projection):
+class Linear(LinearBase):
     """Before packing, `weight` is [out_features, in_features]."""
 
     name = "linear"
@@ -38,5 +38,5 @@ class Linear(Projection):
         return y if self.activation is None else self.activation(y)
 
     def lookup(self, ids: Tensor, weight: Tensor) -> Tensor:
-        """Rows of the weight, so that a tied embedding needs no unpacked second copy."""
+        """Looks up rows of the packed weight, so that a tied embedding needs no second copy."""
         return functional.embedding(ids, weight).to(self.activation_dtype)

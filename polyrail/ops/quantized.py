@@ -1,4 +1,4 @@
-"""Weights as small integers. Every checkpoint format becomes this one description."""
+"""Ops on quantised weights. Every checkpoint format is converted to `QuantizedWeight`."""
 
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
@@ -7,14 +7,14 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from polyrail.ops.experts import Mixing
-from polyrail.ops.linear import Projection
+from polyrail.ops.experts import ExpertsBase
+from polyrail.ops.linear import LinearBase
 
 Packed = tuple[Tensor, ...]
 """A quantised weight in an implementation's own layout."""
 
 ROWS_AT_ONCE = 1024
-"""The reference expands this much of a weight at a time."""
+"""The reference dequantises this many rows of a weight at a time, to bound its memory."""
 
 
 class QuantizedWeight(NamedTuple):
@@ -25,18 +25,18 @@ class QuantizedWeight(NamedTuple):
     scales: Tensor
     """[rows, groups], of `scale_dtype`. They may be negative, or 0."""
     zeros: Tensor | None = None
-    """uint8 [rows, groups], each a code. None if symmetric: then all are the middle code."""
+    """uint8 [rows, groups]: the zero points. None if symmetric, where all are the middle code."""
     order: Tensor | None = None
-    """int32 [inputs]. None unless reordered: then column `k` is the input `k`."""
+    """int32 [inputs]: the input that each column belongs to (act-order). None if not reordered."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Quantization:
-    """What is known of a quantised weight before it is read."""
+    """A quantisation scheme: all that is known about a weight before its tensors are read."""
 
     bits: Literal[4, 8]
     group_size: int
-    """A multiple of 32, with which the last group may be short; or else all of the inputs."""
+    """Either a multiple of 32, where the last group may be shorter, or the number of inputs."""
     symmetric: bool
     reordered: bool = False
     scale_dtype: torch.dtype = torch.float16
@@ -49,12 +49,12 @@ class Quantization:
         return -(-inputs // self.group_size)
 
     def size(self, rows: int, inputs: int) -> int:
-        """In bytes, short of a layout's padding."""
+        """The weight's size in bytes, not counting any padding that a kernel's layout adds."""
         of_a_group = self.scale_dtype.itemsize + (not self.symmetric)
         return rows * (inputs * self.bits // 8 + self.groups(inputs) * of_a_group)
 
     def expand(self, weight: QuantizedWeight) -> Tensor:
-        """The float32 matrix that `weight` stands for."""
+        """Dequantises `weight` to a float32 matrix."""
         codes, scales, zeros, order = weight
         group = torch.arange(codes.shape[1], device=codes.device) // self.group_size
         centred = codes.float() - (self.middle if zeros is None else zeros.float()[:, group])
@@ -62,7 +62,7 @@ class Quantization:
         return values if order is None else values[:, order.argsort()]
 
     def compact(self, weight: QuantizedWeight) -> Packed:
-        """The references' layout: the tensors that are not None, with 4-bit codes two a byte."""
+        """Packs for the references: drops the absent tensors, and stores two 4-bit codes a byte."""
         codes = weight.codes
         if self.bits == 4:
             codes = functional.pad(codes, (0, codes.shape[1] % 2))
@@ -70,7 +70,7 @@ class Quantization:
         return tuple(part for part in weight._replace(codes=codes) if part is not None)
 
     def expand_rows(self, packed: Packed, rows: Tensor | slice, inputs: int) -> Tensor:
-        """Some rows of a compact weight, in float32."""
+        """Dequantises some rows of a weight that `compact` packed, to float32."""
         codes = packed[0][rows]
         if self.bits == 4:
             codes = torch.stack([codes & 15, codes >> 4], dim=-1).flatten(1)[:, :inputs]
@@ -80,11 +80,12 @@ class Quantization:
 
 
 @dataclass(frozen=True, kw_only=True)
-class QuantizedLinear(Projection):
-    """As `Linear`, with a weight that is always packed. Its bias goes through `pack`.
+class QuantizedLinear(LinearBase):
+    """A linear layer with a quantised weight. `pack_weight` packs that, and `pack` the bias.
 
-    Unless `dtype` is float32, a kernel may round its input to 8 bits, in fixed groups of a row.
-    A group's scale covers its inputs, and with 8-bit weights may also cover the sum of each pair.
+    Unless `dtype` is float32, a kernel may quantise each row of its input to 8 bits, in fixed
+    groups. A group's scale fits its largest input. With 8-bit weights, the kernel may enlarge the
+    scale so that the sum of each pair of neighbouring inputs fits too.
     """
 
     name = "quantized_linear"
@@ -92,7 +93,7 @@ class QuantizedLinear(Projection):
     quantization: Quantization
 
     def pack_weight(self, weight: QuantizedWeight) -> Packed:
-        """The weight's tensors are on the device, and may be kept."""
+        """Packs a weight that is already on the device. The result may share its tensors."""
         return self.quantization.compact(weight)
 
     def __call__(self, x: Tensor, weight: Packed, bias: Tensor | None) -> Tensor:
@@ -111,14 +112,17 @@ class QuantizedLinear(Projection):
 
 
 @dataclass(frozen=True, kw_only=True)
-class QuantizedExperts(Mixing):
-    """As `Experts`, with the same leave to round inputs as `QuantizedLinear`. Never reordered."""
+class QuantizedExperts(ExpertsBase):
+    """The MoE op for quantised weights, which are never reordered.
+
+    A kernel may quantise its inputs as it may for `QuantizedLinear`.
+    """
 
     name = "quantized_experts"
 
     up_quantization: Quantization
     down_quantization: Quantization
-    """The two differ at most in their group size."""
+    """It differs from `up_quantization` in the group size at most."""
 
     def pack_weight(self, name: str, weight: QuantizedWeight) -> Packed:
         """`name` is up or down."""

@@ -16,7 +16,7 @@ OpT = TypeVar("OpT", bound=Op)
 
 @dataclass(frozen=True)
 class Binding:
-    """Which implementation serves an op, and why the better ones do not."""
+    """Records which implementation runs an op, and why each preferred kernel refused it."""
 
     op: str
     provider: str
@@ -41,32 +41,36 @@ class OpRegistry:
         self.logs_fallbacks = True
 
     def bind(self, op: OpT) -> OpT:
-        """The best implementation of `op`, a contract's instance. Ops inside it are bound too."""
+        """Returns the best implementation of the contract `op`. Ops nested in it are bound too."""
         return self.bind_alike([op])[0]
 
     def bind_alike(self, ops: Sequence[OpT]) -> list[OpT]:
-        """The best implementation that serves all of `ops`, which share a private layout."""
-        each = [self._facts(op) for op in ops]
+        """Binds all of `ops` to one implementation, because they share its private data layout."""
+        each = [self._settings(op) for op in ops]
         contract = type(ops[0])
         refusals: list[str] = []
         for kernel in self.kernels:
             if issubclass(kernel, contract):
-                candidates = [kernel(**facts) for facts in each]
+                candidates = [kernel(**settings) for settings in each]
                 reason = next(filter(None, map(_refusal, candidates)), None)
                 if reason is None:
-                    return [self._note(candidate, refusals) for candidate in candidates]
+                    return [self._record(candidate, refusals) for candidate in candidates]
                 refusals.append(f"{candidates[0].provider}: {reason}")
         if self.kernels and contract.wants_kernel and not refusals:
             refusals.append("the device has no kernel for it")
-        return [self._note(contract(**facts), refusals) for facts in each]
+        return [self._record(contract(**settings), refusals) for settings in each]
 
-    def _facts(self, op: Op) -> dict[str, Any]:
-        facts = {field.name: getattr(op, field.name) for field in fields(op)}
-        facts |= {name: self.bind(fact) for name, fact in facts.items() if isinstance(fact, Op)}
-        facts.update(dtype=self.dtype, activation_dtype=self.activation_dtype, device=self.device)
-        return facts
+    def _settings(self, op: Op) -> dict[str, Any]:
+        settings = {field.name: getattr(op, field.name) for field in fields(op)}
+        settings |= {
+            name: self.bind(value) for name, value in settings.items() if isinstance(value, Op)
+        }
+        settings.update(
+            dtype=self.dtype, activation_dtype=self.activation_dtype, device=self.device
+        )
+        return settings
 
-    def _note(self, op: OpT, refusals: list[str]) -> OpT:
+    def _record(self, op: OpT, refusals: list[str]) -> OpT:
         binding = Binding(op.name, op.provider, tuple(refusals))
         if binding not in self.bindings:
             self.bindings.append(binding)

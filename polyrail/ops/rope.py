@@ -17,8 +17,9 @@ class RopeAngles(Op):
     def __call__(self, positions: Tensor, frequencies: Tensor, stretches: Tensor | None) -> Tensor:
         """[tokens], float32 [pairs] -> float32 [tokens, 2 * pairs], cosines first.
 
-        A token's stretch, in float32 [tokens], slows its last wave by that factor, its first wave
-        not at all, and those between by the powers between. This is NTK scaling.
+        `stretches` is float32 [tokens] and applies NTK scaling. A token's last frequency is divided
+        by its stretch, its first is unchanged, and those between are divided by intermediate powers
+        of the stretch.
         """
         if stretches is not None:
             powers = torch.linspace(0, 1, len(frequencies), device=frequencies.device)
@@ -29,7 +30,7 @@ class RopeAngles(Op):
 
 @dataclass(frozen=True, kw_only=True)
 class Rope(Op):
-    """Turns the first `rotary_dim` values of each query and key head, in pairs."""
+    """Rotary position embedding: rotates pairs among the first `rotary_dim` values of each head."""
 
     name = "rope"
 
@@ -40,9 +41,9 @@ class Rope(Op):
 
     def __call__(self, q: Tensor, k: Tensor, angles: Tensor) -> tuple[Tensor, Tensor]:
         """`q` is [tokens, heads * head_dim] and `k` is [tokens, kv_heads * head_dim]."""
-        return self._turn(q, angles), self._turn(k, angles)
+        return self._rotate(q, angles), self._rotate(k, angles)
 
-    def _turn(self, x: Tensor, angles: Tensor) -> Tensor:
+    def _rotate(self, x: Tensor, angles: Tensor) -> Tensor:
         cos, sin = angles[:, None].chunk(2, dim=-1)
         heads = x.unflatten(-1, (-1, self.head_dim)).float()
         pairs, rest = heads[..., : self.rotary_dim], heads[..., self.rotary_dim :]

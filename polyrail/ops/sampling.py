@@ -13,7 +13,7 @@ NO_TOKEN = -1
 
 @dataclass(frozen=True, kw_only=True)
 class EditLogits(Op):
-    """Biases, penalties and bans, as a sparse list of edits to distinct (row, token) places."""
+    """Applies logit biases, penalties and bans, as a sparse list of distinct (row, token) edits."""
 
     name = "edit_logits"
 
@@ -119,7 +119,7 @@ class LogProbs(Op):
 
 @dataclass(frozen=True, kw_only=True)
 class LogSoftmax(Op):
-    """Whole distributions, for a search that edits and ranks log-probabilities, not logits."""
+    """Log-softmax over whole rows, for beam search, which edits and ranks log-probabilities."""
 
     name = "log_softmax"
 

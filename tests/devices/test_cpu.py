@@ -8,7 +8,7 @@ import torch
 from polyrail import DeviceError, Engine, SamplingParams, ops
 from polyrail.devices import open_device, survey
 from polyrail.devices.cpu import host, native
-from polyrail.devices.cpu.memory import Pool
+from polyrail.devices.cpu.memory import BufferPool
 
 V1, V2 = "4:cpu,cpuacct:/pod/box\n3:memory:/pod/box", "0::/pod/box"
 
@@ -76,7 +76,7 @@ def test_a_build_that_the_host_cannot_run_is_refused(monkeypatch):
 
 
 def test_a_buffer_is_lent_again_only_when_its_views_are_gone():
-    pool = Pool()
+    pool = BufferPool()
     view = pool.empty(4, 8)[1:]
     address = view.untyped_storage().data_ptr()
     assert (other := pool.empty(4, 8)).data_ptr() != address

@@ -1,7 +1,8 @@
 """Collectives through shared memory, for ranks on one host.
 
-The memory is a file with no name, so nothing is left of it however the ranks end. Each rank also
-holds a pipe open, which tells the others that it is still there. They reach both through /proc.
+The memory is an anonymous file (memfd), so it is freed however the ranks exit. Each rank also keeps
+a pipe open, whose closing tells the others that the rank has gone. The ranks open one another's
+descriptors through /proc.
 """
 
 import mmap
@@ -19,24 +20,29 @@ from polyrail.devices.cpu.kernels import Kernel
 from polyrail.ops.collectives import Collective
 
 Address = list[int]
-"""A process, one of its descriptors, and the device and inode that this must lead to."""
+"""A process id, one of its file descriptors, and the device and inode of that file."""
 NOWHERE = [0, 0, 0, 0]
 
 
-class Link:
-    """`board` is None on all ranks, unless all could reach the memory and one another."""
+class SharedMemoryLink:
+    """The shared memory and pipes of one group of ranks.
+
+    If any rank fails to open them, `board` is None on every rank.
+    """
 
     def __init__(self, peers: ops.Peers, calls: Any) -> None:
         self.board: Any = None
         self._held = ExitStack()
-        weakref.finalize(self, self._held.close).atexit = False  # a thread may wait until then
+        # These are not closed at exit, because a thread may still be waiting on them.
+        weakref.finalize(self, self._held.close).atexit = False
         watched, lifeline = os.pipe()
         self._held.callback(os.close, watched)
         peers.links.enter_context(os.fdopen(lifeline, "wb"))
-        peers.links.callback(os.write, lifeline, b"!")  # a forked child would keep it open
+        # Closing the pipe is not signal enough, because a forked child would keep it open.
+        peers.links.callback(os.write, lifeline, b"!")
 
         size, memory, board = calls.board_bytes(peers.size), NOWHERE, None
-        with suppress(AttributeError, OSError):  # only Linux has it
+        with suppress(AttributeError, OSError):  # only Linux has memfd_create
             if peers.rank == 0:
                 self._held.callback(os.close, made := os.memfd_create("polyrail"))
                 os.ftruncate(made, size)
@@ -53,22 +59,23 @@ class Link:
     def _open(self, address: Address, flags: int) -> int:
         process, descriptor, *identity = address
         path = Path(f"/proc/{process}/fd/{descriptor}")
-        # In another container, the same numbers would lead to something else.
+        # If that rank is in another container, the same process id and descriptor name a different
+        # file.
         if _identity(path.stat()) != identity:
             raise FileNotFoundError(path)
         self._held.callback(os.close, opened := os.open(path, flags))
         return opened
 
 
-LINKS: weakref.WeakKeyDictionary[ops.Peers, Link] = weakref.WeakKeyDictionary()
+LINKS: weakref.WeakKeyDictionary[ops.Peers, SharedMemoryLink] = weakref.WeakKeyDictionary()
 
 
-class Linked(Kernel, Collective):
+class SharedMemoryCollective(Kernel, Collective):
     @property
     def board(self) -> Any:
-        """The ranks set it up together, as they bind their first collective."""
+        """The shared memory. The ranks set it up together as they bind their first collective."""
         if self.peers not in LINKS:
-            LINKS[self.peers] = Link(self.peers, self.native.calls)
+            LINKS[self.peers] = SharedMemoryLink(self.peers, self.native.calls)
         return LINKS[self.peers].board
 
     def unsupported(self) -> str | None:
@@ -77,14 +84,14 @@ class Linked(Kernel, Collective):
         return None if self.board else "the ranks cannot share memory"
 
 
-class AllReduce(Linked, ops.AllReduce):
+class AllReduce(SharedMemoryCollective, ops.AllReduce):
     def __call__(self, x: Tensor) -> Tensor:
         out = self.native.output(*x.shape)
         self.call("all_reduce", self.board, x, out)
         return out
 
 
-class AllGather(Linked, ops.AllGather):
+class AllGather(SharedMemoryCollective, ops.AllGather):
     def __call__(self, x: Tensor) -> Tensor:
         out = self.native.output(x.shape[0], sum(self.widths))
         self.call("all_gather", self.board, self.widths, x, out)

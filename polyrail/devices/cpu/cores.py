@@ -1,4 +1,4 @@
-"""Divides a host's cores among its ranks, each within as few NUMA nodes as can be."""
+"""Divides a host's cores among its ranks, keeping each rank on as few NUMA nodes as possible."""
 
 import os
 from collections.abc import Iterator
@@ -13,7 +13,7 @@ Item = TypeVar("Item")
 
 
 def share(claim: Claim, root: Path = ROOT) -> tuple[list[int], int]:
-    """The CPUs that a rank keeps to (none if it may run anywhere), and its number of threads."""
+    """Returns the CPUs to pin a rank to (empty for no pinning), and its number of threads."""
     usable = usable_cpus(root)
     if claim.ranks == 1 or not hasattr(os, "sched_getaffinity"):
         return [], claim.threads or max(1, usable // claim.ranks)
@@ -22,13 +22,16 @@ def share(claim: Claim, root: Path = ROOT) -> tuple[list[int], int]:
         return [], claim.threads or max(1, min(usable, len(launchers) // claim.ranks))
     cpus = _divided(_nodes(allowed, root), claim.rank, claim.ranks)
     threads = claim.threads or max(1, min(len(cpus), usable // claim.ranks))
-    # Threads that outnumber their CPUs are better left to the system.
+    # With more threads than CPUs, the operating system schedules better than pinning does.
     return cpus if threads <= len(cpus) and claim.ranks <= len(allowed) else [], threads
 
 
 @contextmanager
 def pinned(cpus: list[int]) -> Iterator[None]:
-    """The calling thread alone, which on rank 0 is the user's. Pages follow their first writer."""
+    """Pins the calling thread to `cpus` for a while. On rank 0, that is the user's thread.
+
+    Linux places a page on the NUMA node of the thread that first writes it, so memory follows.
+    """
     before = os.sched_getaffinity(0)
     os.sched_setaffinity(0, cpus)
     try:
@@ -40,7 +43,8 @@ def pinned(cpus: list[int]) -> Iterator[None]:
 def _divided(nodes: list[list[int]], rank: int, ranks: int) -> list[int]:
     if ranks <= len(nodes):
         return [cpu for node in _part(nodes, rank, ranks) for cpu in node]
-    # A rank goes to the node that its share of all the CPUs has its middle in.
+    # Divide all the CPUs evenly among the ranks, and put each rank on the node that holds the
+    # middle of its share.
     node_of = [node for node in nodes for _ in node]
     homes = [node_of[(2 * one + 1) * len(node_of) // (2 * ranks)] for one in range(ranks)]
     home = homes[rank]

@@ -41,7 +41,7 @@ class Cpu(Device):
         self.cache_share /= claim.ranks
         build = chosen_build()
         self.description = _describe(threads, build)
-        with self.confined():  # the team's threads inherit it
+        with self.confined():  # the kernels' threads inherit this CPU affinity
             self.native = self.recorder = Native(build, threads) if build else None
         self._torch_threads = TORCH_THREADS.claim(threads)
 
@@ -52,7 +52,8 @@ class Cpu(Device):
         return free_memory()
 
     def activation_dtype(self, dtype: torch.dtype) -> torch.dtype:
-        # Activations are small beside weights, so their precision is nearly free.
+        # Activations are far smaller than the weights, so keeping them in float32 costs almost
+        # nothing.
         return torch.float32
 
     def kernels(self) -> Sequence[type[Op]]:

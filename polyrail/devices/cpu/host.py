@@ -11,7 +11,10 @@ ROOT = Path("/")
 
 
 def usable_cpus(root: Path = ROOT) -> int:
-    """The smaller of the affinity and the cgroup quota, rounded down: spinning past it stalls."""
+    """Returns the smaller of the CPU affinity and the cgroup quota, rounded down.
+
+    Spinning threads that exceed the quota get the whole process throttled.
+    """
     has_affinity = hasattr(os, "sched_getaffinity")
     cpus: float = len(os.sched_getaffinity(0)) if has_affinity else os.cpu_count() or 1
     for group in _cgroups(root, "cpu"):

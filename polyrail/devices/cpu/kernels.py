@@ -32,7 +32,7 @@ class Kernel(ops.Op):
 
     def call(self, name: str, *arguments: Any) -> None:
         native = self.native
-        # Left to the module, a tensor would go through Python's far slower `__dlpack__`.
+        # Export the tensors here, because the native module would call the far slower `__dlpack__`.
         given = [to_dlpack(one) if isinstance(one, Tensor) else one for one in arguments]
         native.run(getattr(native.calls, name)(*given))
 
@@ -103,7 +103,7 @@ class Linear(Kernel, ops.Linear):
         return out
 
     def _compacted(self, weight: Tensor) -> Tensor | None:
-        """The same values in three quarters of the bytes, if the build and the values allow."""
+        """Packs bfloat16 losslessly in 12 bits, if the build and the values allow it."""
         calls = self.native.calls
         if weight.dtype != torch.bfloat16 or not hasattr(calls, "compact_size"):
             return None
@@ -126,7 +126,7 @@ class Experts(Kernel, ops.Experts):
 
 
 def _packed(kernel: Kernel, weights: Sequence[Tensor], gated: bool) -> Tensor:
-    """Weights of one shape in the order that products read them, a row for each."""
+    """Packs weights of one shape in the order that the matmul reads them, one weight a row."""
     size = kernel.native.calls.packed_size(weights[0], gated)
     packed = kernel.native.weights.zeros(len(weights) * size, weights[0].dtype).view(-1, size)
     for weight, row in zip(weights, packed, strict=True):
@@ -179,7 +179,7 @@ class QuantizedExperts(Kernel, ops.QuantizedExperts):
 
 
 def _layout(kernel: Kernel, of: Quantization, inputs: int, outputs: int, gated: bool) -> Any:
-    # Three 8-bit terms hold an input as closely as float32 does.
+    # An input that is split into a sum of three 8-bit terms is as precise as in float32.
     input_terms = 3 if kernel.dtype == torch.float32 else 1
     facts = of.bits, of.group_size, of.symmetric, of.reordered, ops.dtype_name(of.scale_dtype)
     return kernel.native.calls.quantized_layout(inputs, outputs, gated, *facts, input_terms)
@@ -188,7 +188,7 @@ def _layout(kernel: Kernel, of: Quantization, inputs: int, outputs: int, gated: 
 def _packed_codes(
     kernel: Kernel, layout: Any, of: Quantization, weight: QuantizedWeight, count: int
 ) -> Tensor:
-    """As `_packed`, for `count` quantised weights that lie one under another."""
+    """Like `_packed`, for `count` quantised weights that are stacked by rows."""
     scale_bytes = weight.scales.to(of.scale_dtype).flatten().view(torch.uint8)
     parts = weight.codes, scale_bytes.view(len(weight.scales), -1), weight.zeros
     pieces = [[None] * count if part is None else part.contiguous().chunk(count) for part in parts]
@@ -246,7 +246,7 @@ class Attention(Kernel, ops.Attention):
         return out
 
     def uncached(self, q: Tensor, k: Tensor, v: Tensor, rows: ops.AttentionMetadata) -> Tensor:
-        """The products read only the cache's layout, so the keys go through a borrowed cache."""
+        """The kernel reads only the paged layout, so the keys go through a temporary cache."""
         paged = replace(self, block_size=SCRATCH_BLOCK_SIZE, int8_cache=False)
         blocks = [math.ceil(length / SCRATCH_BLOCK_SIZE) for length in rows.host_lengths]
         count, values = paged.cache_shape(sum(blocks))

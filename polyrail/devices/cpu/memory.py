@@ -27,17 +27,17 @@ class Arena:
         if self._region is None or self._used + size > len(self._region):
             self._region = mmap.mmap(-1, max(size, self.REGION), flags=mmap.MAP_PRIVATE)
             self._used = 0
-            with contextlib.suppress(AttributeError, OSError):  # only some systems have them
+            with contextlib.suppress(AttributeError, OSError):  # not every system has huge pages
                 self._region.madvise(mmap.MADV_HUGEPAGE)
         start, self._used = self._used, self._used + size
         return torch.frombuffer(self._region, dtype=dtype, count=count, offset=start)
 
 
-class Pool:
-    """Lends a buffer until its tensor and all views of it are gone, then lends it again.
+class BufferPool:
+    """Allocates output buffers, and reuses each once its tensor and all views of it are gone.
 
-    Reuse keeps a step within the CPU's caches and free of page faults. Buffers last as long as the
-    pool, so a recorded call may go on pointing at one.
+    Reuse keeps a step within the CPU's caches and avoids page faults. Buffers last as long as the
+    pool, so a recorded call may keep pointing at one.
     """
 
     def __init__(self) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
-from polyrail.devices.cpu.memory import Arena, Pool
+from polyrail.devices.cpu.memory import Arena, BufferPool
 from polyrail.errors import DeviceError
 from polyrail.ops import Op
 
@@ -33,7 +33,7 @@ def chosen_build() -> str | None:
 
 
 class Native:
-    """Runs each call at once or, as the device's `Recorder`, collects calls into one."""
+    """Runs kernel calls. It is also the device's `Recorder`, which chains calls for replay."""
 
     granularity = 1  # recording is cheaper than computing padding
     ragged = True  # calls read all lengths from tensors as they run
@@ -47,7 +47,7 @@ class Native:
         except RuntimeError as error:
             raise DeviceError(f"Cannot start {threads} threads ({error}). Ask for fewer.") from None
         self._recorded: list[Any] | None = None
-        self._eager_outputs, self._recorded_outputs = Pool(), Pool()
+        self._eager_outputs, self._recorded_outputs = BufferPool(), BufferPool()
 
     def output(self, *shape: int) -> Tensor:
         pool = self._eager_outputs if self._recorded is None else self._recorded_outputs

@@ -1,7 +1,8 @@
 """The layout of quantised weights that the Triton, CUDA and HIP kernels share.
 
-It is the references', with each row padded to whole runs and read as 32-bit words. So a word holds
-neighbouring codes from its low bits up, and a run never spans two groups.
+It is the layout of `Quantization.compact`, with each row padded to a multiple of `RUN` codes and
+read as 32-bit words. A word holds neighbouring codes, starting at its low bits. A run never spans
+two quantisation groups.
 """
 
 from typing import NamedTuple
@@ -13,10 +14,10 @@ from torch.nn import functional
 from polyrail.ops import Packed, Quantization, QuantizedWeight
 
 RUN = 32
-"""In codes."""
+"""The number of codes in a run."""
 
 
-class Words(NamedTuple):
+class PackedWeight(NamedTuple):
     """As `QuantizedWeight`, but `codes` is int32 [rows, words]."""
 
     codes: Tensor
@@ -25,12 +26,12 @@ class Words(NamedTuple):
     order: Tensor | None
 
     @classmethod
-    def of(cls, packed: Packed, quantization: Quantization) -> "Words":
+    def of(cls, packed: Packed, quantization: Quantization) -> "PackedWeight":
         zeros = None if quantization.symmetric else packed[2]
         return cls(packed[0], packed[1], zeros, packed[-1] if quantization.reordered else None)
 
     def ordered(self, x: Tensor) -> Tensor:
-        """The inputs in the order of the codes."""
+        """Permutes the columns of `x` to match the columns of the codes."""
         return x if self.order is None else x.index_select(1, self.order)
 
 
@@ -45,12 +46,13 @@ def words_in_row(quantization: Quantization, inputs: int) -> int:
 def pack(weight: QuantizedWeight, quantization: Quantization, dtype: torch.dtype) -> Packed:
     if short := -weight.codes.shape[1] % RUN:
         weight = weight._replace(codes=functional.pad(weight.codes, (0, short)))
-    if weight.scales.dtype == torch.bfloat16 != dtype:  # which the card may not have
+    # The card may not support bfloat16.
+    if weight.scales.dtype == torch.bfloat16 != dtype:
         weight = weight._replace(scales=weight.scales.float())
     codes, *others = (part.contiguous() for part in quantization.compact(weight))
     return codes.view(torch.int32), *others
 
 
 def as_compact(packed: Packed, quantization: Quantization, inputs: int) -> Packed:
-    """The same memory, as the references take it."""
+    """Views the same memory in the layout that the references take."""
     return packed[0].view(torch.uint8)[:, : -(-inputs * quantization.bits // 8)], *packed[1:]

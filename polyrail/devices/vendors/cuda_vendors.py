@@ -1,4 +1,4 @@
-"""Four vendors answer to `torch.cuda`. This module alone tells them apart."""
+"""Four vendors' builds of torch use `torch.cuda`. Only this module tells them apart."""
 
 import re
 from importlib import metadata
@@ -9,10 +9,10 @@ from polyrail.devices.contract import Probe
 from polyrail.devices.probing import installed, probe_cards
 
 VENDORS = {"nvidia": "NVIDIA", "rocm": "AMD", "dcu": "Hygon", "kunlun": "Kunlunxin"}
-"""By the name of their plugin."""
+"""Each vendor's name, by the name of its plugin."""
 
 HYGON_ARCHS = ("gfx926", "gfx928", "gfx936", "gfx938")
-"""Hygon's first cards are gfx906, like some of AMD's, so only their torch gives them away."""
+"""Hygon's first cards are gfx906, like some of AMD's, so only the torch build identifies them."""
 
 
 def cuda_plugin() -> str | None:
@@ -25,7 +25,10 @@ def cuda_plugin() -> str | None:
 
 
 def probe_cuda(plugin: str, build: str, driver: str, visibility: str) -> Probe:
-    """`build` is the torch that the plugin needs. Another vendor's runtime is never touched."""
+    """Probes for a plugin's cards without touching another vendor's runtime.
+
+    `build` names the build of torch that the plugin needs.
+    """
     owner = cuda_plugin()
     if owner == plugin:
         return probe_cards(torch.cuda, driver, visibility)
@@ -36,12 +39,12 @@ def probe_cuda(plugin: str, build: str, driver: str, visibility: str) -> Probe:
 
 
 def hip_arch(index: int) -> str:
-    """As in `gfx90a`, without the features that follow it."""
+    """Returns the card's architecture, such as `gfx90a`, without its feature suffixes."""
     return str(torch.cuda.get_device_properties(index).gcnArchName).partition(":")[0]
 
 
 def _built_with_dtk() -> bool:
-    """As in 2.9.0+das.opt1.dtk2604. Some builds say so only in their package's metadata."""
+    """Whether torch has a version like 2.9.0+das.opt1.dtk2604, if only in its package metadata."""
     versions = [torch.__version__, *(one.version for one in metadata.distributions(name="torch"))]
     return any(re.search(r"\+.*(das|dtk)", version) for version in versions)
 

@@ -12,7 +12,7 @@ from polyrail.devices.vendors.triton_forks import forked_kernels
 
 
 class HostSample(ops.Sample):
-    """The card's sort and cumulative sum can abort on rows as wide as a vocabulary."""
+    """Samples on the host, because the card's sort and cumsum can abort on a whole vocabulary."""
 
     capturable = False
 
@@ -24,7 +24,7 @@ class HostSample(ops.Sample):
         settings = settings.cpu()
         if settings[:, 0].any():
             return super().__call__(logits.cpu(), settings).to(logits.device)
-        # Greedy rows need neither, so their logits stay where they are.
+        # Greedy rows need no sort or cumsum, so their logits stay on the card.
         best, tokens = logits.max(-1)
         return tokens.int().masked_fill(~best.isfinite(), ops.NO_TOKEN)
 

@@ -9,7 +9,10 @@ logger = logging.getLogger(__name__)
 
 
 def forked_kernels(*backends: str, cure: str, wide_indices: bool = True) -> list[type[Op]]:
-    """The Triton tier, if one of these modules loads. Without one it would emit NVIDIA's code."""
+    """Returns the Triton kernels if one of the vendor's `backends` loads.
+
+    Without the vendor's backend, Triton would generate code for NVIDIA.
+    """
     failures = []
     for backend in backends:
         if (failure := import_failure(backend)) is None:

@@ -31,7 +31,8 @@ def cases() -> Iterator[Case]:
         q, k, v = make.activation(projected).split(widths, dim=1)
         angle = make.normal(starts[-1], (op.rope.rotary_dim if op.rope else 0) // 2) * 3
         turns = torch.cat([angle.cos(), angle.sin()], dim=-1)
-        if op.int8_cache:  # Quarter turns are exact, so they bring no key near a tie.
+        # Rotations by multiples of 90 degrees are exact, so no key moves near a rounding tie.
+        if op.int8_cache:
             turns = (turns * math.sqrt(0.5)).round()
         angles = make.floats(turns) if op.rope else None
         slots = [
@@ -166,7 +167,7 @@ def paged(
 
 
 def unwritten(op: Attention, blocks: int, device: torch.device) -> Tensor:
-    """A cache full of NaN. Bytes of -1 make every scale one."""
+    """Returns a cache full of NaN. In an int8 cache, bytes of -1 make every scale NaN."""
     filling = -1 if op.int8_cache else math.nan
     return torch.full(op.cache_shape(blocks), filling, dtype=op.cache_dtype, device=device)
 
@@ -189,7 +190,8 @@ def _values(op: Attention, make: Inputs, queries: int, keys: int) -> tuple[Tenso
     q = make.normal(queries, op.heads, op.head_dim)
     k, v = (make.normal(keys, op.kv_heads, op.head_dim) for _ in "kv")
     if op.int8_cache:
-        # An outlier channel leaves the others a few codes each, so one code off shows in any dtype.
+        # An outlier channel makes the scale coarse, so a code that is off by one shows in any
+        # dtype.
         q[..., 1], k[..., 1] = q[..., 1] / 64, k[..., 1] * 64
         k[3::7], v[5::7] = 0, 0  # heads with a scale of zero
         k, v = _clear_of_ties(k), _clear_of_ties(v)
@@ -197,7 +199,7 @@ def _values(op: Attention, make: Inputs, queries: int, keys: int) -> tuple[Tenso
 
 
 def _clear_of_ties(x: Tensor) -> Tensor:
-    """Values that every dtype holds, and that round alike however a kernel divides."""
+    """Makes values that are exact in every dtype, and far from any tie of the int8 rounding."""
     x = x.bfloat16().float()
     codes, scales = round_heads(x)
     return x.masked_fill((x - codes * scales[..., None]).abs() > 0.49 * scales[..., None], 0)

@@ -61,7 +61,7 @@ def cases() -> Iterator[Case]:
 
 
 def random_weight(of: Quantization, rows: int, inputs: int, make: Inputs) -> QuantizedWeight:
-    """Every code comes up, and scales of both signs."""
+    """Makes a weight that uses every code, and has scales of both signs."""
 
     def codes(columns: int) -> Tensor:
         return ((make.normal(rows, columns) * 1e4).long() % (2 * of.middle)).to(torch.uint8)
@@ -76,7 +76,7 @@ def random_weight(of: Quantization, rows: int, inputs: int, make: Inputs) -> Qua
 
 
 def _roundable(of: Quantization, tokens: int, width: int, make: Inputs) -> Tensor:
-    """Rounding these to 8 bits loses nothing, so a kernel that does meets the same tolerance."""
+    """Makes inputs that are exact in 8 bits, so a kernel that quantises them loses nothing."""
     x = (make.normal(tokens, width) * 40).round().clamp(-127, 127)
     x[:, ::32] = 127
     if of.bits == 8:

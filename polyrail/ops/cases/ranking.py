@@ -39,7 +39,7 @@ def _top_k() -> Iterator[Case]:
         return partial(op, make.floats(scores), k)
 
     def tied(op: TopK, make: Inputs) -> Call:
-        """Any of the tied ids will do, if it holds its value and comes only once."""
+        """Accepts any of the tied ids, as long as each has the reported value and is distinct."""
         values = make.normal(4, 1003).round()
         values[1, :-3], values[2], values[3, ::50] = -math.inf, -math.inf, math.nan
         scores = make.floats(values)

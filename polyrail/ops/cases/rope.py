@@ -14,7 +14,8 @@ def cases() -> Iterator[Case]:
         return partial(op, make.ints([0, 1, 700, 131071]), frequencies, None)
 
     def stretched(op: RopeAngles, make: Inputs, pairs: int) -> Call:
-        # Only a stretch of 1 is exact, and a far position magnifies the rounding of any other.
+        # The largest position gets a stretch of 1, because it would magnify the rounding error of
+        # any other stretch.
         positions, stretches = make.ints([0, 7, 23, 131071]), make.floats([2, 31, 1.5, 1])
         return partial(op, positions, make.floats(1e4 ** -torch.linspace(0, 1, pairs)), stretches)
 

@@ -1,15 +1,16 @@
 // How Intel's matrix unit, AMX, multiplies by bfloat16 weights, dense or compact.
 //
-// One instruction takes up to 16 rows and a square of weights: 32 inputs of one panel. It rounds
-// unlike the vector instructions, so it takes every product, even of a single row. Squares start at
-// multiples of 32, and so an output still does not depend on the rows beside it.
+// One instruction multiplies up to 16 rows by a "square" of weights, which is 32 inputs of one
+// panel. AMX rounds differently from the vector instructions, so it is used for every product, even
+// of a single row. Squares start at multiples of 32, so an output still does not depend on the
+// other rows of the batch.
 #pragma once
 
 #include "compact.h"
 
 namespace polyrail {
 
-// Copies a strip's steps, in order, as a CompactReader expands them.
+// Copies a strip's dense steps in order, through the same interface as CompactReader.
 class DenseReader {
  public:
   using Layout = DenseLayout<BFloat16>;
@@ -32,8 +33,8 @@ class DenseReader {
   int64_t stream_;
 };
 
-// Registers 0 to 3 hold the panels' sums, 4 the inputs, and 5 to 7 take turns with the weights.
-// The intrinsics want those numbers as literals.
+// Tile registers 0 to 3 hold the panels' sums, 4 holds the inputs, and 5 to 7 hold the weights in
+// rotation. The intrinsics need those numbers as literals.
 class AmxTile {
  public:
   static constexpr int kRows = 16, kPairs = 16, kInputs = 2 * kPairs;
@@ -85,11 +86,11 @@ class AmxTile {
  private:
   static constexpr int64_t kSumsStride = kStripColumns * sizeof(float);
 
-  // GCC's intrinsics do not tell it which memory they touch.
+  // A compiler barrier, because GCC's AMX intrinsics do not declare which memory they touch.
   static void publish(const void* memory) { asm volatile("" : : "r"(memory) : "memory"); }
 };
 
-// A block's first tile lays a chunk out in squares, and the others read what it left.
+// A block's first tile rearranges a chunk of weights into squares, which its later tiles reuse.
 template <class Reader>
 class AmxMultiplier : public FloatRows<BFloat16> {
   using Step = typename Reader::Step;
@@ -112,7 +113,8 @@ class AmxMultiplier : public FloatRows<BFloat16> {
         layout_(layout),
         squares_(static_cast<Squares*>(memory)) {}
 
-  // Or the system would save and restore the registers whenever it switches from this thread.
+  // Without this, the operating system would save and restore the tile registers on every context
+  // switch of this thread.
   ~AmxMultiplier() { _tile_release(); }
 
   template <class RowAt>
@@ -135,7 +137,7 @@ class AmxMultiplier : public FloatRows<BFloat16> {
     const bool first = pass.first_row == 0;
     const int64_t count = ceil_div(pass.steps, kJointSteps), stride = this->stride();
     const Input* inputs = row(pass.first_row) + pass.first_step / kJointSteps * AmxTile::kInputs;
-    // A tile that is alone keeps only the latest few, which stay in the L1 cache.
+    // A block's only tile keeps just the last four sets of squares, so that they stay in L1.
     auto squares = [&](int64_t i) -> Squares& { return squares_[pass.alone ? i % 4 : i]; };
     auto lay_out_squares = [&](int64_t i) { lay_out(squares(i), pass.steps - i * kJointSteps); };
 
@@ -145,7 +147,7 @@ class AmxMultiplier : public FloatRows<BFloat16> {
     if (pass.first_step > 0) tile.read(pass.sums);
     for (int64_t i = 0; i < count; ++i) {
       fetch(packed, pass, i * kJointSteps);
-      // One ahead, since AMX must wait for a store to finish before it can read it.
+      // Prepare the next squares early, because AMX cannot read a store until it has finished.
       if (first && i + 1 < count) lay_out_squares(i + 1);
       tile.add(inputs + i * AmxTile::kInputs, stride, squares(i));
     }
@@ -163,7 +165,7 @@ class AmxMultiplier : public FloatRows<BFloat16> {
                    : __builtin_prefetch(ahead + panel * stream + line, 0, kIntoL2);
   }
 
-  // Zeros follow a strip's last step.
+  // Fills the next squares, with zeros after the strip's last step.
   [[gnu::always_inline]] void lay_out(Squares& squares, int64_t steps_left) {
     Reader reader = reader_;  // a copy can stay in registers
     auto* steps = reinterpret_cast<Step*>(squares);

@@ -1,8 +1,8 @@
 // Paged attention, one kernel for prefill and decode.
 //
 // A sequence's keys are cut into segments at fixed positions. Each segment gives a query a partial
-// softmax, and the partials are folded in order. A hidden key adds an exact zero. So a query's
-// result is the same whichever queries share its tile, and whichever threads take its segments.
+// softmax, and the partials are merged in order. A masked key adds an exact zero. So a query's
+// result does not depend on which queries share its tile, or on which threads take its segments.
 #pragma once
 
 #include <vector>
@@ -54,7 +54,8 @@ struct Attention {
                 [&](int64_t segment) { return attend(band, segment, space, space.part); });
       });
     }
-    // Too few bands to occupy the team, as in one long decode: share out their segments.
+    // There are too few bands for all the threads, as when one long sequence decodes, so the
+    // threads divide the segments instead.
     int64_t part_size = most_queries * partial_size();
     float* parts = worker.shared_scratch<float>(tasks * most_segments * part_size);
     auto part_of = [&](int64_t task, int64_t segment) {
@@ -194,7 +195,7 @@ struct Attention {
     float best = std::max(best_score(part), best_score(total));
     Vec of_part = exp(splat(best_score(part) - best));
     Vec of_total = exp(splat(best_score(total) - best));
-    for (int64_t d = 0; d < partial_size(); d += kLanes)  // the sum of weights goes along
+    for (int64_t d = 0; d < partial_size(); d += kLanes)  // this scales the sum of weights too
       store(total + d, fma(load(part + d), of_part, load(total + d) * of_total));
     best_score(total) = best;
   }
@@ -294,8 +295,8 @@ struct Attention {
     weight_sum(partial) = sum_of(sums);
   }
 
-  // Both products take int8 codes as they are, so their scales go to the scores and the weights.
-  // A zero stays one, since a stale scale may be NaN.
+  // Both matmuls use the int8 codes directly, so the scales are applied to the scores and to the
+  // softmax weights instead. A zero stays zero, because the scale of an unwritten slot may be NaN.
   static Vec scaled(Vec x, const W* scales) {
     if constexpr (kIsInt8<W>) return x == 0 ? x : x * load_bits<Vec>(scales);
     return x;

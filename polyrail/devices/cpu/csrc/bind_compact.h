@@ -1,9 +1,10 @@
-// Python's way in to compact weights, in the builds that keep them.
+// The Python bindings for compact (12-bit) weights, in the builds that support them.
 #pragma once
 
 #include "bind_products.h"
 
-// Where weights must be widened to be multiplied, a batch has no time to spare for expanding them.
+// Without bfloat16 instructions, the weights must already be widened to float32, and expanding them
+// as well would slow a batch down.
 #if defined(__AVX512BF16__)
 namespace polyrail {
 

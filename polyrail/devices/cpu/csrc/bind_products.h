@@ -1,4 +1,4 @@
-// Python's way in to linear layers and experts, dense or quantised.
+// The Python bindings for linear layers and experts, dense or quantised.
 #pragma once
 
 #include <nanobind/stl/optional.h>

@@ -43,7 +43,8 @@ inline bool has_dotprod() { return false; }
 inline bool has_bf16() { return false; }
 #endif
 
-// Best first. Only the portable build may be asked, since importing another can already fault.
+// Lists the builds best first. Call it only through the portable build, because merely importing
+// another can hit an illegal instruction.
 inline std::vector<std::string> runnable_builds() {
   std::vector<std::string> builds;
 #if defined(__x86_64__)

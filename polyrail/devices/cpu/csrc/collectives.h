@@ -11,8 +11,9 @@
 
 namespace polyrail {
 
-// Memory that all ranks map. Each has a count of the rounds that it has published, and two slots
-// that take turns: once all have published a round, none is still reading the one before it.
+// The shared memory that all ranks map. Each rank has a count of the rounds that it has published,
+// and two slots for double buffering: once all ranks have published a round, none is still reading
+// the round before it.
 class Board {
  public:
   static constexpr int64_t kPiece = 1024, kPieces = 256;  // floats in a piece, pieces in a slot
@@ -22,7 +23,8 @@ class Board {
     alignas(2 * kCacheLine) float slots[2][kPieces][kPiece];
   };
 
-  // `lifelines` has a pipe's reading end for each rank. It is ready once that rank leaves or dies.
+  // `lifelines` holds the reading end of a pipe for each rank, which becomes readable when that
+  // rank exits or dies.
   Board(void* memory, int rank, const std::vector<int>& lifelines)
       : rank(rank), size(lifelines.size()), desks_(static_cast<Desk*>(memory)) {
     for (int lifeline : lifelines) lifelines_.push_back({lifeline, POLLIN, 0});
@@ -34,7 +36,8 @@ class Board {
     return desks_[of].slots[round % 2][index];
   }
 
-  // Publishes this rank's slot and waits for the others'. False, for good, once one has left.
+  // Publishes this rank's slot and waits for the other ranks to publish theirs. Once any rank has
+  // left, it always returns false.
   bool meet(uint64_t round) {
     if (broken_) return false;
     __atomic_store_n(&desks_[rank].rounds, round + 1, __ATOMIC_RELEASE);
@@ -62,7 +65,7 @@ class Board {
         std::this_thread::yield();
         continue;
       }
-      // A peer may leave as soon as it has published, so the count has the last word.
+      // A peer may exit right after publishing, so its count is checked again before giving up.
       pollfd watched[] = {lifelines_[rank], lifelines_[peer]};
       if (poll(watched, 2, waited < kDozeTime ? 0 : kSleepMilliseconds) > 0)
         return rounds(peer) > round;

@@ -1,4 +1,4 @@
-// Python's way in to the collectives.
+// The Python bindings for the collectives.
 #pragma once
 
 #include <nanobind/stl/vector.h>
@@ -10,7 +10,8 @@ namespace polyrail {
 
 inline int64_t board_bytes(int64_t ranks) { return ranks * sizeof(Board::Desk); }
 
-// The board borrows `memory`, which starts as zeros, and the lifelines.
+// The caller keeps ownership of the pipes in `lifelines` and of `memory`, which must start as
+// zeros.
 inline void make_board(Board* board, Tensor memory, int rank, const std::vector<int>& lifelines) {
   require(rank >= 0 && rank < std::ssize(lifelines), "rank", "has no lifeline");
   auto* bytes = array<uint8_t>("memory", memory, board_bytes(lifelines.size()));

@@ -1,8 +1,9 @@
-// bfloat16 weights in 12 bits each, with nothing lost: their layout.
+// The layout of "compact" weights, which hold bfloat16 losslessly in 12 bits each.
 //
-// The weights of one output nearly all have one of the 16 exponents that end with their largest. So
-// a code is a sign, 4 bits that count up from the output's floor, and the 7 bits of the fraction.
-// About one weight in 10,000 lies under the floor. Those are strays, and are listed whole.
+// Nearly all the weights of one output have an exponent within 15 of the largest one. The lowest of
+// those 16 exponents is the output's floor. A code is a sign, a 4-bit exponent counted from the
+// floor, and the 7 bits of the fraction. About one weight in 10,000 lies under the floor. These
+// outliers, called strays, are stored in full in a separate list.
 #pragma once
 
 #include <numeric>
@@ -20,8 +21,9 @@ using Shorts = uint16_t __attribute__((vector_size(4 * kLanes)));
 using StripPair = Shorts[kStripPanels];
 using ExpandedStep = StripPair[4];
 
-// One panel's weights for kInputs inputs. Three vectors hold their own codes in place, and the
-// fourth one's codes in the 4 bits that each leaves free under its signs.
+// One panel's weights for kInputs inputs: four vectors of 12-bit codes, stored in three vectors.
+// Each of the three holds its own codes in place, and part of the fourth vector's codes in the 4
+// free bits under the sign.
 struct CompactStep {
   static constexpr int kInputs = 8;
   static constexpr uint16_t kSign = 0x8000, kExponent = 0x7f80, kCode = 0x87ff, kFree = 0x7800;
@@ -39,13 +41,14 @@ struct CompactStep {
     return step;
   }
 
-  // Lines up the free bits. It is quicker not to mask the others, so `of` makes up for them.
+  // Gathers the fourth vector's codes from the free bits. It skips masking the other bits, which is
+  // faster, and `of` compensates for them when it packs.
   Shorts fourth() const {
     using Signed = int16_t __attribute__((vector_size(4 * kLanes)));
     return Shorts(Words(a >> 11) ^ Words(b >> 7) ^ Words(Signed(c + c) >> 4));
   }
 
-  // It takes a copy, which the compiler need not read again after each store.
+  // `step` is passed by value, so that the compiler need not reload it after each store.
   friend void expand(CompactStep step, Shorts floors, ExpandedStep& weights, int panel) {
     weights[0][panel] = (step.a & kCode) + floors;
     weights[1][panel] = (step.b & kCode) + floors;
@@ -53,7 +56,7 @@ struct CompactStep {
     weights[3][panel] = (step.fourth() & kCode) + floors;
   }
 
-  // The floor, as the bits of a weight, for outputs whose highest exponent has those bits.
+  // Returns the floor for outputs whose highest exponent is `highest`, both as bfloat16 bits.
   static auto floor_under(auto highest) {
     constexpr uint16_t kReach = 15 << 7;
     return highest > kReach ? highest - kReach : 0;
@@ -61,7 +64,7 @@ struct CompactStep {
 };
 
 struct Stray {
-  int32_t step;    // they are listed by step, and the list ends with one of kNever
+  int32_t step;    // strays are sorted by step, and a step of kNever ends the list
   uint16_t place;  // among the values of an ExpandedStep
   uint16_t bits;
 
@@ -71,7 +74,7 @@ struct Stray {
 // A packed weight is bytes, in two parts:
 //   steps  [panel][strip][step] of CompactStep
 //   notes  [strip]: a vector of floors for each panel, and then the strays
-// Every strip has the same room for its notes, which follows from the size of the whole.
+// Every strip has the same space for its notes, which is derived from the weight's total size.
 struct CompactLayout : Strips {
   static constexpr int64_t kFloorsBytes = kStripPanels * sizeof(Shorts);
 
@@ -111,7 +114,7 @@ class CompactReader {
         floors_(reinterpret_cast<const Shorts*>(packed + layout.notes_offset(strip))),
         stray_(reinterpret_cast<const Stray*>(floors_ + kStripPanels)) {}
 
-  // Only the panels that are asked for come out whole.
+  // Expands the next step. Only the requested panels of `weights` are valid afterwards.
   [[gnu::always_inline]] void read(ExpandedStep& weights, int first_panel = 0,
                                    int panels = kStripPanels) {
 #pragma GCC unroll 4
@@ -133,7 +136,9 @@ class CompactReader {
 
 // The layout for a weight, unless it would be slower or hardly smaller than the dense one.
 inline std::optional<CompactLayout> compact_layout(Strips strips, Matrix<BFloat16> weight) {
-  constexpr int64_t kWeightsPerStray = 1024;  // at least: each one is a mispredicted branch
+  // A weight with more strays than this allows stays dense, because each stray costs a mispredicted
+  // branch.
+  constexpr int64_t kWeightsPerStray = 1024;
   if (weight.rows == 0 || weight.columns % CompactStep::kInputs != 0) return {};
   std::vector<int64_t> strays(strips.strips());
   for (int64_t feature = 0; feature < weight.rows; ++feature) {
@@ -178,7 +183,8 @@ struct PackCompact {
     auto raise = [&](Shorts to) { highest = to > highest ? to : highest; };
     for (int64_t step = 0; step < layout.steps(); ++step)
       for (Shorts weights : dense[step]) raise(weights & CompactStep::kExponent);
-    raise(Shorts(Words(highest) << 16 | Words(highest) >> 16));  // a lane is one output's
+    // Each 32-bit lane holds two weights of one output, so take the larger of its halves.
+    raise(Shorts(Words(highest) << 16 | Words(highest) >> 16));
     Shorts floors = CompactStep::floor_under(highest);
     auto* steps = reinterpret_cast<CompactStep*>(packed + panel * layout.stream_size() +
                                                  layout.step_offset(strip, 0));
@@ -195,7 +201,8 @@ struct PackCompact {
         int pair = vector / kStripPanels, panel = vector % kStripPanels;
         Shorts weights = dense[panel * layout.steps() + step][pair];
         auto under = (weights & CompactStep::kExponent) < floors[panel];
-        if (lanes_above(Vec(Ints(under) != 0), 0) == 0) continue;  // a true lane is a NaN
+        // A true lane has all bits set, which is a NaN as a float, so `lanes_above` reports it.
+        if (lanes_above(Vec(Ints(under) != 0), 0) == 0) continue;
         for (int i = 0; i < 2 * kLanes; ++i)
           if (under[i] && worker.in_range(count, layout.stray_room(), "packed is too small"))
             strays[count++] = {step, uint16_t(vector * 2 * kLanes + i), weights[i]};

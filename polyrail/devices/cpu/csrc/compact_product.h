@@ -1,8 +1,8 @@
 // How a tile multiplies by compact weights.
 //
-// A block's first tile expands a chunk as it goes, and the others read what it left. A tile that is
-// alone keeps only one step. The products and their order are those of dense weights, so the
-// results are too.
+// A block's first tile expands a chunk of weights as it goes, and the later tiles reuse the
+// expanded chunk. A block's only tile keeps just the current step. The products and their order are
+// the same as with dense weights, so the results are identical.
 #pragma once
 
 #include "compact.h"
@@ -14,8 +14,8 @@ class CompactMultiplier : public FloatRows<BFloat16>, public VectorTiles {
   using Layout = CompactLayout;
   using Stored = uint8_t;
 
-  // A few tiles must find the expanded chunk in the L1 cache. Many gain more from long passes,
-  // and on Zen 4 so do a few.
+  // With a few tiles, chunks are short so that the expanded weights stay in L1. With many tiles,
+  // and on Zen 4 with any number, long chunks are faster.
   static int64_t chunk_bytes(int64_t tiles) {
     return tiles > 1 && tiles <= kFewTiles && !kPrefersL2 ? kShortChunkBytes : kLongChunkBytes;
   }
@@ -65,7 +65,8 @@ class CompactMultiplier : public FloatRows<BFloat16>, public VectorTiles {
                             : __builtin_prefetch(address, 0, kIntoL1);
         }
       };
-      fetch(0);  // a step is three lines, which the block's tiles share out
+      // A step spans three cache lines, and the block's tiles divide the prefetching of them.
+      fetch(0);
       if (pace > kCacheLine) fetch(1);
       if (As == Role::kOnly) fetch(2);
       if constexpr (As != Role::kLater) reader.read(*weights);

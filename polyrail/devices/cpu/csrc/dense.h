@@ -38,7 +38,8 @@ inline void transpose(Ints (&square)[kLanes]) {
   }
 }
 
-// Writes a panel's steps a square at a time: a vector from each row, turned to a lane for each.
+// Packs a panel by transposing square blocks: a vector loaded from each row becomes one lane of
+// each step.
 template <class W>
 void lay_out_panel(Matrix<W> weight, Strips::Features rows, W* target) {
   constexpr int kDepth = DenseLayout<W>::kDepth, kStepSize = DenseLayout<W>::kStepSize;
@@ -137,7 +138,8 @@ class DenseMultiplier : public FloatRows<W>, public VectorTiles {
   template <int Rows>
   [[gnu::noinline]] void multiply(const W* packed, const Pass& pass) const {
     constexpr int kPanels = kTilePanels<Rows>;
-    // A busy tile prefetches once a cache line. One that waits on memory does better with more.
+    // A compute-bound tile prefetches once for each cache line. A memory-bound tile is faster if it
+    // prefetches at every step.
     constexpr int kLineSteps = Rows > 2 ? ceil_div(kCacheLine, Layout::kStepSize * sizeof(W)) : 1;
     const int64_t stride = this->stride(), stream = layout_.stream_size();
     const int64_t steps = pass.steps, pace = pass.pace;

@@ -1,7 +1,8 @@
 // A mixture of experts: routes, runs each chosen expert on all its tokens at once, then adds up.
 //
-// A choice is one token's use of one expert, and is numbered `token * chosen + rank`. Each has rows
-// of its own, and a token adds its choices by rank. So no token depends on how the others route.
+// A choice is one token's use of one expert, and is numbered `token * chosen + rank`. Each choice
+// has its own intermediate rows, and a token sums its choices in order of rank. So a token's result
+// does not depend on how the other tokens are routed.
 #pragma once
 
 #include <vector>
@@ -50,7 +51,8 @@ struct Experts {
   struct Block {
     int64_t expert, first, rows;
 
-    int64_t cost() const { return 1 + ceil_div(rows, kTileRows); }  // the 1 fetches the weights
+    // The 1 is the cost of loading the weights.
+    int64_t cost() const { return 1 + ceil_div(rows, kTileRows); }
   };
 
   struct Groups {
@@ -103,7 +105,8 @@ struct Experts {
     return groups;
   }
 
-  // Workers start with equally many tasks, so a small block gives more of its strips to each.
+  // Every worker starts with the same number of tasks, so tasks should cost about the same. A task
+  // of a small block therefore covers more strips.
   static std::vector<Task> cut_tasks(const Groups& groups, int64_t strips) {
     std::vector<Task> tasks;
     for (int64_t block = 0; block < std::ssize(groups.blocks); ++block) {

@@ -72,11 +72,13 @@ struct WriteKv {
     }
   }
 
-  // Writes the head's scale if it has one. The result gives the values to store from `d` on.
+  // Writes the head's scale if the cache is int8. Returns a function that gives the vector to store
+  // at dimension `d`.
   auto prepare(const float* head, W* scales, int64_t token) const {
     auto given = [=, size = layout.head_dim](int64_t d) { return load(head + d, size - d); };
     if constexpr (kIsInt8<W>) {
-      Vec largest = {}, faults = {};  // a fault is NaN, from an input that is not finite
+      // `faults` becomes NaN if any input is not finite.
+      Vec largest = {}, faults = {};
       for (int64_t d = 0; d < layout.head_dim; d += kLanes) {
         largest = max(abs(given(d)), largest);
         faults += given(d) * 0;
@@ -91,7 +93,8 @@ struct WriteKv {
   }
 };
 
-// Gives sequences whose keys lie end to end their places in a cache: consecutive blocks for each.
+// Assigns consecutive blocks of a temporary cache to each sequence, for attention without a KV
+// cache.
 struct AssignBlocks {
   const int32_t* lengths;
   int64_t block_size, keys;

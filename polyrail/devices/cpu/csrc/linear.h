@@ -12,7 +12,7 @@
 
 namespace polyrail {
 
-// The size of block that cuts `rows` into few and even ones.
+// Returns the block size that divides `rows` into the fewest blocks, of nearly equal size.
 inline int64_t block_rows(int64_t rows) {
   constexpr int64_t kMost = 44 * kTileRows;
   return round_up(ceil_div(rows, ceil_div(rows, kMost)), kTileRows);
@@ -78,14 +78,16 @@ class BlockProduct {
     }
   }
 
-  // Another core may hold these outputs' cache lines. They come over during the arithmetic.
+  // Prefetches the outputs for writing. Another core may hold their cache lines, and this overlaps
+  // the transfer with the arithmetic.
   [[gnu::always_inline]] void claim(int64_t strip, float* out_row) const {
     int64_t outputs = layout_.strip_outputs();
     for (int64_t column = 0; column < outputs; column += kCacheLine / sizeof(float))
       __builtin_prefetch(out_row + strip * outputs + column, 1);
   }
 
-  // The weights have pushed it out of the caches since it was last used.
+  // Prefetches the bias, which the streamed weights have evicted from the caches since its last
+  // use.
   [[gnu::always_inline]] void fetch_bias(const float* bias, int64_t strip) const {
     for (int panel = 0; panel < kStripPanels; ++panel)
       __builtin_prefetch(bias + layout_.features_of(strip, panel).first);

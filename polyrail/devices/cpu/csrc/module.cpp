@@ -90,8 +90,8 @@ KvLayout<W> kv_layout(int64_t kv_heads, int64_t head_dim, int64_t block_size) {
   return {kv_heads, head_dim, block_size};
 }
 
-// Calls `run` with a value of the type that the cache holds. Int8 codes follow the model's dtype
-// into the products, so `bfloat16` says whether it is that.
+// Calls `run` with a value of the type that the cache holds. Int8 codes are multiplied in the
+// model's dtype, and `bfloat16` says whether that dtype is bfloat16.
 template <class Run>
 Call with_cache_type(const Tensor& cache, bool bfloat16, Run run) {
   if (!holds<Int8<float>>(cache)) return with_type_of(cache, run);
@@ -221,7 +221,7 @@ void define(nb::module_& module) {
   // The setting is per NB_DOMAIN, so it leaves other libraries' warnings on.
   nb::set_leak_warnings(false);
 #if defined(__AMX_BF16__)
-  obtain_amx();  // whoever imports this build may not have asked which ones run
+  obtain_amx();  // the importer may not have called `runnable_builds`
 #endif
   nb::class_<Call>(module, "Call");
   nb::class_<Team>(module, "Team")

@@ -5,7 +5,8 @@
 
 namespace polyrail {
 
-// How weights of type W meet activations. A lane takes `kDepth` consecutive products at a time.
+// How weights of type W are multiplied by activations. A lane sums `kDepth` consecutive products at
+// a time.
 template <class W>
 struct Product {
   using Input = float;
@@ -14,7 +15,8 @@ struct Product {
   static Vec input(const Input* source) { return splat(*source); }
   static Vec add(Vec sums, Vec input, Vec weights) {
 #if defined(__AVX2__) && !defined(__AVX512F__)
-    // A tile takes all 16 registers. Left to choose its own form, the compiler spills.
+    // A tile uses all 16 registers, and the compiler spills if it chooses the form of the FMA
+    // itself.
     asm volatile("vfmadd231ps %2, %1, %0" : "+x"(sums) : "x"(input), "x"(weights));
     return sums;
 #else
@@ -43,17 +45,18 @@ struct Product<Int8<BFloat16>> : Product<BFloat16> {
 };
 #endif
 
-// Whether 8-bit codes need the two inputs of a pair to add up to at most 128, either way. That
-// costs a little precision, where moving signs about would cost a third more instructions.
+// Whether, with 8-bit weights, the sum of each pair of inputs must lie between -128 and 128 to
+// avoid saturation. That costs a little precision, but the alternative of moving signs between the
+// operands would cost a third more instructions.
 #if defined(__AVX2__) && !defined(__AVX512F__)
 constexpr bool kBoundsPairs = true;
 #else
 constexpr bool kBoundsPairs = false;
 #endif
 
-// How unsigned codes of that many bits meet inputs from -127 to 127. Both are a byte each, and a
-// lane takes four products at a time. From the `start` for the sum of 32 inputs, eight additions
-// make `total` exactly the sum of `(code - middle code) * input`.
+// How unsigned weight codes of `Bits` bits are multiplied by inputs from -127 to 127. Each is one
+// byte, and a lane sums four products at a time. For 32 inputs, begin with `start` of their sum and
+// call `add` eight times. `total` is then exactly the sum of `(code - middle code) * input`.
 template <int Bits>
 struct CodeProduct {
 #if defined(__AVX512F__)

@@ -1,6 +1,7 @@
 // The products of products.h, in Arm's instructions. Only that file includes this one.
 //
-// Every lane of the inputs is the same. The dot products name the first, which saves a broadcast.
+// All lanes of an input vector are equal, so the dot products index its first lane, which saves a
+// broadcast.
 #pragma once
 
 #include "simd.h"
@@ -23,7 +24,8 @@ struct Product<BFloat16> {
 
 template <>
 struct Product<Int8<BFloat16>> : Product<BFloat16> {
-  // A code's float has nothing in its low half, so its high half is the code's bfloat16.
+  // An int8 code converted to float has zeros in its low 16 bits, so the high 16 bits are its exact
+  // bfloat16.
   static Vec weights(const Int8<BFloat16>* source) {
     int16x8_t codes = vmovl_s8(load_bits<int8x8_t>(source));
     Vec low = to_floats(vmovl_s16(vget_low_s16(codes))), high = to_floats(vmovl_high_s16(codes));
@@ -32,7 +34,8 @@ struct Product<Int8<BFloat16>> : Product<BFloat16> {
 };
 #endif
 
-// Arm multiplies signed bytes. 4-bit codes are such already, and 8-bit ones once they are centred.
+// Arm multiplies signed bytes. 4-bit codes already fit in one, and 8-bit codes do once the middle
+// code is subtracted.
 #if defined(__ARM_FEATURE_DOTPROD)
 template <int Bits>
   requires(Bits == 4 || Bits == 8)

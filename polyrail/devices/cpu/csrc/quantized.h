@@ -1,4 +1,4 @@
-// Weights that are small integers, as polyrail/ops/quantized.py describes them: their layout.
+// The packed layout of quantised weights, which polyrail/ops/quantized.py describes.
 #pragma once
 
 #include "matrix.h"
@@ -7,7 +7,8 @@
 
 namespace polyrail {
 
-// A step covers this many inputs. They share a scale, and so do a column's weights for them.
+// A step covers this many inputs. They share one activation scale, and in each column they share
+// one weight scale.
 constexpr int kStepInputs = 32;
 
 enum class ScaleType { kFloat32, kFloat16, kBFloat16 };
@@ -64,7 +65,7 @@ struct QuantizedLayout : Strips {
   }
 };
 
-// `packed` starts as zeros, which stay as the padding.
+// `packed` must start as zeros, because the padding is never written.
 struct PackQuantized {
   QuantizedLayout layout;
   Matrix<uint8_t> codes, scales, zeros;  // the scales as their bytes

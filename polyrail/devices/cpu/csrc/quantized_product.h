@@ -45,7 +45,8 @@ struct CodeTile {
     for_each_sum([&](int row, int panel) { totals[row][panel] = P::total(dots[row][panel]); });
   }
 
-  // Counts the codes from their zeros instead. The totals are still exact.
+  // Corrects the totals to subtract each column's zero point instead of the middle code. They stay
+  // exact.
   [[gnu::always_inline]] void move_to(const uint8_t* zeros, const RoundedStep* inputs) {
     for_each_sum([&](int row, int panel) {
       Vec shift = float(1 << (Bits - 1)) - load(zeros + panel * kLanes);

@@ -1,4 +1,4 @@
-// Log-probabilities and the best of them. One thread takes a whole row.
+// Log-softmax and top-k. One thread takes a whole row.
 #pragma once
 
 #include "matrix.h"

@@ -9,8 +9,9 @@ namespace polyrail {
 struct RoundedStep {
   int8_t codes[kStepInputs];  // never -128
   float scale;                // NaN if an input is not finite
-  float sum;                  // of the codes
-  uint32_t start;             // the sum from which a product counts weights from their middle code
+  float sum;                  // the sum of the codes
+  // The accumulator's initial value, which subtracts the middle code from every weight.
+  uint32_t start;
 };
 
 // Rounds kLanes steps at a time, so that their scales and sums are worked out side by side.
@@ -19,7 +20,7 @@ class Rounder {
   static constexpr float kRounder = 0x1.8p23f;  // adding it leaves the nearest integer
 
  public:
-  // `row` is whole steps. They go to `target`, `stride` apart.
+  // Rounds `steps` whole steps of `row`, and writes them to `target`, `stride` entries apart.
   static void round(int bits, const float* row, int64_t steps, RoundedStep* target,
                     int64_t stride) {
     for (int64_t first = 0; first < steps; first += kLanes)
@@ -27,7 +28,7 @@ class Rounder {
                  target + first * stride, stride);
   }
 
-  // Leaves in `row` what the rounding lost.
+  // Subtracts the rounded values from `row`, which leaves the rounding error there.
   static void subtract(float* row, int64_t steps, const RoundedStep* rounded, int64_t stride) {
     for (int64_t step = 0; step < steps; ++step, row += kStepInputs, rounded += stride)
       for (int k = 0; k < kStepInputs; ++k) row[k] -= rounded->codes[k] * rounded->scale;

@@ -73,8 +73,8 @@ struct Sample {
     return sum_of(sums);
   }
 
-  // The highest floor that still keeps `wanted`: a bisection over floats, taken as ordered
-  // integers.
+  // Finds the highest logit threshold that still keeps an amount of `wanted`. It bisects over the
+  // floats, treated as ordered integers.
   template <class AmountAt>
   float highest_floor(const float* row, float lowest, float highest, float wanted,
                       AmountAt amount_at) const {

@@ -1,4 +1,4 @@
-// Questions about one row of scores: its best entries, and its softmax.
+// Helpers for one row of scores: its best entries, and its softmax.
 #pragma once
 
 #include <numeric>
@@ -25,7 +25,8 @@ inline void select_best(const float* values, int64_t count, int64_t k, int32_t* 
   auto before = [&](int32_t a, int32_t b) {
     return a < b ? !beats(values[b], values[a]) : beats(values[a], values[b]);
   };
-  // A heap of the best so far, with the worst on top. Soon few vectors hold anything better.
+  // Keep a heap of the best values so far, with the worst on top. Most later vectors hold nothing
+  // better, and are skipped whole.
   std::iota(ids, ids + k, 0);
   std::make_heap(ids, ids + k, before);
   float bar = values[ids[0]];

@@ -67,7 +67,8 @@ inline Ints lane_numbers() {
   return numbers;
 }
 
-// The build forbids implicit contraction, so an expression rounds alike wherever it is inlined.
+// The build turns off implicit FMA contraction, so that an expression rounds the same way wherever
+// it is inlined. Kernels call this instead.
 inline Vec fma(Vec a, Vec b, Vec c) {
 #if defined(__AVX512F__)
   return _mm512_fmadd_ps(a, b, c);

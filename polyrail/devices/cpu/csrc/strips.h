@@ -1,4 +1,4 @@
-// How a linear layer's product is cut up, whatever its weights are made of.
+// How a linear layer's matmul is divided into strips, chunks and tiles, for any type of weight.
 #pragma once
 
 #include "tile.h"
@@ -39,16 +39,17 @@ struct Strips {
   }
 };
 
-// A block of rows meets a chunk of a strip. The chunk, and the next one, stay in the L2 cache.
+// A block of rows is multiplied by one chunk of a strip at a time. That chunk and the next one fit
+// in the L2 cache.
 constexpr int64_t kChunkBytes = 128 << 10;
 
-// What a Multiplier takes at once, if it works in vector registers.
+// The tile sizes of a Multiplier that works in vector registers.
 struct VectorTiles {
   static constexpr int kMostRows = kTileRows;
   static constexpr int kJointSteps = 1;  // a chunk starts at a multiple of this
 };
 
-// One tile of rows meeting some steps of a strip.
+// The multiplication of one tile of rows by some steps of a strip.
 struct Pass {
   int64_t first_row, strip, first_step, steps;
   int64_t lead, pace;  // it prefetches from `lead` bytes on in each stream, `pace` bytes a step
@@ -66,11 +67,12 @@ inline const bool kPrefersL2 = __builtin_cpu_is("amdfam19h");
 constexpr bool kPrefersL2 = false;
 #endif
 
-// In bytes: enough to cover the memory's latency.
+// The prefetch distance in bytes, which is enough to cover the memory's latency.
 inline int64_t lone_tile_lead() { return kPrefersL2 ? 2048 : 1024; }
 
-// A tile of one or two rows is its block's only one, so nothing will read these weights again.
-// Saying so keeps them from pushing the KV cache and the interpreter out of the CPU's caches.
+// A tile of one or two rows is its block's only tile, so nothing will read these weights again. A
+// non-temporal prefetch keeps them from evicting the KV cache and the Python interpreter from the
+// CPU's caches.
 template <int Rows, int Locality = kIntoL2>
 [[gnu::always_inline]] inline void prefetch_weights(const void* address) {
   constexpr int kLocality = 2 * Rows < kTileRows ? kReadOnce : Locality;

@@ -1,4 +1,5 @@
-// One team of threads runs every kernel. All of them enter a call and share out its tasks.
+// The thread pool, called a team, that runs every kernel. All its threads enter each call and
+// divide its tasks among them.
 #pragma once
 
 #include <unistd.h>
@@ -34,8 +35,9 @@ class Scratch {
   std::vector<Line> lines_;
 };
 
-// A counter that threads wait on. They spin first, since waking a sleeper takes longer than most
-// kernels run, and they offer the core now and then, in case the thread they wait for needs it.
+// A counter that threads wait on. They spin first, because waking a sleeping thread takes longer
+// than most kernels run. They also yield now and then, in case the thread that they wait for needs
+// the core.
 class alignas(kCacheLine) Signal {
  public:
   uint32_t value() const { return value_.load(std::memory_order_acquire); }
@@ -63,7 +65,8 @@ class alignas(kCacheLine) Signal {
 
  private:
   static constexpr int kSpinsPerYield = 256;
-  static constexpr std::chrono::milliseconds kSpinTime{2};  // outlasts the Python between two steps
+  // This is longer than the Python code takes between two steps.
+  static constexpr std::chrono::milliseconds kSpinTime{2};
   std::atomic<uint32_t> value_{0};
   std::atomic<int> sleepers_{0};
 };
@@ -103,7 +106,7 @@ class Worker {
     barrier();
   }
 
-  // For rows that are too cheap to claim one by one.
+  // Like `for_each`, but hands out rows in batches, because one row is too cheap to be a task.
   template <class Run>
   void for_each_row(int64_t rows, Run run) {
     int64_t chunk = std::clamp<int64_t>(rows / size_, 1, 16);
@@ -128,7 +131,8 @@ class Worker {
     return commons_.scratch.reserve<T>(count);
   }
 
-  // Indices are only known while a call runs. A kernel skips a bad one, and the call then throws.
+  // Checks an index, which is known only while the call runs. The kernel skips a bad index, and the
+  // call throws once it has finished.
   bool in_range(int64_t index, int64_t size, const char* complaint) {
     if (index >= 0 && index < size) return true;
     commons_.failure = complaint;

@@ -17,7 +17,8 @@ constexpr int kTileRows = 6;
 constexpr int kStripPanels = 4;
 constexpr int kStripColumns = kStripPanels * kLanes;
 
-// A short tile has registers to spare, and needs the width to keep several sums in flight.
+// A tile with few rows has spare registers, so it takes more panels to keep several independent
+// sums in flight.
 template <int Rows>
 constexpr int kTilePanels = (Rows + 1) * kStripPanels < kRegisters ? kStripPanels : 2;
 

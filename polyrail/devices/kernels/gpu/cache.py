@@ -18,7 +18,7 @@ CACHE_VARIABLE = "POLYRAIL_KERNEL_CACHE"
 
 
 def compiled(compiler: Compiler, dtype: torch.dtype) -> Path:
-    """The library's file. Of several processes that start together, one compiles it."""
+    """Returns the library's path. If several processes start together, only one compiles it."""
     name = f"{compiler.target.arch}-{dtype_name(dtype)}-{_key(compiler, dtype)}.so"
     library = _folder() / name
     try:
@@ -46,12 +46,13 @@ def _folder() -> Path:
 
 def _key(compiler: Compiler, dtype: torch.dtype) -> str:
     sources = [(path.name, path.read_bytes()) for path in sorted(SOURCES.iterdir())]
-    host = platform.machine(), platform.libc_ver()  # unlike machines may share a home folder
+    # Different kinds of machine may share one home folder, and so one cache.
+    host = platform.machine(), platform.libc_ver()
     return hashlib.sha256(repr((sources, compiler.identity(dtype), host)).encode()).hexdigest()[:16]
 
 
 def _compile(compiler: Compiler, dtype: torch.dtype, library: Path) -> None:
-    """The library gets its name only when it is whole."""
+    """Compiles under a temporary name, so that no process can load a half-written library."""
     with tempfile.TemporaryDirectory(dir=library.parent) as scratch:
         draft = Path(scratch) / library.name
         done = compiler.compile(dtype, draft)

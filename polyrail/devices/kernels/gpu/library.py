@@ -26,7 +26,7 @@ Argument = Matrix | int | ctypes.c_float
 
 
 class Library:
-    """Each function returns the runtime's words for what went wrong, or null."""
+    """The loaded library. Each function returns the runtime's error message, or null."""
 
     def __init__(self, path: Path) -> None:
         try:
@@ -58,7 +58,7 @@ class Library:
 
 @cache
 def load(target: Target, dtype: torch.dtype) -> Library | str:
-    """The library, or why there is none. A process tries once, however many ops ask."""
+    """Returns the library, or the reason why it cannot load. A process tries only once."""
     try:
         return Library(compiled(Compiler(target), dtype))
     except DeviceError as error:

@@ -1,4 +1,4 @@
-"""Quantised weights: a product for a few tokens, which only memory holds back, and lookup."""
+"""Ops on quantised weights: the memory-bound matmul for a few tokens, and row lookup."""
 
 from collections.abc import Callable
 from functools import cached_property
@@ -15,7 +15,10 @@ from polyrail.devices.kernels.gpu.toolchain import ELEMENTS
 from polyrail.devices.kernels.gpu.wrappers import Kernel
 
 MOST_TOKENS = {"triton": 8, "reference": 64}
-"""That the kernel takes, by who would serve more. It has no use of the matrix units."""
+"""The most tokens that this kernel takes, by the provider that takes larger batches.
+
+The kernel does not use tensor cores, so it is slow on large batches.
+"""
 VECTOR_BYTES = 16
 
 
@@ -29,7 +32,7 @@ class QuantizedLinear(Kernel, ops.QuantizedLinear):
             if other == "reference":
                 weight = packed_layout.as_compact(weight, self.quantization, self.in_features)
             return multiply(x, weight, bias)
-        parts = packed_layout.Words.of(weight, self.quantization)
+        parts = packed_layout.PackedWeight.of(weight, self.quantization)
         self.matrix(x, len(x), self.in_features)  # padding would hide a wrong width
         x, out = _in_whole_vectors(parts.ordered(x)), self.output(len(x), self.output_width)
         self.launch(
@@ -43,7 +46,7 @@ class QuantizedLinear(Kernel, ops.QuantizedLinear):
         return out
 
     def lookup(self, ids: Tensor, weight: ops.Packed) -> Tensor:
-        parts = packed_layout.Words.of(weight, self.quantization)
+        parts = packed_layout.PackedWeight.of(weight, self.quantization)
         out = self.output(len(ids), self.in_features)
         self.launch(
             "quantized_lookup",
@@ -54,7 +57,7 @@ class QuantizedLinear(Kernel, ops.QuantizedLinear):
         )
         return out
 
-    def _described(self, parts: packed_layout.Words) -> tuple[Argument, ...]:
+    def _described(self, parts: packed_layout.PackedWeight) -> tuple[Argument, ...]:
         of, rows, inputs = self.quantization, self.out_features, self.in_features
         return (
             self.matrix(
@@ -69,18 +72,18 @@ class QuantizedLinear(Kernel, ops.QuantizedLinear):
 
     @property
     def provider(self) -> str:
-        """Who serves a few tokens, then who serves many."""
+        """The provider for a few tokens, followed by the provider for many."""
         if self.unsupported():
             return self.target.toolchain
         return f"{self.target.toolchain}+{self._for_many[0]}"
 
     @cached_property
     def _for_many(self) -> tuple[str, Callable[..., Tensor]]:
-        return self.stand_in(ops.QuantizedLinear, "a quantised product of many tokens")
+        return self.fallback_for(ops.QuantizedLinear, "a quantised product of many tokens")
 
 
 def _in_whole_vectors(x: Tensor) -> Tensor:
-    """A real model's rows need no copy."""
+    """Pads and aligns the rows for vector loads. The shapes of real models need no copy."""
     short = -x.shape[1] % packed_layout.RUN
     if short or x.data_ptr() % VECTOR_BYTES or x.stride(0) * x.itemsize % VECTOR_BYTES:
         return functional.pad(x, (0, short)) if short else x.new_empty(x.shape).copy_(x)

@@ -32,12 +32,13 @@ class Toolchain:
     home_variables: tuple[str, ...]
     usual_homes: tuple[str, ...]
     flag_variables: tuple[str, ...]
-    """What the compiler itself reads from the environment."""
+    """The environment variables from which the compiler itself takes more flags."""
     flags: str
 
 
 TOOLCHAINS = {
-    # A private, static runtime cannot clash with torch's: contexts and streams are the driver's.
+    # A statically linked runtime cannot clash with torch's, because contexts and streams belong to
+    # the driver.
     "cuda": Toolchain(
         program="nvcc",
         product="the CUDA toolkit",
@@ -67,13 +68,13 @@ class Compiler:
             _require_torchs_hip(self.version)
 
     def flags(self, dtype: torch.dtype) -> list[str]:
-        """A library serves one dtype, so a user waits only for the kernels that will run."""
+        """Each library is built for one dtype, so that only the kernels in use are compiled."""
         own = self.toolchain.flags.format(arch=self.target.arch).split()
         facts = [f"-DPOLYRAIL_LANES={self.target.lanes}", f"-DPOLYRAIL_ELEMENT={ELEMENTS[dtype]}"]
         return ["-std=c++17", "-O3", "-shared", *own, *facts]
 
     def identity(self, dtype: torch.dtype) -> list[str]:
-        """All that decides what `compile` writes, apart from the sources."""
+        """Everything but the sources that affects the compiled library. It is the cache's key."""
         inherited = [os.environ.get(name, "") for name in self.toolchain.flag_variables]
         return [self.path, self.version, *self.flags(dtype), *inherited]
 
@@ -84,7 +85,7 @@ class Compiler:
         try:
             return subprocess.run(
                 [self.path, *arguments],
-                env=os.environ | {"HIP_PLATFORM": "amd"},  # or hipcc may hand over to nvcc
+                env=os.environ | {"HIP_PLATFORM": "amd"},  # otherwise hipcc may call nvcc
                 stdin=subprocess.DEVNULL,
                 capture_output=True,
                 text=True,

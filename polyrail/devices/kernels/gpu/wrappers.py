@@ -20,7 +20,7 @@ logger = logging.getLogger(__name__)
 WIDEST_HEAD = 256
 """The 32 lanes of a warp hold eight values of a head each."""
 BUSY_BLOCKS = 1024
-"""Decoding splits each sequence's keys until it has this many thread blocks, to fill a card."""
+"""Decoding splits each sequence's keys until it has this many thread blocks, to fill the GPU."""
 MOST_SPLITS = 64
 
 
@@ -49,7 +49,7 @@ class Kernel(ops.Op):
     def matrix(
         self, tensor: Tensor | None, *shape: int, dtype: torch.dtype | None = None
     ) -> Matrix:
-        """The tensor as a kernel takes it, once it is sure to be what the kernel will assume."""
+        """Checks the tensor's shape, dtype and strides, and describes it for a kernel."""
         if tensor is None:
             return Matrix()
         wanted = shape, dtype or self.dtype, self.device.torch_device
@@ -61,10 +61,11 @@ class Kernel(ops.Op):
         stride, rows = (tensor.stride(0), shape[0]) if len(shape) == 2 else (0, 1)
         return Matrix(tensor.data_ptr(), stride, rows, shape[-1])
 
-    def stand_in(self, contract: type[Any], job: str) -> tuple[str, Callable[..., Tensor]]:
-        """Who does a `job` that the kernel leaves, and their call: Triton, or else the reference.
+    def fallback_for(self, contract: type[Any], job: str) -> tuple[str, Callable[..., Tensor]]:
+        """Returns the provider and the function for a `job` that this kernel does not do.
 
-        A method and not an op, since capture takes an op inside this one for part of a step.
+        That is Triton's kernel if it can run, and otherwise the reference. The result is a bound
+        method and not an op, because graph capture treats a nested op as part of the step.
         """
         from polyrail.devices.kernels import triton
 
@@ -115,7 +116,7 @@ class Rope(Kernel, ops.Rope):
                 self.matrix(x, tokens, x.shape[-1] // self.head_dim * self.head_dim)
                 for x in (q, q_out, k, k_out)
             ),
-            *[Matrix()] * 3,  # no values, no place for them, and no slots
+            *[Matrix()] * 3,  # no values, value cache or slots
             self.matrix(angles, tokens, self.rotary_dim, dtype=torch.float32),
             self.head_dim,
             self.interleaved,
@@ -124,9 +125,10 @@ class Rope(Kernel, ops.Rope):
 
 
 class Attention(Kernel, ops.Attention):
-    """Decodes, and hands a step that has prompt chunks, which is never captured, to another op."""
+    """A paged decode kernel. Steps with prefill chunks, which are never captured, fall back."""
 
-    # A decoding query sees every key, whatever the prefix. Both ops for prompts serve these too.
+    # A decoding query sees every key, whatever the prefix. Both prefill fallbacks implement these
+    # extensions too.
     extensions = ("relative_reach", "prefixed")
 
     def unsupported(self) -> str | None:
@@ -206,7 +208,7 @@ class Attention(Kernel, ops.Attention):
         return out
 
     def _stores(self, cache: Tensor, k: Tensor, v: Tensor, slots: Tensor) -> tuple[Matrix, ...]:
-        """Keys and where they go, values and where they go, and the slots."""
+        """Returns the kernel's arguments: keys, key cache, values, value cache and slots."""
         keys, values = self._keys_and_values(cache)
         new_keys, new_values = (self.matrix(x, len(k), keys.columns) for x in (k, v))
         return new_keys, keys, new_values, values, self.matrix(slots, len(k), dtype=torch.int32)
@@ -230,14 +232,14 @@ class Attention(Kernel, ops.Attention):
 
     @property
     def provider(self) -> str:
-        """Who serves decoding, then who serves prompts."""
+        """The provider for decoding, followed by the provider for prefill."""
         if self.unsupported():
             return self.target.toolchain
         return f"{self.target.toolchain}+{self._for_prompts[0]}"
 
     @cached_property
     def _for_prompts(self) -> tuple[str, Callable[[Tensor, Tensor, ops.AttentionMetadata], Tensor]]:
-        return self.stand_in(ops.Attention, "attention over prompts")
+        return self.fallback_for(ops.Attention, "attention over prompts")
 
 
 class Sample(Kernel, ops.Sample):

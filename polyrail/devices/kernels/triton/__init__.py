@@ -14,7 +14,7 @@ __all__ = ["Attention", "QuantizedLinear", "kernels", "unavailable"]
 
 
 def kernels(*, wide_indices: bool = True) -> list[type[Op]]:
-    """Without `wide_indices` they hold no 64-bit integer, which some compilers reject."""
+    """Returns the Triton ops. `wide_indices=False` is for compilers that reject 64-bit integers."""
     wide: list[type[Op]] = [Attention, Experts, Norm, Rope, Activation]
     wide += [QuantizedLinear, QuantizedExperts]
     if wide_indices:

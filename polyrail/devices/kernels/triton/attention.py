@@ -1,4 +1,4 @@
-"""Launches attention over the reference's cache layout. Every grid follows from shapes alone."""
+"""Launches attention over the reference's cache layout. Grids depend only on tensor shapes."""
 
 import math
 from functools import cache
@@ -8,7 +8,7 @@ from torch import Tensor
 
 from polyrail import ops
 from polyrail.devices.kernels.triton.kernel import (
-    NARROW_REACH,
+    INT32_LIMIT,
     SMALLEST_TILE,
     Kernel,
     padded,
@@ -16,7 +16,8 @@ from polyrail.devices.kernels.triton.kernel import (
 )
 from polyrail.errors import DeviceError
 
-TILE_BYTES = 16384  # tiles of queries, keys and values must share AMD's 64 KiB
+# The tiles of queries, keys and values must together fit in AMD's 64 KiB of shared memory.
+TILE_BYTES = 16384
 
 # A small batch of decoding sequences would leave most of a device idle, so their keys are split.
 BUSY_PROGRAMS = 512
@@ -35,8 +36,8 @@ class Attention(Kernel, ops.Attention):
 
     def cache_shape(self, blocks: int) -> tuple[int, ...]:
         shape = super().cache_shape(blocks)
-        # Keys and values are addressed separately, so each may take all of the reach.
-        most = NARROW_REACH // math.prod(shape[2:])
+        # Keys and values are addressed separately, so each may use the whole 32-bit range.
+        most = INT32_LIMIT // math.prod(shape[2:])
         if not self.wide_indices and blocks > most:
             raise DeviceError(
                 f"This device's 32-bit indices cannot address a KV cache of {blocks} blocks. "
@@ -114,7 +115,8 @@ class Attention(Kernel, ops.Attention):
         sequences, group = len(rows.lengths), self.heads // self.kv_heads
         tile_depth = max(padded(self.head_dim), SMALLEST_TILE)
         operands = k.dtype if scales is None else q.dtype
-        # Exact float32 products get no matrix unit, and are unrolled into registers.
+        # Exact float32 matmuls cannot use tensor cores and are unrolled into registers, so their
+        # tiles are smaller.
         largest, warps = (32, 8) if operands == torch.float32 else (64, 4)
         tile_keys = min(TILE_BYTES // (tile_depth * operands.itemsize), largest)
         tile_rows = tile_keys if log_totals is None else SMALLEST_TILE
@@ -149,5 +151,5 @@ class Attention(Kernel, ops.Attention):
 
 @cache
 def _placed(slopes: tuple[float, ...], device: torch.device) -> Tensor:
-    """Uploaded once, by the run that precedes any recording, and never freed under a graph."""
+    """Uploads the slopes once, in the warm-up before capture, and keeps them alive for graphs."""
     return torch.tensor(slopes, dtype=torch.float32).to(device)

@@ -20,7 +20,10 @@ def interpreted() -> bool:
 
 @cache
 def unavailable(device: torch.device | None = None) -> str | None:
-    """Why not, and what to install. Given a device, it also builds and runs a kernel there."""
+    """Returns why Triton cannot run and what to install, or None if it can run.
+
+    Given a device, it also builds a trial kernel and runs it there.
+    """
     try:
         triton = import_module("triton")
         if not interpreted():

@@ -1,4 +1,4 @@
-"""Launches a mixture of experts. Every grid follows from shapes alone, whatever the routing."""
+"""Launches a mixture of experts. Grids depend only on tensor shapes, never on the routing."""
 
 from typing import NamedTuple
 
@@ -8,20 +8,20 @@ from torch import Tensor
 from polyrail import ops
 from polyrail.devices.kernels import packed_layout
 from polyrail.devices.kernels.triton.kernel import (
-    NARROW_REACH,
+    INT32_LIMIT,
     SMALLEST_TILE,
     Kernel,
     padded,
     tiles,
 )
 from polyrail.devices.kernels.triton.quantized import layout
-from polyrail.ops.experts import Mixing
+from polyrail.ops.experts import ExpertsBase
 
 ROW_TILE = 1024
 
 
-class Stack(NamedTuple):
-    """One matrix of every expert. Only a quantised one has more than `values`."""
+class ExpertWeights(NamedTuple):
+    """The up or down matrices of all experts. Float weights have only `values`."""
 
     values: Tensor
     scales: Tensor | None = None
@@ -29,7 +29,7 @@ class Stack(NamedTuple):
     quantization: ops.Quantization | None = None
 
 
-class Grouped(Kernel, Mixing):
+class GroupedExperts(Kernel, ExpertsBase):
     @property
     def stored_width(self) -> int:
         """The elements in a row of `up`."""
@@ -37,7 +37,7 @@ class Grouped(Kernel, Mixing):
 
     def unsupported(self) -> str | None:
         size = self.experts * 2 * self.inner * self.stored_width
-        if not self.wide_indices and size > NARROW_REACH:
+        if not self.wide_indices and size > INT32_LIMIT:
             return "this device's 32-bit indices cannot address a layer's experts"
         return super().unsupported()
 
@@ -55,9 +55,9 @@ class Grouped(Kernel, Mixing):
         )
         return shares, ids
 
-    def mixture(self, x: Tensor, scores: Tensor, up: Stack, down: Stack) -> Tensor:
+    def mixture(self, x: Tensor, scores: Tensor, up: ExpertWeights, down: ExpertWeights) -> Tensor:
         shares, ids = self.route(scores)
-        # A token chooses an expert once at most, so no group outgrows its row.
+        # A token chooses an expert at most once, so an expert's group has at most `len(x)` entries.
         groups, sizes = ids.new_empty(self.experts, len(x)), ids.new_empty(self.experts)
         self.launch(
             "group_by_expert",
@@ -79,11 +79,15 @@ class Grouped(Kernel, Mixing):
         return out
 
     def _multiply(
-        self, x: Tensor, weights: Stack, groups: Tensor, sizes: Tensor, *, gated: bool
+        self, x: Tensor, weights: ExpertWeights, groups: Tensor, sizes: Tensor, *, gated: bool
     ) -> Tensor:
-        """A row for each choice: from its token's row if `gated`, or else from its own."""
+        """Computes a row for each (token, expert) choice.
+
+        If `gated`, `x` has a row for each token. Otherwise it has a row for each choice.
+        """
         choices, width = groups.shape[1] * self.chosen, self.inner if gated else self.width
-        # Exact float32 products get no matrix unit, and are unrolled into registers.
+        # Exact float32 matmuls cannot use tensor cores and are unrolled into registers, so their
+        # tiles are smaller.
         side = 32 if self.dtype == torch.float32 else 64
         tile_rows = side if choices > SMALLEST_TILE * self.experts else SMALLEST_TILE
         # Each group that is not empty may end in a tile that is not full.
@@ -109,12 +113,12 @@ class Grouped(Kernel, Mixing):
         return out
 
 
-class Experts(Grouped, ops.Experts):
+class Experts(GroupedExperts, ops.Experts):
     def __call__(self, x: Tensor, scores: Tensor, up: Tensor, down: Tensor) -> Tensor:
-        return self.mixture(x, scores, Stack(up), Stack(down))
+        return self.mixture(x, scores, ExpertWeights(up), ExpertWeights(down))
 
 
-class QuantizedExperts(Grouped, ops.QuantizedExperts):
+class QuantizedExperts(GroupedExperts, ops.QuantizedExperts):
     @property
     def stored_width(self) -> int:
         return packed_layout.words_in_row(self.up_quantization, self.width)
@@ -127,6 +131,6 @@ class QuantizedExperts(Grouped, ops.QuantizedExperts):
         return self.mixture(x, scores, ups, downs)
 
 
-def _stack(packed: ops.Packed, quantization: ops.Quantization) -> Stack:
-    codes, scales, zeros, _ = packed_layout.Words.of(packed, quantization)
-    return Stack(codes, scales, zeros, quantization)
+def _stack(packed: ops.Packed, quantization: ops.Quantization) -> ExpertWeights:
+    codes, scales, zeros, _ = packed_layout.PackedWeight.of(packed, quantization)
+    return ExpertWeights(codes, scales, zeros, quantization)

@@ -9,9 +9,10 @@ from polyrail.devices.kernels.triton.backend import interpreted, programs, unava
 from polyrail.errors import DeviceError
 from polyrail.ops import Op
 
-NARROW_REACH = 2**31
+INT32_LIMIT = 2**31
 """How many values a 32-bit offset can address."""
-SMALLEST_TILE = 16  # that `tl.dot` takes
+# `tl.dot` takes no smaller side
+SMALLEST_TILE = 16
 
 
 class Kernel(Op):
@@ -30,7 +31,7 @@ class Kernel(Op):
         return None
 
     def launch(self, name: str, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
-        if not self.wide_indices and any(map(_out_of_reach, arguments)):
+        if not self.wide_indices and any(map(_exceeds_int32, arguments)):
             raise DeviceError(
                 f"A step's {self.name} is too large for this device's 32-bit indices. "
                 "Lower max_batch_tokens."
@@ -45,12 +46,12 @@ def tiles(size: int, tile: int) -> int:
 
 
 def padded(size: int) -> int:
-    """The sides of a tile are powers of two."""
+    """Rounds up to a power of two, as Triton requires for the sides of a tile."""
     return 1 << (size - 1).bit_length()
 
 
-def _out_of_reach(argument: object) -> bool:
+def _exceeds_int32(argument: object) -> bool:
     if not isinstance(argument, Tensor):
         return False
     axes = zip(argument.shape, argument.stride(), strict=True)
-    return sum((size - 1) * stride for size, stride in axes) >= NARROW_REACH
+    return sum((size - 1) * stride for size, stride in axes) >= INT32_LIMIT

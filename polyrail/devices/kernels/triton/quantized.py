@@ -5,7 +5,7 @@ from torch import Tensor
 
 from polyrail import ops
 from polyrail.devices.kernels import packed_layout
-from polyrail.devices.kernels.triton.kernel import NARROW_REACH, SMALLEST_TILE, Kernel, tiles
+from polyrail.devices.kernels.triton.kernel import INT32_LIMIT, SMALLEST_TILE, Kernel, tiles
 
 FEW_TOKENS = 2 * SMALLEST_TILE
 LOOKUP_TILE = 1024
@@ -14,7 +14,7 @@ LOOKUP_TILE = 1024
 class QuantizedLinear(Kernel, ops.QuantizedLinear):
     def unsupported(self) -> str | None:
         size = self.out_features * packed_layout.words_in_row(self.quantization, self.in_features)
-        if not self.wide_indices and size > NARROW_REACH:
+        if not self.wide_indices and size > INT32_LIMIT:
             return "this device's 32-bit indices cannot address the weight"
         return super().unsupported()
 
@@ -22,7 +22,10 @@ class QuantizedLinear(Kernel, ops.QuantizedLinear):
         return packed_layout.pack(weight, self.quantization, self.dtype)
 
     def __call__(self, x: Tensor, weight: ops.Packed, bias: Tensor | None) -> Tensor:
-        parts, activation = packed_layout.Words.of(weight, self.quantization), self.activation
+        parts, activation = (
+            packed_layout.PackedWeight.of(weight, self.quantization),
+            self.activation,
+        )
         x, out = parts.ordered(x), x.new_empty(len(x), self.output_width)
         tile_rows, tile_width, tile_depth, warps = self._tile(len(x))
         gated = activation is not None and activation.gated
@@ -49,7 +52,7 @@ class QuantizedLinear(Kernel, ops.QuantizedLinear):
         self.launch(
             "look_up_quantized",
             (len(ids), tiles(self.in_features, LOOKUP_TILE)),
-            *(ids, *packed_layout.Words.of(weight, self.quantization), out),
+            *(ids, *packed_layout.PackedWeight.of(weight, self.quantization), out),
             rows=self.out_features,
             depth=self.in_features,
             **layout(self.quantization),
@@ -58,20 +61,21 @@ class QuantizedLinear(Kernel, ops.QuantizedLinear):
         return out
 
     def _tile(self, tokens: int) -> tuple[int, int, int, int]:
-        """Its tokens, its rows and columns of weights, and the warps that share it."""
+        """Chooses a tile: its tokens, its rows and columns of weights, and its number of warps."""
         few = tokens <= FEW_TOKENS
-        # Triton uses no matrix unit for exact float32 products, nor on cards from before bfloat16.
+        # Triton uses no tensor cores for exact float32 matmuls, or on cards without bfloat16.
         if self.dtype == torch.float32 or (
             self.device and torch.bfloat16 not in self.device.dtypes
         ):
             return SMALLEST_TILE if few else 32, 32, 32, 4
-        # Few tokens wait for memory, so many programs each read long stretches of a row. Many
-        # wait for arithmetic, so each expanded weight serves as many of them as it can.
+        # A few tokens are memory-bound, so many programs each read a long part of a row. Many
+        # tokens are compute-bound, so each dequantised weight is used for as many tokens as
+        # possible.
         return (SMALLEST_TILE, 32, 256, 4) if few else (128, 128, 64, 8)
 
 
 def layout(quantization: ops.Quantization | None) -> dict[str, int | None]:
-    """What a program must know to read the codes, if there are any."""
+    """Returns the constants that a program needs to read the codes of a quantised weight."""
     if quantization is None:
         return {"bits": None, "group_size": None}
     return {

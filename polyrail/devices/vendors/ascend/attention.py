@@ -71,7 +71,10 @@ class Attention(Kernel, ops.Attention):
         return self._fused(q, k, v, rows.host_query_starts, actual_seq_lengths_kv=key_ends)
 
     def _fused(self, q: Tensor, k: Tensor, v: Tensor, starts: list[int], **keys: Any) -> Tensor:
-        """Attends for the sequences whose rows `starts` bounds. `keys` says where theirs lie."""
+        """Attends for the sequences whose query rows are delimited by `starts`.
+
+        `keys` holds the op's arguments that locate their keys and values.
+        """
         out: Tensor = npu.npu_fused_infer_attention_score(
             self._by_head(q[starts[0] : starts[-1]]),
             k,
@@ -92,9 +95,10 @@ class Attention(Kernel, ops.Attention):
 
 
 def _runs(lengths: list[int], first: int, end: int, blocks: int) -> list[tuple[int, int]]:
-    """Cuts a batch into runs of sequences that one call can take. Usually the whole is one.
+    """Splits a batch into runs of sequences that one call can take. Usually there is one run.
 
-    The op wants as many blocks in the cache as its sequences read, counting a shared one each time.
+    The op requires that a call read no more blocks than the cache has, and it counts a shared block
+    once for each sequence that reads it.
     """
     read = sum(math.ceil(length / BLOCK_SIZE) for length in lengths[first:end])
     if end - first == 1 or (read <= blocks and end - first <= MOST_SEQUENCES):

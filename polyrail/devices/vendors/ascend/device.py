@@ -39,8 +39,8 @@ class Ascend(Accelerator):
         if self.chip not in A2_AND_A3:
             self.recorder = None
         if self.recorder is not None:
-            # Each graph holds one of a card's 2048 streams, and each batch size takes a graph for
-            # every layer. This leaves ten sizes up to a batch of 256.
+            # Each graph uses one of a card's 2048 streams, and each batch size needs a graph for
+            # every layer. This granularity leaves ten batch sizes up to 256.
             self.recorder.granularity = 64
 
     def kernels(self) -> Sequence[type[Op]]:

@@ -6,14 +6,14 @@ from torch import Tensor
 
 from polyrail import ops
 from polyrail.devices.vendors.ascend.vendor import A2_AND_A3, Kernel, npu
-from polyrail.ops.experts import Mixing
+from polyrail.ops.experts import ExpertsBase
 
 MOST_GROUPS, LONGEST_ROW = 1024, 65535
 AS_COUNTS, GROUPS_OF_ROWS, ONE_OUTPUT = 1, 0, 2
 
 
-class Grouped(Kernel, Mixing):
-    """The routing is the reference's, since the vendor's does not say who wins a tie."""
+class GroupedExperts(Kernel, ExpertsBase):
+    """Routes with the reference, because the vendor's routing op does not define ties."""
 
     capturable = True
 
@@ -43,7 +43,7 @@ class Grouped(Kernel, Mixing):
         return (shares.to(x.dtype)[:, None] @ results.view(*ids.shape, self.width))[:, 0]
 
     def multiply(self, x: Tensor, weights: Any, sizes: Tensor) -> Tensor:
-        """Each group of rows by its expert's part of `up` or `down`."""
+        """Multiplies each group of rows by its expert's part of `up` or `down`."""
         raise NotImplementedError
 
     def product(self, x: Tensor, stack: Tensor, sizes: Tensor, **scaling: list[Tensor]) -> Tensor:
@@ -59,7 +59,7 @@ class Grouped(Kernel, Mixing):
         return out
 
 
-class Experts(Grouped, ops.Experts):
+class Experts(GroupedExperts, ops.Experts):
     def __call__(self, x: Tensor, scores: Tensor, up: Tensor, down: Tensor) -> Tensor:
         return self.mixture(x, scores, up, down)
 

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from polyrail import ops
-from polyrail.devices.vendors.ascend.experts import LONGEST_ROW, Grouped
+from polyrail.devices.vendors.ascend.experts import LONGEST_ROW, GroupedExperts
 from polyrail.devices.vendors.ascend.vendor import A2_AND_A3, Kernel, npu
 
 IN_WORD = 8
@@ -15,7 +15,7 @@ IN_WORD = 8
 
 
 class QuantizedLinear(Kernel, ops.QuantizedLinear):
-    """A product has a limit on its outputs, so a weight is a stack of equal slabs of them."""
+    """The matmul op limits its number of outputs, so a weight is split into equal slabs of them."""
 
     def unsupported(self) -> str | None:
         if self.in_features > LONGEST_ROW:
@@ -72,11 +72,11 @@ class QuantizedLinear(Kernel, ops.QuantizedLinear):
 
     @property
     def _by_output(self) -> bool:
-        """Whether an output's codes lie together, as the vendor advises where there is no group."""
+        """Whether an output's codes are contiguous, as the vendor advises for ungrouped scales."""
         return self.quantization.bits == 8 and self.quantization.groups(self.in_features) == 1
 
     def _in_slabs(self, rows: Tensor) -> Tensor:
-        """[out_features, ...] -> [slabs, outputs, ...], with whole words in each."""
+        """[out_features, ...] -> [slabs, outputs, ...], padded so that a slab fills whole words."""
         words = -(-self.out_features // IN_WORD)
         slabs = -(-words // (LONGEST_ROW // IN_WORD))
         if short := -self.out_features % (slabs * IN_WORD):
@@ -85,13 +85,16 @@ class QuantizedLinear(Kernel, ops.QuantizedLinear):
 
     @cached_property
     def _shifts(self) -> Tensor:
-        """Where each of a word's codes lies. The manual does not say, so the packer is asked."""
+        """The bit offset of each code in a word.
+
+        It is undocumented, so this probes the packing op.
+        """
         places = torch.arange(IN_WORD, dtype=torch.int32, device=self.device.torch_device)
         word: Tensor = npu.npu_convert_weight_to_int4pack(places[None])[0]
         return ((word >> 4 * places) & 15).float().argsort().int() * 4
 
 
-class QuantizedExperts(Grouped, ops.QuantizedExperts):
+class QuantizedExperts(GroupedExperts, ops.QuantizedExperts):
     def unsupported(self) -> str | None:
         for of, inputs in (self.up_quantization, self.width), (self.down_quantization, self.inner):
             if of.groups(inputs) > 1 and (of.bits == 8 or not of.symmetric):
@@ -107,7 +110,8 @@ class QuantizedExperts(Grouped, ops.QuantizedExperts):
         codes, *others = (
             part.unflatten(0, (self.experts, -1)) for part in _signed(weight, of, self.dtype)
         )
-        # The product takes the size of a group from their number, so none may be short.
+        # The matmul op infers the group size from the number of groups, so a short last group must
+        # be padded.
         if (groups := weight.scales.shape[1]) > 1:
             codes = functional.pad(codes, (0, groups * of.group_size - codes.shape[2]))
         return _by_input(codes, of), *(part.mT.squeeze(1).contiguous() for part in others)

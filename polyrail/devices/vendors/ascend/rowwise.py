@@ -52,7 +52,7 @@ class Activation(Kernel, ops.Activation):
 
 
 class ExactGelu(ServedByTorch, ops.Activation):
-    """The fallback. The reference will not do: on an NPU, torch's GELU is always the tanh form."""
+    """Replaces the reference, because on an NPU torch's GELU is always the tanh form."""
 
     def __call__(self, x: Tensor) -> Tensor:
         if self.kind != "gelu":
@@ -71,7 +71,8 @@ class Rope(Kernel, ops.Rope):
         return self.lacks("npu_mrope", A2_AND_A3)
 
     def __call__(self, q: Tensor, k: Tensor, angles: Tensor) -> tuple[Tensor, Tensor]:
-        # The op looks each position up in a table, and the step's angles make one.
+        # The op looks each position up in a table, so the step's angles serve as that table,
+        # indexed by row.
         rows = torch.arange(len(angles), device=angles.device)
         mode = "interleave" if self.interleaved else "half"
         q, k = npu.npu_mrope(rows, q, k, angles.to(q.dtype), self.head_dim, rotary_mode=mode)

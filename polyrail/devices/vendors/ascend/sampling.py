@@ -24,7 +24,8 @@ class Sample(Kernel, ops.Sample):
         scores = scores.masked_fill(~usable, 0)
 
         dropped = npu.npu_top_k_top_p(scores, top_p[:, 0].contiguous()) == -torch.inf
-        # The op may cut between equal tokens, where the contract keeps them all.
+        # The op may drop some of the tokens that tie with the last one kept, but the contract keeps
+        # them all.
         floor = logits.masked_fill(dropped & (top_p < 1), torch.inf).amin(-1, keepdim=True)
 
         weights = scores.exp()
@@ -35,11 +36,14 @@ class Sample(Kernel, ops.Sample):
 
 
 def _among_best(logits: Tensor, k: Tensor) -> Tensor:
-    """Which logits reach their row's k-th best, which is found one bit at a time. 0 means all."""
+    """Masks the logits that are at least their row's k-th best. A `k` of 0 keeps them all.
+
+    The threshold is found by a binary search over the bits of the floats.
+    """
     integers = torch.int32 if logits.dtype == torch.float32 else torch.int16
     lowest = torch.iinfo(integers).min
     bits = logits.view(integers).int()
-    ranks = torch.where(bits < 0, lowest - bits, bits)  # in the order of the floats
+    ranks = torch.where(bits < 0, lowest - bits, bits)  # integers that sort as the floats do
     wanted = torch.where(k > 0, k, logits.shape[1])
     floor = torch.full_like(k, lowest, dtype=torch.int64)
     for bit in reversed(range(torch.iinfo(integers).bits)):

@@ -22,9 +22,9 @@ class Kernel(Op):
         return "torch-npu"
 
     def lacks(self, name: str, chips: tuple[str, ...], optional: str | None = None) -> str | None:
-        """Why the op `name` cannot be called here, with the `optional` argument if one is named.
+        """Returns why the op `name`, or its argument `optional`, is unavailable here, or else None.
 
-        The schema says this better than a version does: ops are backported to older releases.
+        It reads the op's schema and not the version, because ops are backported to older releases.
         """
         if self.device.chip not in chips:
             return f"{name} is for the {' or '.join(chips)}, and this chip is {self.device.chip}"

@@ -40,7 +40,8 @@ class Xpu(Accelerator):
         try:
             return super().free_memory()
         except (AttributeError, RuntimeError):
-            # torch 2.5 cannot say. Nor can integrated GPUs, which share the host's memory.
+            # torch 2.5 cannot report free memory. Nor can integrated GPUs, which share the host's
+            # memory.
             unused = self.card.total_memory - self.runtime.memory_reserved(self.torch_device.index)
             return int(min(unused, psutil.virtual_memory().available))
 

@@ -29,7 +29,7 @@ def ipex_kernels() -> list[type[Op]]:
 
 
 def _mismatch(version: str) -> str | None:
-    """Judged by the version alone: importing IPEX beside the wrong torch ends the process."""
+    """Checks only the version, because importing IPEX with the wrong torch exits the process."""
     if _release(version) != _release(torch.__version__):
         return f"it was not built for torch {torch.__version__}"
     if _release(version) < OLDEST:

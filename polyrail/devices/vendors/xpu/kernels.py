@@ -50,7 +50,8 @@ class Rope(Kernel, ops.Rope):
         return "IPEX's builds disagree on interleaved pairs" if self.interleaved else None
 
     def __call__(self, q: Tensor, k: Tensor, angles: Tensor) -> tuple[Tensor, Tensor]:
-        q, k = (x.clone(memory_format=torch.contiguous_format) for x in (q, k))  # turned in place
+        # IPEX rotates in place.
+        q, k = (x.clone(memory_format=torch.contiguous_format) for x in (q, k))
         pairs = (x.view(len(x), -1, self.head_dim)[..., : self.rotary_dim] for x in (q, k))
         cos, sin = angles[:, None].chunk(2, dim=-1)
         llm.functional.rotary_embedding(*pairs, sin, cos, self.rotary_dim, rotary_half=True)

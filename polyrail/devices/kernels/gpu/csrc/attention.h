@@ -37,7 +37,7 @@ struct Decode {
     return pieces[(int64_t(sequence) * heads + head) * splits + split];
   }
 
-  // In base 2, which the hardware exponentiates directly.
+  // Returns the score scaled for a base-2 softmax, because the hardware computes exp2 directly.
   DEVICE float score(float product, float slope, int head, int ahead) const {
     constexpr float kLog2E = 1.44269504f;
     float scaled = product * scale;
@@ -47,13 +47,15 @@ struct Decode {
   }
 };
 
-// A block takes one piece for up to `kHeads` query heads of one KV head, which share each load.
-// Its threads form teams of neighbouring lanes: a team takes a key, and each lane `kDepth` of it.
+// A thread block takes one piece of the keys for up to `kHeads` query heads of one KV head, so
+// those heads share each load. Its threads form teams of neighbouring lanes. A team takes one key,
+// and each of its lanes takes `kDepth` values of that key.
 template <int kWidth, int kHeads>
 struct Attend : Decode {
   static constexpr int kDepth = 8;
   static constexpr int kKeys =
-      kWidth == 8 ? 4 : 2;  // that a team has in flight, as registers allow
+      // How many keys a team has in flight at once, which the registers limit.
+      kWidth == 8 ? 4 : 2;
 
   // One lane's part of a key or a value.
   struct Slice {
@@ -147,7 +149,8 @@ struct Attend : Decode {
     return block_tables[sequence][position / block_size] * block_size + position % block_size;
   }
 
-  // A lane beyond the head's end rereads its last values, which meet zeros in the query.
+  // A lane beyond the head's end rereads its last values, which are multiplied by zeros in the
+  // query.
   DEVICE Slice slice(const Element* head) const {
     Slice part;
 #pragma unroll
@@ -187,7 +190,8 @@ struct Attend : Decode {
     state.rescale(exp2f(state.best - best));
 #pragma unroll
     for (int i = 0; i < kDepth; ++i) sums[threadIdx.x * kDepth + i] = state.sums[i];
-    float weight = over_block(depth() == 0 ? state.weight : 0, Sum{});  // and these publish `sums`
+    // The barriers of this reduction make `sums` visible to the whole block.
+    float weight = over_block(depth() == 0 ? state.weight : 0, Sum{});
     for (int column = threadIdx.x; column < head_dim; column += kDecodeThreads) {
       float sum = 0;
       for (int i = column; i < kDecodeThreads * kDepth; i += team_size * kDepth) sum += sums[i];

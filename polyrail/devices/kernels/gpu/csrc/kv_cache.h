@@ -1,4 +1,5 @@
-// What writes to the cache: new keys, turned on the way, with their values, and copies of blocks.
+// The kernels that write to the KV cache: RoPE fused with storing keys and values, and block
+// copies.
 #pragma once
 
 #include <algorithm>
@@ -41,7 +42,8 @@ struct RopeAndWrite {
     int pairs = angles.columns / 2;
     const float *cosines = angles[blockIdx.x], *sines = cosines + pairs;
     int across = depth < pairs ? depth + pairs : depth - pairs;
-    // A vector holds its own neighbours.
+    // Load the other value of each RoPE pair. Interleaved pairs lie within one vector, unless a
+    // vector is a single element.
     Values mates = Values::load(head + (!interleaved ? across : kWidth == 1 ? depth ^ 1 : depth));
 #pragma unroll
     for (int i = 0; i < kWidth; ++i) {
@@ -61,7 +63,7 @@ struct CopyBlocks {
   Elements keys, values;
   Matrix<int> sources, targets;
 
-  // A grid's second side is limited, so the largest blocks take several turns.
+  // A grid's y dimension is limited, so threads loop over the largest cache blocks.
   dim3 grid() const {
     return dim3(sources.columns, std::min(ceil_div(keys.columns, kMostThreads * kWidth), 64));
   }

@@ -87,7 +87,7 @@ EXPORT Failure polyrail_decode(Stream stream, const Elements& q, const Elements&
   return launch(stream, merge.grid(), merge, kDecodeThreads);
 }
 
-// A negative `function` is none.
+// A negative `function` means that there is no activation.
 EXPORT Failure polyrail_quantized_product(Stream stream, const Matrix<uint32_t>& words,
                                           const Matrix<char>& scales, const Matrix<uint8_t>& zeros,
                                           ScaleType scale_type, int bits, int group_size,

@@ -13,7 +13,7 @@ struct Half {
   DEVICE operator float() const { return __half2float(__ushort_as_half(bits)); }
 };
 
-// By hand, as HIP's own type differs between its versions.
+// bfloat16 is defined here, because HIP's own type differs between its versions.
 struct BFloat16 {
   uint16_t bits;
 
@@ -64,7 +64,7 @@ bool rows_are_whole_vectors(const Matrices&... matrices) {
           ...);
 }
 
-// Shares the packs of a row out among the block's threads, the same way each time.
+// Divides the packs of a row among the block's threads. A thread gets the same packs on every call.
 template <int kWidth, class Visit>
 DEVICE void for_each_pack(int columns, Visit visit) {
   for (int column = threadIdx.x * kWidth; column < columns; column += blockDim.x * kWidth)

@@ -25,7 +25,7 @@ static_assert(kLanes == 32 || kLanes == 64);
 
 using Stream = RUNTIME(Stream_t);
 
-// The runtime's words for what went wrong, or null.
+// The runtime's error message, or null on success.
 using Failure = const char*;
 
 inline Failure describe(RUNTIME(Error_t) error) {
@@ -50,8 +50,10 @@ Failure find_on_device() {
 
 template <class Kernel>
 Failure launch(Stream stream, dim3 grid, const Kernel& kernel, int threads = kMostThreads) {
-  if (grid.x == 0 || grid.y == 0) return nullptr;  // the runtime would take it for an error
-  (void)RUNTIME(GetLastError)();                   // HIP's may still hold one of torch's
+  // The runtime would report an empty grid as an error.
+  if (grid.x == 0 || grid.y == 0) return nullptr;
+  // Clear the last error, because under HIP it may still be one of torch's.
+  (void)RUNTIME(GetLastError)();
   run<<<grid, threads, 0, stream>>>(kernel);
   return describe(RUNTIME(GetLastError)());
 }

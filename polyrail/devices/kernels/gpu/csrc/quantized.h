@@ -1,4 +1,5 @@
-// Products of a few tokens with weights in the layout of words.py, and rows of such weights.
+// Matmul for a few tokens, and row lookup, with quantised weights in the layout of
+// packed_layout.py.
 #pragma once
 
 #include "activation.h"
@@ -17,7 +18,8 @@ struct QuantizedWeight {
   ScaleType scale_type;
   int bits, group_size;
 
-  // Apart from `scale`, since a load that is converted at once must be waited for.
+  // Loads a scale's raw bits. `scale` converts them later, because converting at once would stall
+  // on the load.
   DEVICE uint32_t scale_bits(int row, int group) const {
     int64_t at = row * scales.stride + group;
     return scale_type == ScaleType::kFloat ? reinterpret_cast<const uint32_t*>(scales.data)[at]
@@ -36,8 +38,8 @@ struct QuantizedWeight {
 
 constexpr int kProductThreads = 128;
 
-// A warp takes a few rows of weights, and its lanes take turns along them, 16 bytes each. So a
-// weight is read once for `kTokens`, and an input once for `kRows`.
+// A warp takes a few rows of weights, and its lanes read consecutive 16-byte pieces of them. So a
+// weight is read once for `kTokens` tokens, and an input once for `kRows` rows.
 template <int kBits, int kTokens>
 struct QuantizedProduct {
   static constexpr int kRows = 4, kInWord = 32 / kBits, kInStretch = 4 * kInWord;
@@ -53,14 +55,16 @@ struct QuantizedProduct {
   };
 
   QuantizedWeight weight;
-  Elements x, out;  // `x` is in whole runs, and its rows start on vectors
+  // The rows of `x` are padded to whole runs of codes, and aligned for vector loads.
+  Elements x, out;
   const Element* bias;
   bool activated;
   Function function;
-  // Not a constant, since NVIDIA's and-then-or is one instruction only if it has no more than one.
+  // This is a variable on purpose. NVIDIA fuses an AND and an OR into one instruction only if at
+  // most one operand is a constant.
   uint32_t exponent_of_unit = 127 + 23;
 
-  // A gate's row is followed by its partner's, so there are two rows to an output.
+  // In a gated layer each output takes two rows: its gate row and then its up row.
   __host__ __device__ int rows_an_output() const { return weight.words.rows / out.columns; }
 
   dim3 grid() const {
@@ -158,7 +162,8 @@ struct QuantizedProduct {
   }
 };
 
-// Left alone, the compiler unpacks far ahead, and too few warps fit to keep the memory busy.
+// This limits the registers. Otherwise the compiler unpacks far ahead, and too few warps fit to
+// keep the memory busy.
 template <int kBits>
 constexpr int kResident<QuantizedProduct<kBits, 1>> = 2;
 

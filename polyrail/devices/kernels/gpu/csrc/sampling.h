@@ -40,8 +40,9 @@ struct Histogram {
     return sum;
   }
 
-  // The digit at which `passed` would reach `wanted`, after adding to it all earlier ones. Where
-  // rounding leaves it short, this is the last digit that has anything.
+  // Returns the digit at which the running total reaches `wanted`, and adds all earlier digits to
+  // `passed`. If rounding keeps the total below `wanted`, it returns the last digit that is not
+  // empty.
   DEVICE uint32_t advance(float& passed, float wanted) const {
     uint32_t chosen = 0;
     float reached = passed;
@@ -56,13 +57,13 @@ struct Histogram {
   }
 };
 
-// An integer that grows as the logit falls. Adding zero makes the two zeros tie.
+// Maps a logit to an integer that grows as the logit falls. Adding zero makes -0 and +0 tie.
 DEVICE uint32_t rank_of(float logit) {
   uint32_t bits = __float_as_uint(logit + 0.0f);
   return bits >> 31 ? bits : bits ^ 0x7fffffff;
 }
 
-// The low bits of a rank that never tell two elements apart.
+// The number of low bits of a rank that carry no information for this element type.
 constexpr int kIdleRankBits = std::is_same_v<Element, BFloat16> ? 16
                               : std::is_same_v<Element, Half>   ? 12
                                                                 : 0;
@@ -113,8 +114,8 @@ struct Sample {
         [=](float total) { return nextafterf(uniform * total, INFINITY); });  // to exceed it
   }
 
-  // The rank or id at which the tokens' amounts, added in that order, reach `wanted_of(their sum)`.
-  // Each pass settles one digit of it.
+  // Returns the rank or id at which the tokens' amounts, summed in that order, reach
+  // `wanted_of(their sum)`. Each pass determines one digit of the result.
   template <Order kOrder, class AmountOf, class WantedOf>
   DEVICE uint32_t search(Histogram& histogram, AmountOf amount_of, WantedOf wanted_of) const {
     constexpr bool kById = kOrder == Order::kById;

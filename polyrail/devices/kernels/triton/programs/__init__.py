@@ -43,5 +43,5 @@ def index_type(wide: bool) -> tl.dtype:
 
 @triton.jit
 def raise_flag(flag: tl.tensor) -> None:
-    """Shows that this Triton can build for a device, and launch there."""
+    """A trial kernel, which shows that this Triton can compile for a device and launch there."""
     tl.store(flag, 1)

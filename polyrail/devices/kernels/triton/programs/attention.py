@@ -1,7 +1,7 @@
-"""Attention with a running softmax, for prompts and for decoding alike.
+"""Flash-style attention with an online softmax, for both prefill and decoding.
 
-A tile's rows are pairs of a query and a head, all of one sequence and one KV head. So a group of
-heads reads its keys once, and even a single query fills some rows of a matrix product.
+Each row of a tile is a (query, head) pair, and all rows share one sequence and one KV head. So the
+heads of a GQA group read their keys once, and even a single query fills several rows of a matmul.
 """
 
 import triton
@@ -75,7 +75,8 @@ def attend(
     if k_scales is None:
         queries = queries.to(k.dtype.element_ty)
 
-    # The keys that any row of the tile sees, then this split's share of them.
+    # Find the range of keys that any row of the tile sees, and then this split's share of it. No
+    # key before the window is loaded, so freed blocks are never read.
     low = 0
     high = length
     if window is not None:
@@ -87,7 +88,8 @@ def attend(
     high = tl.minimum(low + share, high)
 
     table = tables + sequence.to(index) * table_stride
-    top = tl.full([tile_rows], -1e30, tl.float32)  # finite, as a row may see no key of a tile
+    # The running maximum starts finite, because a row may see no key in a tile.
+    top = tl.full([tile_rows], -1e30, tl.float32)
     total = tl.full([tile_rows], 0, tl.float32)
     mixed = tl.full([tile_rows, tile_depth], 0, tl.float32)
     for first_key in range(low, high, tile_keys):
@@ -132,7 +134,8 @@ def attend(
         mixed *= fade[:, None]
         mixed = tl.dot(weights.to(values.dtype), values, mixed, input_precision="ieee")
 
-    total = tl.where(total == 0, 1.0, total)  # an empty split, which its `top` makes weightless
+    # This split is empty, and its very low `top` gives it no weight when splits are merged.
+    total = tl.where(total == 0, 1.0, total)
     place = (token * heads + head) * splits + split
     tl.store(out + place[:, None] * head_dim + depth, mixed / total[:, None], inside)
     if log_totals is not None:
@@ -147,10 +150,10 @@ def _locate(
     group: tl.constexpr,
     tile_rows: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The tile's sequence, and its first row within that sequence.
+    """Returns the tile's sequence, and the tile's first row within that sequence.
 
-    Each sequence is allowed one tile beyond what its rows fill. Then its first tile follows from
-    its first token, and the number of tiles from shapes. A tile that is not needed has no rows.
+    Each sequence gets one more tile than its rows fill. That way its first tile can be computed
+    from its first token, and the grid from shapes alone. A tile that is not needed has no rows.
     """
     sequence = -1
     for first in range(0, sequences, 256):

@@ -63,7 +63,7 @@ def write_int8_kv(
 @triton.jit
 def _round_heads(heads: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     x = heads.to(tl.float32)
-    # A maximum may drop a NaN, which the sum brings back.
+    # `tl.max` may drop a NaN, so adding the sum of `x * 0` restores it.
     scale = tl.max(tl.abs(x), 1) * (1 / 127) + tl.sum(x * 0, 1)
     steps = x / tl.maximum(scale, 1.1754944e-38)[:, None]
     # After adding 1.5 * 2**23, the last bits are the nearest integer.

@@ -21,14 +21,14 @@ def route(
     tile_experts: tl.constexpr,
     index: tl.constexpr,
 ) -> None:
-    """Grid: tokens. Gives each choice its expert and its share."""
+    """Grid: tokens. Writes each choice's expert id and routing weight."""
     token = tl.program_id(0).to(index)
     expert = tl.arange(0, tile_experts)
     exists = expert < experts
     score = tl.load(scores + token * scores_stride + expert, exists, float("-inf")).to(tl.float32)
     weight = tl.exp(score - tl.max(score, 0))
 
-    # A NaN spoils its token's shares, but the token must still choose experts that exist.
+    # A NaN makes its token's routing weights NaN, but the token must still choose valid expert ids.
     score = tl.where(score == score, score, float("inf"))
     rank = tl.full([tile_experts], chosen, tl.int32)
     for next_rank in range(chosen):
@@ -92,8 +92,9 @@ def multiply_groups(
 ) -> None:
     """Grid: tiles of the groups, one group after another, and tiles of `width`.
 
-    `out` is [choices, width], and a row of `x` serves `choices_in_row` of them. An expert's weights
-    are [width, depth]. With a `gate_kind`, as many again lie before them, for the gates.
+    `out` is [choices, width], and each row of `x` is the input of `choices_in_row` choices. An
+    expert's weights are [width, depth]. With a `gate_kind`, `width` rows of gate weights precede
+    them.
     """
     expert, first_member = _locate(tl.program_id(0), sizes, experts, tile_experts, tile_rows)
     if expert >= experts:
@@ -132,7 +133,10 @@ def _locate(
     tile_experts: tl.constexpr,
     tile_rows: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The tile's expert, and its first row within that group. A spare tile's is past the last."""
+    """Returns the tile's expert, and the tile's first row within that expert's group.
+
+    A tile that is not needed gets an expert id past the last one.
+    """
     expert = tl.arange(0, tile_experts)
     tiles = (tl.load(sizes + expert, expert < experts, 0) + tile_rows - 1) // tile_rows
     earlier = tl.cumsum(tiles, 0) <= tile
@@ -150,7 +154,7 @@ def mix(
     tile: tl.constexpr,
     index: tl.constexpr,
 ) -> None:
-    """Grid: tokens, tiles of `width`. Adds up the results of a token's choices, by their shares."""
+    """Grid: tokens, tiles of `width`. Sums each token's expert outputs by routing weight."""
     token = tl.program_id(0).to(index)
     column = tl.program_id(1) * tile + tl.arange(0, tile)
     total = tl.full([tile], 0, tl.float32)

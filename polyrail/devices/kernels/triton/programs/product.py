@@ -1,6 +1,7 @@
-"""One tile of `activation(x @ weights.T + bias)`, for weights dense or laid out by `words.py`.
+"""One tile of `activation(x @ weights.T + bias)`, for float or quantised weights.
 
-Dense weights have no `scales`. Quantised ones are expanded a tile at a time, on the chip.
+Float weights have no `scales`. Quantised ones have the layout of `packed_layout.py`, and are
+dequantised on the chip a tile at a time.
 """
 
 import triton
@@ -35,7 +36,8 @@ def multiply_tile(
     tile_rows: tl.constexpr = real.shape[0]
     column = tl.program_id(1) * tile_width + tl.arange(0, tile_width)
     row, exists = first_row + column, column < width
-    if gated:  # Each gate goes beside its partner, so that one product serves both.
+    # Interleave the gate rows with the up rows, so that one matmul computes both.
+    if gated:
         both = tl.arange(0, 2 * tile_width)
         pair = tl.program_id(1) * tile_width + both // 2
         row, exists = first_row + pair + both % 2 * width, pair < width
@@ -50,7 +52,8 @@ def multiply_tile(
             inside = (along[:, None] < depth) & exists[None, :]
             factors = tl.load(weights + row[None, :] * depth + along[:, None], inside, 0.0)
         else:
-            # Triton fetches ahead only what is 32 bits or wider.
+            # Triton pipelines only loads of 32 bits or more, so the scales and zeros are prefetched
+            # by hand.
             upcoming = of_words(
                 scales, zeros, row, exists, first + tile_depth, depth, bits, group_size, tile_depth
             )
@@ -104,7 +107,7 @@ def expanded(
     bits: tl.constexpr,
     tile_depth: tl.constexpr,
 ) -> tl.tensor:
-    """That tile's weights, as float32 [rows, tile_depth]."""
+    """Dequantises the tile that starts at the column `first`, to float32 [rows, tile_depth]."""
     in_row: tl.constexpr = (depth + 31) // 32 * bits
     in_tile: tl.constexpr = tile_depth * bits // 32
     word = (first // tile_depth * in_tile + tl.arange(0, in_tile))[None, :]
@@ -123,5 +126,5 @@ def expanded(
 
 @triton.jit
 def _offset_float(code: tl.tensor) -> tl.tensor:
-    """2**23 + code. Cards convert integers several times more slowly than they set bits."""
+    """Returns 2**23 + code as a float. Setting bits is several times faster than converting."""
     return (code | 0x4B000000).to(tl.float32, bitcast=True)

@@ -25,7 +25,7 @@ def multiply_quantized(
     tile_depth: tl.constexpr,
     index: tl.constexpr,
 ) -> None:
-    """Grid: tiles of tokens, so that neighbours share weights in the cache, and of `width`."""
+    """Grid: tiles of tokens, tiles of `width`. In this order, neighbours share cached weights."""
     token = (tl.program_id(0).to(index) * tile_rows + tl.arange(0, tile_rows))[:, None]
     multiply_tile(
         x + token * x_stride,

@@ -21,7 +21,7 @@ def rotate(
     tile_pairs: tl.constexpr,
     index: tl.constexpr,
 ) -> None:
-    """Grid: tokens, tiles of heads. What follows the first `pairs` is copied, in pairs too."""
+    """Grid: tokens, tiles of heads. Values past the first `pairs` pairs are copied unchanged."""
     token = tl.program_id(0).to(index)
     head = (tl.program_id(1) * tile_heads + tl.arange(0, tile_heads))[:, None]
     pair = tl.arange(0, tile_pairs)[None, :]
