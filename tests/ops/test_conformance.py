@@ -98,7 +98,7 @@ class ReadsFreedBlocks(ops.Attention):
 
 
 @pytest.mark.parametrize(
-    "label", ["freed-blocks-decode", "freed-blocks-chunk", "int8-freed-blocks"]
+    "label", ["window-freed-decode", "window-freed-chunk", "int8-window-freed"]
 )
 def test_a_kernel_that_reads_freed_blocks_fails(label):
     registry = ops.OpRegistry([ReadsFreedBlocks], torch.float32, torch.float32)

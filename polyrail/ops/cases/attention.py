@@ -77,7 +77,7 @@ def cases() -> Iterator[Case]:
         "chunk": [(40, 190), (19, 296), (2, 300), (30, 30)],
     }.items():
         freed = partial(paged, sequences=sequences, freed=True)
-        yield Case(f"freed-blocks-{label}", replace(op, window=23), freed)
+        yield Case(f"window-freed-{label}", replace(op, window=23), freed)
     both_ways = replace(op, causal=False)
     relative = replace(both_ways, relative_reach=21)
     yield Case("relative-bidirectional", relative, partial(paged, sequences=mixed))
@@ -108,7 +108,7 @@ def cases() -> Iterator[Case]:
         "int8-cross", replace(int8, causal=False), partial(paged, sequences=[(9, 4), (2, 33)])
     )
     freed = partial(paged, sequences=[(1, 55), (9, 78)], freed=True)
-    yield Case("int8-freed-blocks", replace(int8, window=23), freed)
+    yield Case("int8-window-freed", replace(int8, window=23), freed)
     yield Case("int8-step-rope", turned, step)
 
     no_cache = replace(op, block_size=None)
