@@ -340,7 +340,7 @@ def test_host_sampling_never_sorts_on_the_card(temperature, first):
 def test_probing_imports_no_kernels():
     code = "import sys, polyrail.devices; polyrail.devices.survey(); print(*sys.modules)"
     loaded = set(run_python(code).split())
-    assert {f"polyrail.devices.{name}" for name in VISIBILITY} <= loaded
+    assert {f"polyrail.devices.vendors.{name}" for name in VISIBILITY} <= loaded
     assert not loaded & {
         "triton",
         "polyrail.devices.kernels.gpu",
