@@ -1,6 +1,7 @@
 """Polyrail beside transformers, in turn, on the same threads. Run it on an idle machine."""
 
 import argparse
+from contextlib import closing
 from itertools import groupby
 from statistics import median
 from typing import Any
@@ -8,6 +9,8 @@ from typing import Any
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM, logging
 from workloads import WORKLOADS, Generate, generating, open_engine, print_row, ratio
+
+from polyrail.devices import open_device
 
 
 def open_peer(model: str, dtype: str, on: torch.device, random_weights: bool) -> Generate:
@@ -50,13 +53,12 @@ def main() -> None:
 
     heading = [cell for dtype in dtypes for cell in (f"transformers, {dtype}", "ratio (range)")]
     print_row(["tokens/s", f"Polyrail, {given.dtype}", *heading], heading=True)
+    with closing(open_device(given.device)) as device:
+        on = device.torch_device
     for model, names in groupby(given.workloads, lambda name: given.model or WORKLOADS[name].model):
         options = {"device": given.device, "dtype": given.dtype, "random_weights": random_weights}
         with open_engine(model, **options) as engine:
-            device = engine._loop.runner.device
-            peers = {
-                one: open_peer(model, one, device.torch_device, random_weights) for one in dtypes
-            }
+            peers = {one: open_peer(model, one, on, random_weights) for one in dtypes}
             for name in names:
                 rates = WORKLOADS[name].contest({"": generating(engine), **peers}, given.rounds)
                 ours = rates.pop("")

@@ -3,7 +3,8 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from polyrail.core.outputs import Delta, Output, RequestOutput, Stats
+from polyrail.core.options import EngineOptions
+from polyrail.core.outputs import Delta, EngineInfo, Output, RequestOutput, Stats
 from polyrail.core.params import SamplingParams
 from polyrail.errors import DeviceError, ModelError, OptionError, PolyrailError, RequestError
 from polyrail.gc_pause import gc_paused
@@ -12,7 +13,7 @@ from polyrail.text.chat import Chat
 if TYPE_CHECKING:
     from polyrail.core.api.async_engine import AsyncEngine
     from polyrail.core.api.engine import Engine
-    from polyrail.core.options import EngineOptions
+    from polyrail.core.requests.request import Request
     from polyrail.text.reply_parser import ReplyParser
     from polyrail.text.tokenizer import Tokenizer
 
@@ -24,12 +25,14 @@ __all__ = [
     "Delta",
     "DeviceError",
     "Engine",
+    "EngineInfo",
     "EngineOptions",
     "ModelError",
     "OptionError",
     "Output",
     "PolyrailError",
     "ReplyParser",
+    "Request",
     "RequestError",
     "RequestOutput",
     "SamplingParams",
@@ -42,7 +45,7 @@ __all__ = [
 _LAZY_MODULES = {
     "AsyncEngine": "polyrail.core.api.async_engine",
     "Engine": "polyrail.core.api.engine",
-    "EngineOptions": "polyrail.core.options",
+    "Request": "polyrail.core.requests.request",
     "ReplyParser": "polyrail.text.reply_parser",
     "Tokenizer": "polyrail.text.tokenizer",
 }

@@ -53,14 +53,28 @@ class Graph:
                 call()
 
 
+class Event:
+    """A copy to the host that was not waited for arrives only when a later event is."""
+
+    def record(self):
+        self._copies, runtime.downloads = runtime.downloads, []
+
+    def synchronize(self):
+        runtime.synchronize()
+        with torch.inference_mode():
+            for target, values in self._copies:
+                target.copy_(values)
+
+
 class Runtime:
     """Stands where `torch.cuda` does. It counts `syncs` and `replays`."""
 
-    Graph, Stream = Graph, object
+    Event, Graph, Stream = Event, Graph, object
 
     def __init__(self):
         self.device = self.capturing = None
         self.syncs = self.replays = 0
+        self.downloads = []
         self.is_available = self.is_initialized = lambda: True
         self._is_in_bad_fork = lambda: False
         self.device_count = lambda: 4
@@ -136,6 +150,9 @@ def _is_composite(op):
 
 
 def _transfer(target, source, non_blocking=False):
+    if runtime.capturing is None and non_blocking and hasattr(target, "pinned"):
+        runtime.downloads.append((_spoil(target), source.hidden.clone()))
+        return target
     if runtime.capturing is not None or not (non_blocking and hasattr(source, "pinned")):
         runtime.synchronize()
     _on("cpu", target).copy_(_on("cpu", source))

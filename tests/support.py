@@ -5,10 +5,13 @@ import random
 import subprocess
 import sys
 from contextlib import contextmanager
+from dataclasses import replace
 from unittest import mock
 
 import torch
 
+from polyrail.core.sampling.inputs import SamplingInputBuilder
+from polyrail.core.sampling.sampler import Sampler
 from polyrail.models.loading.hub import fetch
 
 
@@ -40,13 +43,22 @@ def edit_json(path, without=(), **changes):
 
 
 @contextmanager
-def scripted(engine, ids):
-    """Makes every output consist of these ids."""
+def scripted(ids):
+    """Makes every sampled output, of any engine on the CPU, consist of these ids."""
+    build, sample = SamplingInputBuilder.build, Sampler.sample
 
-    def choose(logits, choices):
-        return [ids[len(choice.generated)] for choice in choices]
+    def forcing(builder, rows):
+        lengths = (len(choice.generated) + len(draft) for choice, draft in rows)
+        return replace(build(builder, rows), forced_tokens=[ids[length] for length in lengths])
 
-    with mock.patch.object(engine._loop.sampler, "choose", choose):
+    def obeying(sampler, logits, step):
+        """The sampler would not take NO_TOKEN for a forced token."""
+        return sample(sampler, logits, step) | {"token_ids": (torch.tensor(step.forced_tokens),)}
+
+    with (
+        mock.patch.object(SamplingInputBuilder, "build", forcing),
+        mock.patch.object(Sampler, "sample", obeying),
+    ):
         yield
 
 

@@ -1,50 +1,48 @@
-"""Drives the engine's loop on the command's own thread."""
+"""What the commands that generate text share: loading, prompting, streaming and JSON results."""
 
 from collections.abc import Callable
+from contextlib import closing
 from typing import TYPE_CHECKING, Any
 
+import polyrail
+from polyrail import EngineOptions, RequestOutput
 from polyrail.cli.terminal import show
-from polyrail.core.options import EngineOptions
-from polyrail.core.outputs import RequestOutput
-from polyrail.core.params import SamplingParams
 
 if TYPE_CHECKING:
-    from polyrail.core.intake import Prompt
-    from polyrail.core.loop import Loop
-    from polyrail.core.request import Request
+    from polyrail import Engine, Request
 
 
-def load(model: str, options: EngineOptions) -> "Loop":
-    from polyrail.core.loop import Loop
-
-    return Loop(model, options)
-
-
-def has_chat_template(loop: "Loop") -> bool:
-    return loop.tokenizer is not None and loop.tokenizer.has_chat_template
+def load(model: str, options: EngineOptions) -> "Engine":
+    """Only this imports torch, so a command can refuse bad arguments without waiting for it."""
+    return polyrail.Engine(model, options)
 
 
-def prepare(loop: "Loop", prompt: "Prompt", params: SamplingParams, raw: bool) -> "Request":
+def has_chat_template(engine: "Engine") -> bool:
+    return engine.tokenizer is not None and engine.tokenizer.has_chat_template
+
+
+def as_prompt(engine: "Engine", prompt: Any, raw: bool) -> Any:
     """Text is a user's turn where the model has a chat template, unless `raw`."""
-    if isinstance(prompt, str) and not raw and has_chat_template(loop):
-        prompt = [{"role": "user", "content": prompt}]
-    return loop.prepare(prompt, params)
+    if isinstance(prompt, str) and not raw and has_chat_template(engine):
+        return [{"role": "user", "content": prompt}]
+    return prompt
 
 
-def stream(loop: "Loop", request: "Request", stopped: Callable[[], bool] = lambda: False) -> str:
+def stream(
+    engine: "Engine", request: "Request", stopped: Callable[[], bool] = lambda: False
+) -> str:
     """Prints a request's one answer as it grows, and returns as much as was printed."""
     text = ""
-    loop.submit(request)
-    while not request.finished and not stopped():
-        loop.step()
-        for delta in request.take_deltas():
-            show(delta.text, end="")
-            text += delta.text
+    with closing(engine.run([request], stream=True)) as steps:
+        for served in steps:
+            for delta in served.get(request, ()):
+                show(delta.text, end="")
+                text += delta.text
+            if stopped():
+                break
     show("")
-    if request.finished:
+    if not stopped():
         request.result()  # raises if the request failed on the way
-    else:
-        loop.abort(request)
     return text
 
 

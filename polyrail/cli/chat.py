@@ -31,8 +31,8 @@ def chat(
             "chat shows one reply, as text. Use `polyrail generate` for --n and log-probabilities."
         )
     opening = [] if system is None else [{"role": "system", "content": system}]
-    with load(model, engine) as loop:
-        if not has_chat_template(loop):
+    with load(model, engine) as loaded:
+        if not has_chat_template(loaded):
             raise ModelError(
                 f"{model} has no chat template. Use `polyrail generate`, or a model tuned for chat."
             )
@@ -46,10 +46,9 @@ def chat(
                 asked = [*history, {"role": "user", "content": turn}]
                 try:
                     with _deferred_interrupt() as interrupted:
-                        reply = stream(loop, loop.prepare(asked, sampling), interrupted)
+                        reply = stream(loaded, loaded.prepare(asked, sampling), interrupted)
                 except PolyrailError as error:
-                    if loop.failure:
-                        raise
+                    loaded.check_health()
                     note(f"error: {error} The turn was dropped; /clear drops the earlier ones too.")
                 else:
                     history = [*asked, {"role": "assistant", "content": reply}]
@@ -81,7 +80,7 @@ def _typed_turns() -> Iterator[str]:
 
 @contextmanager
 def _deferred_interrupt() -> Iterator[Callable[[], bool]]:
-    """Ctrl-C only raises a flag: an exception inside a step would leave the engine half done."""
+    """Ctrl-C only sets a flag, so that the part of the reply that was printed is kept."""
     pressed = threading.Event()
     previous = signal.signal(signal.SIGINT, lambda *_: pressed.set())
     try:

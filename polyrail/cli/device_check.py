@@ -5,8 +5,8 @@ from collections import defaultdict
 from dataclasses import asdict
 from statistics import fmean
 
+from polyrail import EngineOptions
 from polyrail.cli.terminal import progress, show, show_json, show_table
-from polyrail.core.options import EngineOptions
 from polyrail.errors import DeviceError
 from polyrail.testing import Result, all_checks, open_trials
 from polyrail.testing.tiny import SIZES

@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Annotated
 
 from cyclopts import Parameter
 
+from polyrail import EngineOptions
 from polyrail.cli.answers import load
 from polyrail.cli.flags import DEFAULT_ENGINE, EngineFlags, Switch
 from polyrail.cli.terminal import show_json, show_table
-from polyrail.core.options import EngineOptions
 from polyrail.errors import DeviceError, OptionError
 
 if TYPE_CHECKING:
@@ -43,11 +43,16 @@ def devices(
     from polyrail.devices import survey
     from polyrail.ops.base import dtype_name
 
-    registry, quantization = (
-        _bind_model(model, engine) if model is not None else (_bind_cases(engine), None)
-    )
-    device, dtype = registry.device.name, dtype_name(registry.dtype)
-    bindings = sorted(registry.bindings, key=lambda binding: binding.op)
+    if model is None:
+        registry = _bind_cases(engine)
+        device, dtype, quantization = registry.device.name, dtype_name(registry.dtype), None
+        bindings = list(registry.bindings)
+    else:
+        with load(model, engine) as loaded:
+            info = loaded.info
+        device, dtype, quantization = info.device, info.dtype, info.quantization
+        bindings = list(info.ops)
+    bindings.sort(key=lambda binding: binding.op)
     findings = survey()
     if json:
         found = [{"name": f.name, "available": f.available, "detail": f.detail} for f in findings]
@@ -72,11 +77,6 @@ def devices(
         ("op", "served by", "fell back because"),
         [(binding.op, binding.provider, "; ".join(binding.refusals)) for binding in bindings],
     )
-
-
-def _bind_model(model: str, options: EngineOptions) -> "tuple[OpRegistry, str | None]":
-    with load(model, options) as loop:
-        return loop.runner.registry, loop.runner.quantization
 
 
 def _bind_cases(options: EngineOptions) -> "OpRegistry":

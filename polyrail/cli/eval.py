@@ -7,9 +7,10 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
+from polyrail.cli.answers import load
 from polyrail.cli.flags import DEFAULT_ENGINE, INTEGER, EngineFlags, Model, Switch, require_positive
 from polyrail.cli.terminal import note, progress, show_json, show_table
-from polyrail.core.parallel import follow_if_launched
+from polyrail.core.engine.launcher import follow_if_launched
 from polyrail.errors import OptionError, suggest
 from polyrail.evaluate.benchmarks import benchmark_named
 from polyrail.evaluate.dataset import Task, load_tasks, subjects_named
@@ -84,9 +85,7 @@ def evaluate(
     if output_csv is not None and data_dir is not None:
         _protect_data(output_csv, find_files(data_dir, benchmark, splits[0]))
 
-    from polyrail.core.api.engine import Engine
-
-    with Engine(model, **vars(engine)) as loaded:
+    with load(model, engine) as loaded:
         prompter = Prompter(loaded, benchmark)
         chat = method == "generate" and prompter.has_chat_template and not raw
         likelihood = ReplyLikelihood if prompter.closes_prompts else Likelihood

@@ -9,8 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, get_type_hints
 
 from cyclopts import Group, Parameter, Token
 
-from polyrail.core.options import EngineOptions
-from polyrail.core.params import SamplingParams
+from polyrail import EngineOptions, SamplingParams
 from polyrail.errors import OptionError
 from polyrail.text.lines import read_whole
 

@@ -2,11 +2,11 @@
 
 import logging
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 from cyclopts import Group, Parameter
 
-from polyrail.cli.answers import as_record, load, prepare, stream
+from polyrail.cli.answers import as_prompt, as_record, load, stream
 from polyrail.cli.flags import (
     DEFAULT_ENGINE,
     DEFAULT_SAMPLING,
@@ -19,12 +19,7 @@ from polyrail.cli.flags import (
 )
 from polyrail.cli.jobs.job import run_job
 from polyrail.cli.terminal import show, show_json
-from polyrail.core.outputs import RequestOutput
 from polyrail.errors import OptionError
-
-if TYPE_CHECKING:
-    from polyrail.core.loop import Loop
-    from polyrail.core.request import Request
 
 logger = logging.getLogger(__name__)
 
@@ -83,28 +78,23 @@ def generate(
         raise OptionError("--output-file needs --input-file. To save one answer, redirect stdout.")
     if not json and (sampling.logprobs is not None or sampling.prompt_logprobs):
         raise OptionError("Log-probabilities are printed only with --json. Add it.")
-    with load(model, engine) as loop:
-        requests = [prepare(loop, prompt, sampling, raw) for _ in range(batch_size or 1)]
-        if json:
-            for result in _results(loop, requests):
-                show_json(as_record(result))
-            return
-        if len(requests) == sampling.n == 1:
-            stream(loop, requests[0])
-            results = [requests[0].result()]
+    with load(model, engine) as loaded:
+        asked = as_prompt(loaded, prompt, raw)
+        requests = [loaded.prepare(asked, sampling) for _ in range(batch_size or 1)]
+        if streams := not json and len(requests) == sampling.n == 1:
+            stream(loaded, requests[0])
         else:
-            results = _results(loop, requests)
-            _show_numbered([output.text for result in results for output in result.outputs])
+            for _ in loaded.run(requests):
+                pass
+        results = [request.result() for request in requests]
+    if json:
+        for result in results:
+            show_json(as_record(result))
+        return
+    if not streams:
+        _show_numbered([output.text for result in results for output in result.outputs])
     if results[0].truncated:
         logger.warning("The prompt was cut to %d tokens.", len(results[0].prompt_token_ids))
-
-
-def _results(loop: "Loop", requests: list["Request"]) -> list[RequestOutput]:
-    for request in requests:
-        loop.submit(request)
-    while loop.busy:
-        loop.step()
-    return [request.result() for request in requests]
 
 
 def _show_numbered(answers: list[str]) -> None:

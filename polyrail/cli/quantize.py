@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Annotated
 
 from cyclopts import Parameter
 
+from polyrail import EngineOptions
 from polyrail.cli.flags import DEFAULT_ENGINE, INTEGER, Model, Switch, require_positive
 from polyrail.cli.terminal import progress, show, show_json
-from polyrail.core.options import EngineOptions
 from polyrail.errors import OptionError
 
 if TYPE_CHECKING:

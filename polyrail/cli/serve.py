@@ -8,7 +8,7 @@ from cyclopts import Group
 
 from polyrail.cli.flags import DEFAULT_ENGINE, EngineFlags, Model, as_flags
 from polyrail.cli.terminal import note
-from polyrail.core.parallel import follow_if_launched
+from polyrail.core.engine.launcher import follow_if_launched
 from polyrail.gc_pause import gc_paused
 from polyrail.server.options import API_KEY_VARIABLE, ServerOptions
 

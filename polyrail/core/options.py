@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
-from typing import Any, Literal, Self
+from typing import Any, Literal, Self, TypedDict
 
 from polyrail.checks import Checks, is_integer, make_numbers_plain
 from polyrail.errors import OptionError
@@ -26,31 +26,31 @@ class EngineOptions:
     device: str = "auto"
     """Where to run: auto, or a name that `polyrail devices` lists."""
     dtype: str = "auto"
-    """Weights and KV cache: float32, bfloat16 or float16. auto keeps the checkpoint's."""
+    """For weights and the KV cache: float32, bfloat16 or float16. auto keeps the checkpoint's."""
     quantization: str | None = None
-    """Round the weights as they load: int8 or int4."""
+    """Quantise the weights as they load: int8 or int4."""
     model_format: str = "auto"
-    """Insist on a quantised checkpoint's format: awq, gptq or compressed-tensors."""
+    """Refuse a checkpoint that is not in this format: awq, gptq or compressed-tensors."""
     lora: str | None = None
     """A LoRA adapter in PEFT's format, a hub name or a folder, to merge into the weights."""
     ops: Literal["auto", "reference"] = "auto"
-    """reference runs plain torch in place of the device's kernels."""
+    """Set it to reference to run plain torch in place of the device's kernels."""
     threads: int | None = None
-    """CPU threads for each rank. By default, the ranks share what affinity and quota allow."""
+    """CPU threads for each rank. By default, the ranks share the cores that are available."""
     tp: int = 1
-    """Tensor parallelism: so many ranks each hold a slice of every layer."""
+    """Tensor parallelism: the number of ranks that every layer is sharded over."""
     pp: int = 1
-    """Pipeline parallelism: so many stages each hold a run of the layers."""
+    """Pipeline parallelism: the number of stages that the layers are divided among."""
     dp: int = 1
-    """Data parallelism: so many replicas, of tp x pp ranks each, share the requests."""
+    """Data parallelism: the number of replicas, of tp x pp ranks each, that share requests."""
     device_ids: Sequence[int] = ()
     """The cards to use, among the visible ones: one for each rank on this host."""
     rank_timeout: float = 300
-    """With several ranks: the seconds that a step may take before the engine is given up."""
+    """With several ranks: the seconds that a step may take before the engine stops as hung."""
     max_model_len: int | None = None
     """The most tokens in a prompt and its output. By default, the model's context."""
     kv_cache_dtype: str = "auto"
-    """int8 fits nearly twice the tokens in the KV cache, a little less exactly. auto is dtype."""
+    """int8 fits nearly twice the tokens, a little less exactly. auto uses the weights' dtype."""
     kv_cache_memory: int | str | None = None
     """The KV cache's budget: bytes, 512MiB, 4GB. By default, a share of the free memory."""
     num_blocks: int | None = None
@@ -60,19 +60,21 @@ class EngineOptions:
     max_batch_size: int = 256
     """The most sequences that run at once."""
     max_batch_tokens: int = 1024
-    """The most tokens in one step. A longer prompt is read over several steps."""
+    """The most tokens in one step. A longer prompt is prefilled in chunks."""
     prefix_caching: bool = True
     """Reuse the KV of prompts that start alike."""
+    graphs: bool = True
+    """Capture decoding steps as graphs and replay them. Off, the same kernels run eagerly."""
     speculate: str | None = None
-    """ngram guesses tokens from the prompt and the output so far. The output stays the same."""
+    """Speculative decoding: ngram drafts from the prompt and the output. Outputs do not change."""
     draft_model: str | None = None
-    """A smaller model with the same vocabulary, to guess tokens. The output stays the same."""
+    """Speculative decoding with this smaller model, which needs the same vocabulary."""
     hub: Literal["huggingface", "modelscope"] = "huggingface"
-    """Where a model that is not a folder comes from."""
+    """The hub to download from, if the model is not a local folder."""
     revision: str | None = None
     """The model's branch, tag or commit on the hub. Any hub name may also be NAME@REVISION."""
     random_weights: bool = False
-    """Make the weights up, to measure speed. Only the model's config is needed."""
+    """Use random weights, to measure speed. Only the model's config is needed."""
 
     @classmethod
     def named(cls, options: dict[str, Any]) -> Self:
@@ -111,6 +113,7 @@ class EngineOptions:
         if not isinstance(self.revision, str | None):
             raise OptionError(f"revision must be a string, not {self.revision!r:.60}.")
         check.flag("prefix_caching", self.prefix_caching)
+        check.flag("graphs", self.graphs)
         check.flag("random_weights", self.random_weights)
         dtype = str(self.dtype).removeprefix("torch.")
         object.__setattr__(self, "dtype", DTYPE_SPELLINGS.get(dtype, dtype))
@@ -160,6 +163,37 @@ class EngineOptions:
                 f"not {self.kv_cache_memory!r}."
             )
         return int(float(size[1]) * UNITS[size[2]])
+
+
+class EngineKeywords(TypedDict, total=False):
+    """The fields of `EngineOptions` as keyword arguments, for editors and type checkers."""
+
+    device: str | None
+    dtype: Any
+    quantization: str | None
+    model_format: str | None
+    lora: str | os.PathLike[str] | None
+    ops: str | None
+    threads: int | None
+    tp: int | None
+    pp: int | None
+    dp: int | None
+    device_ids: Sequence[int] | None
+    rank_timeout: float | None
+    max_model_len: int | None
+    kv_cache_dtype: Any
+    kv_cache_memory: int | str | None
+    num_blocks: int | None
+    block_size: int | None
+    max_batch_size: int | None
+    max_batch_tokens: int | None
+    prefix_caching: bool | None
+    graphs: bool | None
+    speculate: str | None
+    draft_model: str | os.PathLike[str] | None
+    hub: str | None
+    revision: str | None
+    random_weights: bool | None
 
 
 def _kv_cache_dtype(given: object) -> str:

@@ -1,7 +1,12 @@
 """What the engine gives back."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
+
+from polyrail.core.options import EngineOptions
+
+if TYPE_CHECKING:
+    from polyrail.ops.registry import Binding
 
 FinishReason = Literal["stop", "length"]
 
@@ -17,7 +22,7 @@ class Output:
     token_logprobs: list[float] | None = None
     """From the model's own distribution, before any penalty, temperature or filter."""
     top_logprobs: list[dict[int, float]] | None = None
-    """For each generated token, the best token ids at that place, best first."""
+    """For each generated token, the best token ids at that position, best first."""
     score: float | None = None
     """What a beam was ranked by: its log-probability, under the penalties."""
 
@@ -29,7 +34,7 @@ class RequestOutput:
     prompt_logprobs: list[float | None] | None = None
     """The first is None: nothing predicts the first token."""
     prompt_top_logprobs: list[dict[int, float] | None] | None = None
-    """With `logprobs` as well: for each prompt token, the best token ids at that place."""
+    """With `logprobs` as well: for each prompt token, the best token ids at that position."""
     truncated: bool = False
     """Whether the prompt was cut to fit."""
 
@@ -57,6 +62,28 @@ class Stats:
     preemptions: int
     prefix_hit_tokens: int
     drafted_tokens: int
-    """Guesses that speculation had the model check."""
+    """Draft tokens that speculation has had the model verify."""
     accepted_tokens: int
-    """Those of them that were right."""
+    """Draft tokens that the model has accepted."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineInfo:
+    """What an engine has loaded, and where."""
+
+    options: EngineOptions
+    device: str
+    device_description: str
+    dtype: str
+    quantization: str | None
+    """In words, such as `int4` or `awq (4 bits in groups of 128)`."""
+    ops: tuple["Binding", ...]
+    """For each op: the `provider` that serves it, and the `refusals` of better ones."""
+    vocab_size: int
+    context_length: int
+    block_size: int
+    weight_bytes: int
+    """Of the weights that a decoding step reads."""
+    kv_bytes_per_token: int
+    kv_cache_bytes: int
+    """Of the KV cache's tensors on the first rank, a draft model's included."""

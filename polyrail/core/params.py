@@ -31,7 +31,7 @@ class SamplingParams:
     max_tokens: int | None = None
     """The most tokens to generate. By default, what the context has left."""
     min_tokens: int | None = None
-    """Nothing stops the output before it has this many tokens."""
+    """No stop token or stop string ends the output before it has this many tokens."""
     temperature: float | None = None
     """0 is greedy, and is the default unless the checkpoint sets `do_sample`."""
     top_k: int | None = None
@@ -43,7 +43,7 @@ class SamplingParams:
     seed: int | None = None
     """Makes sampling repeatable."""
     n: int = 1
-    """How many outputs to draw, or how many of the best beams to return."""
+    """How many outputs to sample, or how many of the best beams to return."""
     stop: Sequence[str] | None = None
     """Strings that end the output. They are matched on text, and left out of it."""
     stop_token_ids: Sequence[int] = ()
@@ -57,7 +57,7 @@ class SamplingParams:
     frequency_penalty: float | None = None
     """Subtracted from a token's logit once for each time that it is in the output."""
     no_repeat_ngram_size: int | None = None
-    """No run of this many tokens comes twice, the prompt included. 0 is off."""
+    """No n-gram of this size may occur twice, the prompt included. 0 is off."""
     logit_bias: Mapping[int, float] | None = None
     """Added to the logits of the given token ids. Minus infinity bans a token."""
     json_schema: Mapping[str, Any] | str | None = None
@@ -71,11 +71,12 @@ class SamplingParams:
     num_beam_groups: int | None = None
     """Split the beams into groups, each of which avoids the tokens of those before it."""
     diversity_rate: float | None = None
-    """The cost of each rank among a beam's children, or with groups of each earlier use."""
+    """With beam groups, the penalty for a token that an earlier group chose. Without, the
+    penalty for each rank among one beam's candidates."""
     length_penalty: float | None = None
     """A beam's score is its log-probability over its length to this power. By default, 1."""
     length_penalty_form: Literal["plain", "gnmt"] | None = None
-    """`gnmt` puts (5 + length) / 6 in the place of the length."""
+    """With `gnmt`, the length penalty uses (5 + length) / 6 in place of the length."""
     early_stopping: bool | Literal["never"] | None = None
     """End a search once enough beams have finished (true), or no better one is likely (false)
     or possible (never)."""
@@ -91,6 +92,8 @@ class SamplingParams:
     """For a translation model: the output's language."""
     truncate: Literal["left", "right"] | None = None
     """Cut a prompt that is too long from this side, instead of refusing it."""
+    priority: int = 0
+    """Requests with a lower number are scheduled first and preempted last. It may be negative."""
 
     def __post_init__(self) -> None:
         make_numbers_plain(self)
@@ -101,6 +104,7 @@ class SamplingParams:
             raise RequestError(f"n must be an integer from 1 to {MOST_OUTPUTS}, not {self.n!r}.")
         check.integer("top_k", self.top_k, low=-1)
         check.integer("seed", self.seed)
+        check.integer("priority", self.priority)
         check.number("temperature", self.temperature, 0, LARGEST)
         check.number("top_p", self.top_p, 0, 1)
         check.number("min_p", self.min_p, 0, 1)

@@ -2,7 +2,7 @@
 
 import inspect
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import cached_property
 from typing import Any, ClassVar
@@ -38,6 +38,7 @@ class Accelerator(Device):
             self.runtime.set_device(index)
         self.torch_device = torch.device(self.torch_type, index)
         self.description = self.runtime.get_device_properties(index).name
+        self.has_queue = hasattr(self.runtime, "Event")
         if self.graph_class and hasattr(self.runtime, self.graph_class):
             self.recorder = GraphRecorder(self.runtime, getattr(self.runtime, self.graph_class))
 
@@ -56,6 +57,23 @@ class Accelerator(Device):
         # torch recycles pinned memory only after the copy out of it has run.
         return host.pin_memory()
 
+    def download(self, tensors: Sequence[Tensor]) -> Callable[[], list[Any]]:
+        if not self.has_queue:
+            return super().download(tensors)
+        copies = [
+            self.stage(torch.empty(one.shape, dtype=one.dtype, device="cpu")) for one in tensors
+        ]
+        for copy, tensor in zip(copies, tensors, strict=True):
+            copy.copy_(tensor, non_blocking=True)
+        copied = self.runtime.Event()
+        copied.record()
+
+        def wait() -> list[Any]:
+            copied.synchronize()
+            return [copy.tolist() for copy in copies]
+
+        return wait
+
     def synchronize(self) -> None:
         self.runtime.synchronize(self.torch_device.index)
 
@@ -69,6 +87,7 @@ class GraphRecorder:
 
     granularity = 16
     ragged = False  # attention chooses its kernel by the shape
+    records_torch_calls = True
 
     def __init__(self, runtime: Any, graph_class: Callable[[], Any]) -> None:
         self._runtime, self._graph_class = runtime, graph_class
@@ -84,6 +103,9 @@ class GraphRecorder:
             capture.enter_context(_ONE_CAPTURE)
             # Collecting another engine's graph now would spoil the capture.
             capture.enter_context(gc_paused())
+            if hasattr(self._runtime, "set_stream"):
+                # If a capture fails, torch leaves the thread on the capture's stream.
+                capture.callback(self._runtime.set_stream, self._runtime.current_stream())
             capture.enter_context(self._runtime.graph(self._graph, pool=pool, **self._options))
             self._capture = capture.pop_all()
 

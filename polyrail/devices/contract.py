@@ -50,6 +50,9 @@ class Recorder(Protocol):
     ragged: bool
     """Whether a recording holds however its rows divide among its sequences. If so, the steps
     that check drafts are recorded too, without padding."""
+    records_torch_calls: bool
+    """Whether it also records calls of torch that a model makes outside its ops, as CUDA graphs
+    do. If not, a forward pass that makes such a call is never recorded. By default, false."""
 
     def accepts(self, op: Op) -> bool:
         """Whether it sees all that the op's calls do. If not, they run between segments."""
@@ -77,6 +80,9 @@ class Device(ABC):
     """The part of the free memory that the KV cache takes by default."""
     cheap_rows: int = 64
     """A step of more tokens than about this is bound by arithmetic, so it gets no drafts."""
+    has_queue: bool = False
+    """Whether calls only queue work, and `stage` and `download` wait for none of it. If so, the
+    engine prepares the next step while this one runs."""
     collective_backend: str
     """As torch.distributed names it."""
     torch_device: torch.device
@@ -132,6 +138,14 @@ class Device(ABC):
     def upload(self, values: Sequence[Any], dtype: torch.dtype) -> torch.Tensor:
         host = torch.tensor(values, dtype=dtype, device="cpu")
         return self.stage(host).to(self.torch_device, non_blocking=True)
+
+    def download(self, tensors: Sequence[torch.Tensor]) -> Callable[[], list[Any]]:
+        """Starts to copy tensors to the host. The function that it returns gives them as lists.
+
+        That function waits for the copies, and for no work that is queued after them.
+        """
+        values = [tensor.tolist() for tensor in tensors]
+        return lambda: values
 
     def registry(self, dtype: torch.dtype, reference: bool = False) -> OpRegistry:
         kernels = () if reference else self.kernels()

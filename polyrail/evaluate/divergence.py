@@ -2,16 +2,20 @@
 
 import math
 from collections.abc import Callable, Sequence
+from contextlib import closing
 from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
-from polyrail.core import sequence
-from polyrail.core.loop import Loop
-from polyrail.core.options import EngineOptions
-from polyrail.core.picker import SCORED_AT_ONCE
-from polyrail.core.runner import Runner
+from polyrail import EngineOptions
+from polyrail.core.engine.loading import load_loop
+from polyrail.core.execution.flatten import flatten_step
+from polyrail.core.execution.model_runner import ModelRunner
+from polyrail.core.execution.records import MAX_SCORED_ROWS
+from polyrail.core.scheduling import sequence
+from polyrail.core.scheduling.cache_manager import CacheManager
+from polyrail.core.scheduling.scheduler import Scheduler
 from polyrail.errors import ModelError
 from polyrail.models.decoder import EncoderDecoder
 
@@ -36,12 +40,12 @@ def predict(
     """Each window's log-probabilities, [scored tokens, vocabulary]. The model is freed after."""
     longest = max(map(len, windows))
     room = replace(options, max_batch_tokens=longest, max_batch_size=1, max_model_len=longest)
-    with Loop(model, room) as loop:
-        if isinstance(loop.runner.model, EncoderDecoder):
+    with closing(load_loop(model, room)) as loop:
+        if isinstance(loop.executor.runner.model, EncoderDecoder):
             raise ModelError(f"{model} is an encoder-decoder, and cannot continue a plain text.")
         predictions = []
         for window in windows:
-            predictions.append(_prediction(loop.runner, window))
+            predictions.append(_prediction(loop.executor.runner, window))
             advance()
     return predictions
 
@@ -70,10 +74,12 @@ def log_probabilities(logits: Tensor) -> Tensor:
     return logits.float().log_softmax(dim=1).clamp(min=torch.finfo(torch.half).min).half().cpu()
 
 
-def _prediction(runner: Runner, window: list[int]) -> Tensor:
-    read = len(window) - 1
-    tokens = sequence.Sequence(window[:read], blocks=list(range(-(-read // runner.block_size))))
-    group = sequence.Group([tokens], runner.model.layout(tokens.tokens, {}))
-    hidden = runner.forward(sequence.Step([sequence.Chunk(group, tokens, 0, read)], tokens=read))
-    scored = torch.arange(read)[scored_positions(len(window))].split(SCORED_AT_ONCE)
+def _prediction(runner: ModelRunner, window: list[int]) -> Tensor:
+    """It runs the model itself, since the engine does not return whole distributions."""
+    read, config = len(window) - 1, runner.cache_config
+    scheduler = Scheduler(CacheManager(config, prefix_caching=False), 1, read)
+    prompt = runner.model.layout(window[:read], {})
+    scheduler.add(sequence.SequenceGroup([sequence.Sequence(window[:read])], prompt))
+    hidden = runner.forward(flatten_step(scheduler.schedule(), config))
+    scored = torch.arange(read)[scored_positions(len(window))].split(MAX_SCORED_ROWS)
     return torch.cat([log_probabilities(runner.logits(hidden, rows.tolist())) for rows in scored])

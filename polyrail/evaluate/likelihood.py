@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 from polyrail.core.params import OFF, SamplingParams
 
 if TYPE_CHECKING:
-    from polyrail.core.api.engine import Engine
+    from polyrail import Engine
 
 ALTERNATIVES = 20
 

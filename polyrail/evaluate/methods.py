@@ -12,7 +12,7 @@ from polyrail.evaluate.prompts import Prompter
 from polyrail.evaluate.questions import LETTERS
 
 if TYPE_CHECKING:
-    from polyrail.core.api.engine import Engine
+    from polyrail import Engine
 
 # \b would not work, because Chinese puts no space beside a letter. A lowercase letter counts only
 # if it stands alone, because "a" is also a word.

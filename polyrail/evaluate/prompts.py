@@ -9,7 +9,7 @@ from polyrail.evaluate.dataset import Task
 from polyrail.evaluate.questions import LETTERS, Question
 
 if TYPE_CHECKING:
-    from polyrail.core.api.engine import Engine
+    from polyrail import Engine
 
 
 class Prompter:

@@ -50,7 +50,7 @@ class ApplyPenalties(Op):
         No slot is both a source and a target.
         """
         sources, targets = copies.long().unbind(-1)
-        copied = counts.index_select(0, sources.clamp(min=0)) * (sources >= 0)[:, None]
+        copied = counts.index_select(0, sources.clamp(min=0)).masked_fill(sources[:, None] < 0, 0)
         counts.index_copy_(0, targets, copied)
 
     def add_counts(self, counts: Tensor, additions: Tensor) -> None:

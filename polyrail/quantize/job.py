@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from polyrail.core.options import EngineOptions
+from polyrail import EngineOptions
 from polyrail.devices import open_device
 from polyrail.errors import DeviceError, ModelError, first_line
 from polyrail.evaluate.divergence import Divergence, compare, predict

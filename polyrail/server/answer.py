@@ -5,13 +5,13 @@ import time
 from abc import ABC, abstractmethod
 from typing import Any, ClassVar
 
-from polyrail.core.api.engine_thread import News
-from polyrail.core.outputs import Delta
-from polyrail.core.request import Request
+from polyrail import Delta, Request
 from polyrail.server.bodies import Generation
 from polyrail.server.errors import as_json
 
 Json = dict[str, Any]
+Deltas = list[tuple[int, Delta]]
+"""Each with the index of its prompt."""
 
 
 def event(content: Json) -> bytes:
@@ -27,7 +27,7 @@ class Answer(ABC):
 
     def __init__(self, body: Generation, model: str, requests: list[Request]) -> None:
         self.requests, self.streamed = requests, bool(body.stream)
-        self.prompt_tokens = sum(len(request.prompt) for request in requests)
+        self.prompt_tokens = sum(len(request.prompt_token_ids) for request in requests)
         self.completion_tokens = 0
         self.has_long_chunks = requests[0].search is not None
         """Whether a chunk may hold a whole beam or prompt, too much to write on the event loop."""
@@ -43,25 +43,25 @@ class Answer(ABC):
             self._envelope["usage"] = None
 
     @abstractmethod
-    def choice(self, index: int, place: int, delta: Delta) -> Json:
-        """For the choice of that `index`, which continues the prompt at `place`."""
+    def choice(self, index: int, prompt_index: int, delta: Delta) -> Json:
+        """For the choice of that `index`, which continues the prompt at `prompt_index`."""
 
-    def whole(self, news: News) -> bytes:
-        choices = sorted(self._choices(news), key=lambda choice: choice["index"])
+    def whole(self, deltas: Deltas) -> bytes:
+        choices = sorted(self._choices(deltas), key=lambda choice: choice["index"])
         return as_json(self._envelope | {"choices": choices, "usage": self._usage()})
 
-    def chunks(self, news: News) -> bytes:
-        return b"".join(event(self._envelope | {"choices": [one]}) for one in self._choices(news))
+    def chunks(self, deltas: Deltas) -> bytes:
+        return b"".join(event(self._envelope | {"choices": [one]}) for one in self._choices(deltas))
 
     def ending(self) -> bytes:
         usage = event(self._envelope | {"choices": [], "usage": self._usage()})
         return (usage if self._ends_with_usage else b"") + b"data: [DONE]\n\n"
 
-    def _choices(self, news: News) -> list[Json]:
+    def _choices(self, deltas: Deltas) -> list[Json]:
         choices = []
-        for place, delta in news:
-            index = place * self._n + delta.index
-            choices.append(choice := {"index": index, **self.choice(index, place, delta)})
+        for prompt_index, delta in deltas:
+            index = prompt_index * self._n + delta.index
+            choices.append(choice := {"index": index, **self.choice(index, prompt_index, delta)})
             if delta.score is not None:
                 choice["score"] = delta.score
         return choices

@@ -24,7 +24,7 @@ from polyrail.server.bodies import (
 from polyrail.server.chat import ChatCompletion
 from polyrail.server.completions import Completion
 from polyrail.server.errors import ErrorBody, handle, json_response
-from polyrail.server.exchange import Exchange
+from polyrail.server.generation_response import GenerationResponse
 from polyrail.server.guard import OPEN_PATH, Guard
 from polyrail.server.metrics import CountResponses
 from polyrail.server.service import Service
@@ -51,16 +51,20 @@ def create_app(service: Service) -> FastAPI:
 
     async def convert(work: Callable[[Service, Any], Json], body: Body, http: Request) -> Response:
         service.check_model(body.model)
-        with service.seats(1):
+        with service.queue_slots(1):
             size = len(await http.body())
-            return await service.aside(lambda: json_response(work(service, body)), body, size)
+            return await service.run_in_thread(
+                lambda: json_response(work(service, body)), body, size
+            )
 
     async def generate(
         answer: Callable[[Service, Any], Answer], body: Generation, http: Request, prompts: int
     ) -> Response:
         service.check_model(body.model)
-        begin = partial(service.aside, partial(answer, service, body), body, len(await http.body()))
-        return Exchange(service, begin, prompts * (body.n or 1))
+        begin = partial(
+            service.run_in_thread, partial(answer, service, body), body, len(await http.body())
+        )
+        return GenerationResponse(service, begin, prompts * (body.n or 1))
 
     @app.post("/v1/chat/completions")
     async def chat(body: ChatBody, http: Request) -> Response:
@@ -89,7 +93,7 @@ def create_app(service: Service) -> FastAPI:
 
     @app.get(OPEN_PATH)
     async def health() -> Response:
-        service.driver.check()
+        service.engine.check_health()
         return json_response({"status": "ok"})
 
     @app.get("/metrics", response_class=Response)

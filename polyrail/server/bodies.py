@@ -9,7 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field, SkipValidation, WrapValidator
 from pydantic import ValidationError as Invalid
 from pydantic_core import PydanticCustomError
 
-from polyrail.core.params import SamplingParams
+from polyrail import SamplingParams
 from polyrail.errors import RequestError
 from polyrail.server import options as limits
 from polyrail.server.errors import ApiError

@@ -1,6 +1,6 @@
 """`/v1/chat/completions`."""
 
-from polyrail.core.outputs import Delta
+from polyrail import Delta
 from polyrail.server.answer import Answer, Json
 from polyrail.server.bodies import ChatBody, Messages, WithTools
 from polyrail.server.errors import ApiError
@@ -38,11 +38,11 @@ class ChatCompletion(Answer):
         self._tokenizer, self._logprobs = service.tokenizer, body.logprobs
         self._parsers: dict[int, ReplyParser] = {}
 
-    def choice(self, index: int, place: int, delta: Delta) -> Json:
+    def choice(self, index: int, prompt_index: int, delta: Delta) -> Json:
         self.completion_tokens += len(delta.token_ids)
         message: Json = {}
         if (parser := self._parsers.get(index)) is None:
-            prompt = self.requests[place].prompt
+            prompt = self.requests[prompt_index].prompt_token_ids
             parser = self._parsers[index] = ReplyParser(self._tokenizer, self._chat, prompt)
             message = {"role": "assistant", "content": ""}
         message |= self._parts(parser.push(delta.text, final=delta.finish_reason is not None))

@@ -1,6 +1,6 @@
 """`/v1/completions`."""
 
-from polyrail.core.outputs import Delta
+from polyrail import Delta
 from polyrail.server.answer import Answer, Json
 from polyrail.server.bodies import CompletionBody
 from polyrail.server.errors import ApiError
@@ -27,7 +27,7 @@ class Completion(Answer):
         self._body, self._tokenizer = body, service.engine.tokenizer
         self._columns: dict[int, CompletionLogprobs] = {}
 
-    def choice(self, index: int, place: int, delta: Delta) -> Json:
+    def choice(self, index: int, prompt_index: int, delta: Delta) -> Json:
         body, echo = self._body, ""
         if body.max_tokens == 0:
             delta = Delta(index=delta.index, text="", token_ids=[], finish_reason="length")
@@ -35,8 +35,8 @@ class Completion(Answer):
         if (columns := self._columns.get(index)) is None:
             columns = self._columns[index] = CompletionLogprobs(self._tokenizer)
             if body.echo:
-                echo = self._echo(place, columns)
-            columns.continue_from(self.requests[place].layout.tokens, len(echo))
+                echo = self._echo(prompt_index, columns)
+            columns.continue_from(self.requests[prompt_index].inputs.tokens, len(echo))
         logprobs = None
         if body.logprobs is not None:
             columns.add(delta.token_ids, delta.token_logprobs, delta.top_logprobs)
@@ -44,12 +44,14 @@ class Completion(Answer):
         text = echo + delta.text
         return {"text": text, "logprobs": logprobs, "finish_reason": delta.finish_reason}
 
-    def _echo(self, place: int, columns: CompletionLogprobs) -> str:
-        request, text = self.requests[place], self._body.prompts[place]
-        if not isinstance(text, str) or request.truncated:
-            text = self._tokenizer.decode(request.prompt) if self._tokenizer else ""
+    def _echo(self, prompt_index: int, columns: CompletionLogprobs) -> str:
+        request, text = self.requests[prompt_index], self._body.prompts[prompt_index]
+        if not isinstance(text, str) or request.encoded.truncated:
+            text = self._tokenizer.decode(request.prompt_token_ids) if self._tokenizer else ""
         if request.prompt_logprobs is not None:
-            columns.add(request.prompt, request.prompt_logprobs, request.prompt_top_logprobs)
+            columns.add(
+                request.prompt_token_ids, request.prompt_logprobs, request.prompt_top_logprobs
+            )
         return str(text)
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from polyrail.core.outputs import Delta
+from polyrail import Delta
 from polyrail.text.detokenizer import Detokenizer
 from polyrail.text.tokenizer import Tokenizer
 

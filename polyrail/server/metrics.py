@@ -6,15 +6,15 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessColl
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from polyrail.core.api.engine_thread import Driver
+from polyrail import AsyncEngine
 
 SECONDS = [scale * 10.0**power for power in range(-3, 3) for scale in (1, 2.5, 5)]
 HUNG_UP = 499  # as nginx logs it
 
 
 class Metrics:
-    def __init__(self, driver: Driver) -> None:
-        self._driver = driver
+    def __init__(self, engine: AsyncEngine) -> None:
+        self._engine = engine
         self.registry = registry = CollectorRegistry()
         self.responses = Counter(
             "polyrail_http_requests", "Requests answered", ["route", "status"], registry=registry
@@ -39,24 +39,24 @@ class Metrics:
         )
         ProcessCollector(registry=registry)
         registry.register(self)
-        driver.on_token = self._observe
+        engine.on_token(self._observe)
 
     def collect(self) -> Iterator[Metric]:
-        driver, stats = self._driver, self._driver.stats
+        stats, (running, waiting) = self._engine.stats(), self._engine.count_requests()
         used = 1 - stats.free_blocks / stats.total_blocks
         for name, about, value in [
-            ("requests_running", "Prompts that have had a token", driver.running),
-            ("requests_waiting", "Prompts that wait for their first", driver.waiting),
+            ("requests_running", "Prompts that have had a token", running),
+            ("requests_waiting", "Prompts that wait for their first token", waiting),
             ("kv_cache_blocks", "Blocks in the KV cache", stats.total_blocks),
-            ("kv_cache_free_blocks", "Those that no request uses", stats.free_blocks),
+            ("kv_cache_free_blocks", "Blocks that no request uses", stats.free_blocks),
             ("kv_cache_usage_ratio", "The share of blocks in use", used),
         ]:
             yield GaugeMetricFamily(f"polyrail_{name}", about, value)
         for name, about, value in [
             ("prefix_hit_tokens", "Tokens found in the prefix cache", stats.prefix_hit_tokens),
             ("preemptions", "Times that a request gave up its blocks", stats.preemptions),
-            ("drafted_tokens", "Guesses that speculation checked", stats.drafted_tokens),
-            ("accepted_tokens", "Those that were right", stats.accepted_tokens),
+            ("drafted_tokens", "Draft tokens that were verified", stats.drafted_tokens),
+            ("accepted_tokens", "Draft tokens that were accepted", stats.accepted_tokens),
         ]:
             yield CounterMetricFamily(f"polyrail_{name}", about, value)
 

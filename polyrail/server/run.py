@@ -1,7 +1,6 @@
-"""The server's life: it binds, loads, serves, and drains or dies."""
+"""Runs the server: it binds its port, loads the model, serves, and shuts down."""
 
 import asyncio
-import atexit
 import gc
 import signal
 import socket
@@ -12,15 +11,14 @@ from typing import Any
 
 import uvicorn
 
-from polyrail.core.api.async_engine import AsyncEngine
-from polyrail.core.options import EngineOptions
+from polyrail import AsyncEngine, EngineOptions
 from polyrail.errors import OptionError, PolyrailError
 from polyrail.server.app import create_app
 from polyrail.server.options import ServerOptions
 from polyrail.server.service import Service
 
-LAST_WORDS_SECONDS = 3
-"""For the errors to reach the clients, once the engine has stopped."""
+FLUSH_SECONDS = 3
+"""The time that errors get to reach the clients, once the engine has stopped."""
 KEEP_ALIVE_SECONDS = 75
 """Longer than clients and proxies keep a connection, or they would send on one that is closing."""
 
@@ -30,10 +28,9 @@ def run(
 ) -> None:
     """Returns after a drain, and raises if the engine dies. `ready` is given the URL."""
     with bound(options.host, options.port) as listener:  # first, since loading takes long
-        engine = AsyncEngine(model, **vars(engine_options))
+        engine = AsyncEngine(model, engine_options)
         server = Server(Service(engine, options.served_model_name or model, options))
         gc.freeze()  # or each full collection would walk torch's objects, and stall every stream
-        atexit.register(gc.unfreeze)  # so that a failed engine, held in a cycle, is freed at exit
         with _explained(options.host, options.port):  # another may have bound it too, and won
             listener.listen(server.config.backlog)
         host, port = listener.getsockname()[:2]
@@ -60,11 +57,11 @@ class Server(uvicorn.Server):
 
     async def live(self, listener: socket.socket) -> None:
         serving = asyncio.create_task(self.serve([listener]))
-        stopped = asyncio.wrap_future(self._service.driver.stopped)
+        stopped = asyncio.create_task(self._service.engine.wait_closed())
         either: list[asyncio.Future[Any]] = [serving, stopped]
         await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
         self.should_exit = True
-        await asyncio.wait([serving], timeout=LAST_WORDS_SECONDS)
+        await asyncio.wait([serving], timeout=FLUSH_SECONDS)
         self.force_exit = True
         for connection in list(self.server_state.connections):
             connection.transport.abort()
@@ -83,7 +80,7 @@ class Server(uvicorn.Server):
     def drain(self) -> None:
         """Takes no more connections. A second signal does not wait for the open ones."""
         patience = 0 if self.should_exit else self._service.options.drain_timeout
-        asyncio.get_running_loop().call_later(patience, self._service.driver.stop)
+        asyncio.get_running_loop().call_later(patience, self._service.engine.shutdown)
         self.should_exit = True
 
 

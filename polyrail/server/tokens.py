@@ -21,7 +21,7 @@ def tokenize(service: Service, body: TokenizeBody) -> Json:
 
 
 def detokenize(service: Service, body: DetokenizeBody) -> Json:
-    size = service.driver.loop.vocab_size
+    size = service.engine.info.vocab_size
     if not all(0 <= token < size for token in body.tokens):
         raise ApiError(400, f"tokens must be in the vocabulary (0 to {size - 1}).", "tokens")
     return {"prompt": service.tokenizer.decode(body.tokens)}

@@ -7,7 +7,7 @@ from functools import cached_property
 
 import torch
 
-from polyrail.core.options import EngineOptions
+from polyrail import EngineOptions
 from polyrail.devices import Device
 from polyrail.errors import first_line
 from polyrail.ops import OpRegistry, dtype_name

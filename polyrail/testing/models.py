@@ -7,10 +7,10 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from polyrail.core.params import SamplingParams
+from polyrail import SamplingParams
 from polyrail.testing.check import Check, Result, Trial
 from polyrail.testing.rig import LONG, Job, Rig, open_rig
-from polyrail.testing.samplers import Shadowed
+from polyrail.testing.samplers import ComparingSampler
 
 TOLERANCES = {torch.float32: 5e-4, torch.float16: 0.06, torch.bfloat16: 0.5}
 """The largest error allowed in any log-probability.
@@ -50,7 +50,7 @@ def _measure(
 ) -> None:
     result.tolerance = TOLERANCES[trial.dtype]
     with open_rig(trial, family, quantization) as rig:
-        providers = {binding.provider for binding in rig.loop.runner.registry.bindings}
+        providers = {binding.provider for binding in rig.runner.registry.bindings}
         result.provider = ", ".join(sorted(providers))
         scenario(rig, result)
 
@@ -58,7 +58,7 @@ def _measure(
 def _chunked_prefill(rig: Rig, result: Result) -> None:
     """Chunks end inside blocks, and share their steps with sequences that already decode."""
     size = rig.block_size
-    rig.loop.scheduler.max_tokens = size + 7
+    rig.loop.scheduler.max_num_tokens = size + 7
     params = SamplingParams(max_tokens=4, prompt_logprobs=True)
     result.error = _against_reference(rig, [(n, params) for n in (2, size + 1, 3 * size + 5)])
 
@@ -78,10 +78,14 @@ def _beams(rig: Rig, result: Result) -> None:
     length = rig.block_size + rig.block_size // 2 + 1
     params = SamplingParams(max_tokens=8, num_beams=4, n=4, logprobs=0, no_repeat_ngram_size=1)
     jobs = [(length, params), (3, SamplingParams(max_tokens=4))]
-    request, _ = rig.run(jobs, capture=rig.loop.capacity.encodes)  # it has no other check of that
+    request, _ = rig.run(
+        jobs, capture=rig.loop.builder.capacity.encodes
+    )  # it has no other check of that
     errors = []
     for choice in request.choices:
-        log_probs = rig.reference.log_probs(choice.sequence.tokens[:-1], request.layout.source)
+        log_probs = rig.reference.log_probs(
+            request.inputs.tokens + choice.generated[:-1], request.inputs.source
+        )
         log_probs = log_probs[-len(choice.generated) :]
         expected = log_probs[range(len(log_probs)), choice.generated]
         errors.append(_distance(torch.tensor(choice.token_logprobs), expected))
@@ -102,7 +106,7 @@ def _sampling(rig: Rig, result: Result) -> None:
         params(temperature=1.5, min_p=0.1, logprobs=0),
         params(temperature=3, top_k=40, top_p=0.9),
     ]
-    rig.loop.sampler = sampler = Shadowed(rig.loop.runner, result.tolerance)
+    rig.loop.executor.sampler = sampler = ComparingSampler(rig.runner, result.tolerance)
     rig.run(list(enumerate(settings, start=2)))
     result.error = sampler.agreements.count(False) / len(sampler.agreements)
     result.tolerance = STRAY_DRAWS
@@ -115,15 +119,19 @@ def _capture(rig: Rig, result: Result) -> None:
     *others, (length, params) = [(length + size, params) for length, params in short]
     long = [*others, (length + LONG // size * size, params)]
     result.error = max(
-        _distance(rig.force(jobs, capture=True)[1], rig.force(jobs)[1]) for jobs in (short, long)
+        _distance(rig.distributions(jobs)[1], rig.distributions(jobs, capture=True)[1])
+        for jobs in (short, long)
     )
-    if missed := sorted(set(range(1, BATCH + 1)) - rig.replayed):
+    graphs = rig.runner.graphs
+    if missed := [
+        size for size in range(1, BATCH + 1) if graphs.padded(size) not in graphs.by_size
+    ]:
         result.fault = f"the device has a recorder, but no batch of {missed[0]} was replayed"
 
 
 def _quantized(rig: Rig, result: Result) -> None:
     """Many tokens and then a few, which kernels serve differently, with replay if there is any."""
-    if rig.loop.runner.dtype != torch.float32:  # a kernel may round its inputs to 8 bits
+    if rig.runner.dtype != torch.float32:  # a kernel may round its inputs to 8 bits
         result.tolerance = TOLERANCES[torch.bfloat16]
     params = SamplingParams(max_tokens=STEPS_A_SIZE + 2, prompt_logprobs=True)
     result.error = _against_reference(rig, [(3, params), (MANY_TOKENS, params)], capture=True)
@@ -136,12 +144,12 @@ def _shrinking_batch(block_size: int) -> list[Job]:
 
 
 def _against_reference(rig: Rig, jobs: list[Job], capture: bool = False) -> float:
-    requests, actual = rig.force(jobs, capture)
+    requests, actual = rig.distributions(jobs, capture)
     expected, errors = [], []
     for request in requests:
-        prompt = request.prompt
+        prompt = request.prompt_token_ids
         for choice in request.choices:
-            log_probs = rig.reference.log_probs(choice.sequence.tokens[:-1])
+            log_probs = rig.reference.log_probs(prompt + choice.generated[:-1])
             expected.append(log_probs[len(prompt) - 1 :])
         if request.prompt_logprobs is not None:
             scores = log_probs[range(len(prompt) - 1), prompt[1:]]

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from polyrail.core.options import EngineOptions
+from polyrail import EngineOptions
 from polyrail.devices import open_device
 from polyrail.errors import DeviceError
 from polyrail.ops import dtype_name

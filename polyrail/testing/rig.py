@@ -4,21 +4,21 @@ import logging
 import math
 import random
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
+from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from polyrail.core.loop import Loop
-from polyrail.core.options import EngineOptions
-from polyrail.core.params import SamplingParams
-from polyrail.core.request import Request
+from polyrail import EngineOptions, Request, SamplingParams
+from polyrail.core.engine.loading import load_loop
+from polyrail.core.engine.loop import EngineLoop
 from polyrail.ops import dtype_name
 from polyrail.testing.check import Trial
 from polyrail.testing.reference import ReferenceModel
-from polyrail.testing.samplers import Forcing
 from polyrail.testing.tiny import VOCABULARY, write_checkpoint
 
 LONG = 300
@@ -32,43 +32,36 @@ Job = tuple[int, SamplingParams]
 
 
 class Rig:
-    def __init__(self, loop: Loop, reference: ReferenceModel) -> None:
-        self.loop, self.reference = loop, reference
-        self.block_size = loop.runner.block_size
-        self.replayed: set[int] = set()
-        """The batch sizes at which a step has run without the model's Python."""
-        self._recordings = loop.runner._recordings
-        self._model_ran = False
-        self.hook = loop.runner.model.register_forward_hook(self._note_pass)
+    def __init__(self, loop: EngineLoop, reference: ReferenceModel) -> None:
+        self.loop, self.runner, self.reference = loop, loop.executor.runner, reference
+        self.block_size = self.runner.block_size
+        self._recorder = self.runner.graphs.recorder
 
     def run(self, jobs: list[Job], capture: bool = False) -> list[Request]:
         loop = self.loop
-        loop.runner._recordings = self._recordings if capture else None
+        self.runner.graphs.recorder = self._recorder if capture else None
         with torch.inference_mode():
-            for cache in loop.runner.cache.tensors.values():
+            for cache in self.runner.cache.tensors.values():
                 cache.fill_(STALE)
         requests = [loop.prepare(_prompt(length), params) for length, params in jobs]
         for request in requests:
             loop.submit(request)
         while loop.busy:
-            self._model_ran = False
-            served = loop.step()
-            if not self._model_ran:
-                self.replayed.add(len(served))
+            loop.step()
         for request in requests:
-            if request.error is not None:
-                raise request.error
+            request.result()  # raises if it has failed
         return requests
 
-    def force(self, jobs: list[Job], capture: bool = False) -> tuple[list[Request], Tensor]:
-        """Runs on forced tokens. Also gives the distribution before each, output by output."""
-        self.loop.sampler = sampler = Forcing(self.loop.runner)
-        requests = self.run(jobs, capture)
-        choices = [choice for request in requests for choice in request.choices]
-        return requests, torch.stack([row for one in choices for row in sampler.log_probs[one]])
-
-    def _note_pass(self, *_: object) -> None:
-        self._model_ran = True
+    def distributions(self, jobs: list[Job], capture: bool = False) -> tuple[list[Request], Tensor]:
+        """Runs on random tokens. Also gives the log-probabilities before each, output by output."""
+        # At this temperature a near-tie in the logits cannot send two runs down different paths.
+        fields: dict[str, Any] = {"temperature": 1e6, "seed": 0, "logprobs": VOCABULARY}
+        requests = self.run(
+            [(length, replace(params, **fields)) for length, params in jobs], capture
+        )
+        rows = [row for one in requests for choice in one.choices for row in choice.top_logprobs]
+        values = [[row.get(token, math.nan) for token in range(VOCABULARY)] for row in rows]
+        return requests, torch.tensor(values)
 
 
 @contextmanager
@@ -89,10 +82,8 @@ def open_rig(trial: Trial, family: str, quantization: str | None = None) -> Iter
     )
     with TemporaryDirectory() as folder, _without_warnings():
         write_checkpoint(Path(folder), family, trial.dtype, context, quantization)
-        with Loop(folder, options) as loop:
-            rig = Rig(loop, ReferenceModel(Path(folder)))
-            with rig.hook:  # left in place, its cycle would keep the graphs alive
-                yield rig
+        with closing(load_loop(folder, options)) as loop:
+            yield Rig(loop, ReferenceModel(Path(folder)))
 
 
 def _prompt(length: int) -> list[int]:

@@ -1,54 +1,37 @@
-"""Samplers that keep a near-tie in the logits from sending two runs down different paths."""
-
-import math
-import random
-from collections import defaultdict
-from copy import deepcopy
+"""Compares a device's sampling with the reference's, on the same logits."""
 
 import torch
 from torch import Tensor
 
-from polyrail.core.request import Choice
-from polyrail.core.runner import Runner
-from polyrail.core.sampler import Sampler
+from polyrail.core.execution.graphs import GraphCache
+from polyrail.core.execution.model_runner import ModelRunner
+from polyrail.core.execution.records import SamplingInput
+from polyrail.core.sampling.sampler import Results, Sampler
 from polyrail.testing.reference import HOST
 
 
-class Forcing(Sampler):
-    """Gives tokens that do not depend on the logits, and keeps each distribution."""
+class ComparingSampler(Sampler):
+    """Both go on from the device's token, so one draw that differs does not spoil the rest."""
 
-    def __init__(self, runner: Runner) -> None:
-        super().__init__(runner.registry, runner.device)
-        self.log_probs: dict[Choice, list[Tensor]] = defaultdict(list)
-
-    def choose(self, logits: Tensor, choices: list[Choice]) -> list[int]:
-        for choice, row in zip(choices, logits.cpu().float().log_softmax(-1), strict=True):
-            self.log_probs[choice].append(row)
-        seeds = (f"{choice.index} {choice.sequence.tokens}" for choice in choices)
-        return [random.Random(seed).randrange(logits.shape[1]) for seed in seeds]
-
-
-class Shadowed(Sampler):
-    """Samples on the device, and notes whether the reference agrees, given the same logits."""
-
-    def __init__(self, runner: Runner, tolerance: float) -> None:
-        super().__init__(runner.registry, runner.device)
-        self._reference = Sampler(HOST.registry(torch.float32), HOST)
+    def __init__(self, runner: ModelRunner, tolerance: float) -> None:
+        super().__init__(runner.registry, runner.graphs)
+        self._reference = Sampler(HOST.registry(torch.float32), GraphCache(runner.model, None))
         self._tolerance = tolerance
         self.agreements: list[bool] = []
 
-    def choose(self, logits: Tensor, choices: list[Choice]) -> list[int]:
-        twins = deepcopy(choices)
-        expected = self._reference.choose(logits.cpu(), twins)
-        tokens = super().choose(logits, choices)
-        for token, its_twin, choice, twin in zip(tokens, expected, choices, twins, strict=True):
-            reported = zip(_last_reported(choice), _last_reported(twin), strict=True)
-            close = all(math.isclose(*pair, abs_tol=self._tolerance) for pair in reported)
-            self.agreements.append(token == its_twin and close)
-        return tokens
+    def sample(self, logits: Tensor, step: SamplingInput) -> Results:
+        if self.last_sampled is not None:
+            self._reference.last_sampled = self.last_sampled.cpu()
+        expected = self._reference.sample(logits.cpu(), step)
+        results = super().sample(logits, step)
+        agrees = results["token_ids"][0].cpu() == expected["token_ids"][0]
+        if "logprobs" in results:
+            ours, theirs = _reported_values(results), _reported_values(expected)
+            agrees &= torch.isclose(ours, theirs, rtol=0, atol=self._tolerance).all(dim=1)
+        self.agreements += agrees.tolist()
+        return results
 
 
-def _last_reported(choice: Choice) -> list[float]:
-    if choice.params.logprobs is None:
-        return []
-    return [choice.token_logprobs[-1], *choice.top_logprobs[-1].values()]
+def _reported_values(results: Results) -> Tensor:
+    chosen, _, top_values = results["logprobs"]
+    return torch.cat([chosen[:, None], top_values], dim=1).cpu()

@@ -6,7 +6,7 @@ from typing import Any
 import pytest
 import torch
 
-from polyrail.core.options import EngineOptions
+from polyrail import EngineOptions
 from polyrail.ops import dtype_name
 from polyrail.testing.check import Check, Trial
 from polyrail.testing.plan import all_checks, open_trials

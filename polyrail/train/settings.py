@@ -4,9 +4,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any, Literal, Self
 
+from polyrail import EngineOptions
 from polyrail.checks import Checks
 from polyrail.core.distributed.topology import launched_ranks
-from polyrail.core.options import EngineOptions
 from polyrail.errors import OptionError
 
 Kind = Literal["sft", "dpo", "pretrain"]

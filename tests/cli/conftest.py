@@ -78,13 +78,13 @@ def tiny(tmp_path_factory):
 @pytest.fixture
 def submitted(monkeypatch):
     """The prompt and the parameters of every request that a command prepares."""
-    from polyrail.core.loop import Loop
+    from polyrail.core.engine.loop import EngineLoop
 
-    seen, prepare = [], Loop.prepare
+    seen, prepare = [], EngineLoop.prepare
 
     def spy(loop, prompt, params):
         seen.append((prompt, params))
         return prepare(loop, prompt, params)
 
-    monkeypatch.setattr(Loop, "prepare", spy)
+    monkeypatch.setattr(EngineLoop, "prepare", spy)
     return seen

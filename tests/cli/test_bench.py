@@ -5,9 +5,8 @@ from itertools import count
 
 import pytest
 
+from polyrail import Engine
 from polyrail.cli.bench.measure import Workload, run_once
-from polyrail.core.loop import Loop
-from polyrail.core.options import EngineOptions
 from tests.searching import write_encoder_decoder
 from tests.support import edit_json
 
@@ -19,9 +18,9 @@ def bench(polyrail, tiny):
 
 def test_the_figures_when_every_step_takes_one_second(tiny):
     # One prompt fills a step, so the first tokens come at 1 s and, beside a decoded one, at 3 s.
-    with Loop(str(tiny), EngineOptions(max_batch_tokens=10)) as loop:
-        figures = run_once(loop, Workload(2, 10, 5), clock=count().__next__)
-        weights, kv = loop.runner.weight_bytes, loop.runner.kv_bytes_per_token
+    with Engine(tiny, max_batch_tokens=10) as engine:
+        figures = run_once(engine, Workload(2, 10, 5), clock=count().__next__)
+        weights, kv = engine.info.weight_bytes, engine.info.kv_bytes_per_token
     attended = (13 + 14) + (11 + 12 + 13 + 14)
     assert asdict(figures) == pytest.approx(
         {
@@ -38,21 +37,22 @@ def test_the_figures_when_every_step_takes_one_second(tiny):
 
 
 def test_tokens_that_come_together_all_count(tiny):
-    with Loop(str(tiny), EngineOptions(draft_model=str(tiny))) as loop:
-        figures = run_once(loop, Workload(1, 10, 12), clock=count().__next__)
+    with Engine(tiny, draft_model=str(tiny)) as engine:
+        figures = run_once(engine, Workload(1, 10, 12), clock=count().__next__)
     assert figures.seconds < 12
     assert figures.decode_tokens_per_s * (figures.seconds - 1) == pytest.approx(11)
 
 
 def test_every_combination_runs_on_fresh_prompts_after_a_warm_up(bench, submitted, monkeypatch):
-    options, close = [], Loop.close
-    monkeypatch.setattr(Loop, "close", lambda loop: options.append(loop.options) or close(loop))
+    options, close = [], Engine.close
+    monkeypatch.setattr(Engine, "close", lambda one: options.append(one.info.options) or close(one))
     records = bench(
         "--batch-size", "1,3", "--input-len", 9, "--output-len", "1,4", "--json"
     ).records
     shapes = [(one["batch_size"], one["input_len"], one["output_len"]) for one in records]
     assert shapes == [(1, 9, 1), (1, 9, 4), (3, 9, 1), (3, 9, 4)]
     assert [record["itl_ms"] is None for record in records] == [True, False, True, False]
+    submitted = [one for one in submitted if not one[1].truncate]  # those only check the lengths
     assert len({tuple(prompt) for prompt, _ in submitted}) == len(submitted) == 2 * (1 + 1 + 3 + 3)
     assert all(params.ignore_eos for _, params in submitted)
     assert not options[0].prefix_caching
@@ -106,8 +106,8 @@ def test_an_encoder_is_no_part_of_what_decoding_reads(tmp_path):
     decoder = model.get_decoder().named_parameters()
     read = [one for name, one in decoder if not any(part in name for part in unread)]
     read += [model.lm_head.weight, model.final_logits_bias]
-    with Loop(str(tmp_path), EngineOptions()) as loop:
-        assert loop.runner.weight_bytes == sum(one.nbytes for one in read)
+    with Engine(tmp_path) as engine:
+        assert engine.info.weight_bytes == sum(one.nbytes for one in read)
 
 
 def test_random_weights_need_no_vocabulary(polyrail, tiny, tmp_path):

@@ -4,7 +4,8 @@ import signal
 
 import pytest
 
-from polyrail.core.loop import Loop
+from polyrail.core.engine.loop import EngineLoop
+from polyrail.core.execution.executor import Executor
 from polyrail.errors import DeviceError
 
 ONLY_A = ("--logit-bias", '{"97": 100}')
@@ -45,16 +46,12 @@ def test_a_refused_turn_is_dropped_and_the_chat_goes_on(chat, submitted, refused
 
 
 def test_the_chat_ends_with_an_engine_that_has_stopped(chat, monkeypatch):
-    def prepare(loop, *_):
-        raise loop.failure
-
-    monkeypatch.setattr(Loop, "failure", DeviceError("Rank 1 died."))
-    monkeypatch.setattr(Loop, "prepare", prepare)
+    monkeypatch.setattr(Executor, "failure", DeviceError("Rank 1 died."))
     assert chat(b"one\ntwo\n").refusal == "error: Rank 1 died.\n"
 
 
 def test_ctrl_c_lets_the_step_end_and_keeps_what_was_said(chat, submitted, monkeypatch):
-    batches, step = [], Loop.step
+    batches, step = [], EngineLoop.step
 
     def interrupted(loop):
         if len(batches) == 1:
@@ -62,7 +59,7 @@ def test_ctrl_c_lets_the_step_end_and_keeps_what_was_said(chat, submitted, monke
         batches.append(step(loop))
         return batches[-1]
 
-    monkeypatch.setattr(Loop, "step", interrupted)
+    monkeypatch.setattr(EngineLoop, "step", interrupted)
     handler = signal.getsignal(signal.SIGINT)
     assert chat(b"one\ntwo\n").out == "aa\naaaaa\n"
     assert turns(submitted)[-1] == ["user: one", "assistant: aa", "user: two"]

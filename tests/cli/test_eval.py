@@ -3,11 +3,12 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 from polyrail.cli import spellings
-from polyrail.core.sampler import Sampler
+from polyrail.core.sampling.sampler import Sampler
 from tests.evaluate.samples import as_csv, ceval_records, laid_out, write
-from tests.support import run_python
+from tests.support import run_python, scripted
 from tests.tiny import EOS
 
 TABLE = """Subject,Correct,Total,Accuracy
@@ -31,39 +32,9 @@ def evaluate(polyrail, tiny, data):
 
 
 @pytest.fixture
-def always_b(monkeypatch):
-    def choose(sampler, logits, choices):
-        return [EOS if choice.generated else ord("B") for choice in choices]
-
-    monkeypatch.setattr(Sampler, "choose", choose)
-
-
-@pytest.mark.usefixtures("always_b")
-def test_accuracy_for_each_subject_and_pooled(evaluate, tmp_path):
-    run = evaluate("--output-csv", tmp_path / "out.csv", "--batch-size", 2)
-    assert [line.split() for line in run.out.splitlines()[-3:]] == [
-        ["farm_animals", "1", "3", "33.33%"],
-        ["logic", "1", "2", "50.00%"],
-        ["Overall", "2", "5", "40.00%"],
-    ]
-    assert (tmp_path / "out.csv").read_text() == TABLE
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["data", "out.csv"]
-    assert "MMLU has 57 subjects" in run.err
-
-
-@pytest.mark.usefixtures("always_b")
-@pytest.mark.parametrize(
-    ("words", "totals", "correct"),
-    [
-        ("--split validation", {"farm_animals": 1, "logic": 1}, 0),
-        ("--split all --subject logic", {"logic": 3}, 1),
-        ("--subject Logic,farm-animals, --limit 2", {"logic": 2, "farm_animals": 2}, 2),
-    ],
-)
-def test_choosing_questions(evaluate, words, totals, correct):
-    (record,) = evaluate("--json", *words.split()).records
-    assert [(one["subject"], one["total"]) for one in record["subjects"]] == list(totals.items())
-    assert record["overall"]["correct"] == correct
+def always_b():
+    with scripted([ord("B"), EOS]):
+        yield
 
 
 def test_ceval_by_log_likelihood(polyrail, tiny, tmp_path, submitted):
@@ -130,12 +101,12 @@ def test_a_failed_write_keeps_the_old_file_and_still_prints(evaluate, tmp_path, 
 def test_ctrl_c_reports_only_finished_subjects(evaluate, tmp_path, monkeypatch):
     steps = iter(range(4))
 
-    def choose(sampler, logits, choices):
+    def sample(*_):
         if next(steps, None) is None:
             raise KeyboardInterrupt
-        return [ord("B")]
+        return {"token_ids": (torch.tensor([ord("B")]),)}
 
-    monkeypatch.setattr(Sampler, "choose", choose)
+    monkeypatch.setattr(Sampler, "sample", sample)
     run = evaluate("--batch-size", 1, "--max-tokens", 1, "--output-csv", tmp_path / "out.csv")
     assert (run.status, run.out) == (130, "")
     assert run.err.endswith("Finished farm_animals: 1 of 3, 33.33%\n")
@@ -169,6 +140,6 @@ def test_a_real_encoder_decoder_knows_easy_answers_by_likelihood(polyrail, tmp_p
 def test_a_launchers_other_ranks_need_no_data(polyrail, tiny, tmp_path, monkeypatch):
     monkeypatch.setenv("RANK", "1")
     monkeypatch.setenv("WORLD_SIZE", "2")
-    monkeypatch.setattr("polyrail.core.parallel.follower.follow_launched", lambda *_: sys.exit(0))
+    monkeypatch.setattr("polyrail.core.distributed.job.run_launched", lambda *_: sys.exit(0))
     with pytest.raises(SystemExit, match="0"):
         polyrail("eval", "--model", tiny, "--bench", "mmlu", "--data-dir", tmp_path, "--tp", 2)

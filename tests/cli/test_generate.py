@@ -8,7 +8,7 @@ import pytest
 
 from polyrail import Engine, SamplingParams
 from polyrail.cli.terminal import show, show_json, standard_streams
-from polyrail.core.loop import Loop
+from polyrail.core.engine.loop import EngineLoop
 from tests.searching import write_encoder_decoder
 from tests.text.mbart_tokenizers import VOCAB_SIZE, write_mbart_tokenizer
 
@@ -49,8 +49,8 @@ def test_a_model_with_no_template_continues_the_text(polyrail, tiny, tmp_path, e
 
 
 def test_a_batch_of_eight_runs_together_and_prints_eight_answers(generate, expected, monkeypatch):
-    batches, step = [], Loop.step
-    monkeypatch.setattr(Loop, "step", lambda loop: batches.append(step(loop)) or batches[-1])
+    batches, step = [], EngineLoop.step
+    monkeypatch.setattr(EngineLoop, "step", lambda loop: batches.append(step(loop)) or batches[-1])
     answer = expected["chat"].outputs[0].text
     out = generate("--prompt", "Why?", "--batch-size", 8).out
     assert out == "".join(f"--- {number} of 8 ---\n{answer}\n" for number in range(1, 9))

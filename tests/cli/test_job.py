@@ -4,7 +4,7 @@ import time
 import pytest
 
 from polyrail import Engine, SamplingParams
-from polyrail.core.loop import Loop
+from polyrail.core.engine.loop import EngineLoop
 from tests.searching import write_encoder_decoder
 from tests.text.mbart_tokenizers import VOCAB_SIZE, write_mbart_tokenizer
 
@@ -62,8 +62,8 @@ def test_a_file_is_translated_by_beams_with_their_scores(polyrail, source, tmp_p
 
 
 def test_batch_size_is_how_many_rows_run_at_once(polyrail, job, source, monkeypatch):
-    batches, step = [], Loop.step
-    monkeypatch.setattr(Loop, "step", lambda loop: batches.append(step(loop)) or batches[-1])
+    batches, step = [], EngineLoop.step
+    monkeypatch.setattr(EngineLoop, "step", lambda loop: batches.append(step(loop)) or batches[-1])
     write(source, [{"prompt": str(number)} for number in range(10)])
     assert [one["id"] for one in polyrail(*job, "--batch-size", 3).records] == list(range(1, 11))
     assert max(map(len, batches)) == 3

@@ -82,5 +82,5 @@ assert main(["generate", "--model", sys.argv[1], "--prompt", "Hi", "--max-tokens
 print("\\n" + json.dumps([name for name in sys.modules if name.startswith("polyrail")]))
 """
     modules = json.loads(run_python(program, tiny).splitlines()[-1])
-    assert "polyrail.core.loop" in modules
+    assert "polyrail.core.engine.loop" in modules
     assert [name for name in modules if "train" in name] == []

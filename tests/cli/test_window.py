@@ -23,21 +23,25 @@ class Countdown:
         return self.steps
 
 
-class CountingLoop:
+class CountingEngine:
     def __init__(self):
-        self.running, self.batch_sizes = [], []
+        self.batch_sizes = []
 
-    def submit(self, request):
-        self.running.append(request)
-
-    def step(self):
-        batch = self.running
-        assert batch
-        self.batch_sizes.append(len(batch))
-        for request in batch:
-            request.taken += 1
-        self.running = [request for request in batch if not request.finished]
-        return batch
+    def run(self, requests):
+        running = []
+        while True:
+            for request in requests:
+                if request is None:
+                    break
+                running.append(request)
+            else:
+                if not running:
+                    return
+            self.batch_sizes.append(len(running))
+            for request in running:
+                request.taken += 1
+            yield dict.fromkeys(running)
+            running = [request for request in running if not request.finished]
 
 
 def prepare(steps):
@@ -47,15 +51,15 @@ def prepare(steps):
 
 
 def test_outcomes_keep_their_order_and_the_batch_stays_full():
-    loop, items = CountingLoop(), random.Random(0).choices(range(15), k=500)
-    outcomes = [(item, str(outcome)) for item, outcome in in_order(loop, items, prepare, 4)]
+    engine, items = CountingEngine(), random.Random(0).choices(range(15), k=500)
+    outcomes = [(item, str(outcome)) for item, outcome in in_order(engine, items, prepare, 4)]
     assert outcomes == [
         (item, {0: "refused", 13: "unlucky"}.get(item, str(item))) for item in items
     ]
-    assert set(loop.batch_sizes[:-14]) == {4}
+    assert set(engine.batch_sizes[:-14]) == {4}
 
 
 def test_one_long_answer_holds_back_a_bounded_number_of_rows():
     items = iter([10_000] + [1, 0] * 5_000)
-    assert next(in_order(CountingLoop(), items, prepare, 2)) == (10_000, 10_000)
+    assert next(in_order(CountingEngine(), items, prepare, 2)) == (10_000, 10_000)
     assert len(list(items)) == 10_001 - 2 * LOOKAHEAD

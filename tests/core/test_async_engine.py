@@ -9,6 +9,7 @@ from unittest import mock
 import pytest
 
 from polyrail import AsyncEngine, PolyrailError, RequestError, SamplingParams
+from tests.internals import loop_of, runner_of
 from tests.support import log_probs, oracle, random_ids, run_python
 
 SAMPLED = SamplingParams(max_tokens=12, temperature=1, seed=3, n=2, logprobs=2, ignore_eos=True)
@@ -30,8 +31,8 @@ def using(tiny):
 
 def one_step_at_a_time(engine):
     """Returns a semaphore that each step with work to do waits for."""
-    permits, step = threading.Semaphore(0), engine._loop.step
-    engine._loop.step = lambda: step() if not engine._loop.busy or permits.acquire() else []
+    permits, step = threading.Semaphore(0), loop_of(engine).step
+    loop_of(engine).step = lambda: step() if not loop_of(engine).busy or permits.acquire() else []
     return permits
 
 
@@ -124,7 +125,7 @@ def test_a_request_that_fails_is_named_and_fails_alone(using):
 
 def test_a_death_fails_open_requests_and_later_ones(using):
     async def scenario(engine):
-        engine._loop.runner.forward = mock.Mock(side_effect=RuntimeError("on fire"))
+        runner_of(engine).forward = mock.Mock(side_effect=RuntimeError("on fire"))
         with pytest.raises(PolyrailError, match="The engine died: on fire"):
             await engine.generate("Hello", LONG)
         with pytest.raises(PolyrailError, match="The engine died: on fire"):

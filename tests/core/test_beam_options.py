@@ -7,6 +7,7 @@ import pytest
 
 from polyrail import Engine, ModelError, RequestError, SamplingParams
 from polyrail.models.prompt_inputs import PromptInputs
+from tests.internals import runner_of
 from tests.support import edit_json
 from tests.text.tokenizers_for_tests import write_sentencepiece_style
 from tests.tiny import EOS, write_tiny
@@ -49,7 +50,7 @@ def test_a_default_yields_to_the_request(folder, stored, asked, expected):
     (folder / "generation_config.json").write_text("{}")
     edit_json(folder / "generation_config.json", **stored)
     with Engine(folder) as engine:
-        params = engine._loop.prepare("Hi", SamplingParams(**asked)).params
+        params = engine.prepare("Hi", SamplingParams(**asked)).params.asked
     assert {name: getattr(params, name) for name in expected} == expected
 
 
@@ -104,7 +105,7 @@ def test_an_output_that_the_cache_cuts_short_does_not_pass_for_complete(tiny):
 
 def test_a_layout_that_fills_the_context_is_refused(engine, monkeypatch):
     filled = PromptInputs([1] * engine.max_length)
-    monkeypatch.setattr(engine._loop.runner.model, "layout", lambda *_: filled)
+    monkeypatch.setattr(runner_of(engine).model, "layout", lambda *_: filled)
     with pytest.raises(RequestError, match="no room"):
         engine.generate("Hi")
 
@@ -138,7 +139,7 @@ def test_forced_tokens_overrule_bans_with_every_strategy(engine, strategy):
 
 @pytest.mark.parametrize("strategy", [{}, {"temperature": 1}, {"num_beams": 3}])
 def test_a_models_own_bans_hold_with_every_strategy(engine, strategy):
-    engine._loop.runner.model.banned_tokens = (7,)
+    runner_of(engine).model.banned_tokens = (7,)
     params = SamplingParams(max_tokens=4, logit_bias={7: 200, 8: 100}, **strategy)
     assert engine.generate("Hi", params)[0].outputs[0].token_ids == [8] * 4
 

@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 from polyrail import Engine, RequestError, SamplingParams
+from tests.internals import graphs_of, is_idle
 from tests.models.prefix_models import write_prefix_model
 from tests.searching import assert_outputs, generated_by, logits_after, write_encoder_decoder
 from tests.support import edit_json, oracle, random_ids
@@ -225,21 +226,18 @@ def test_the_same_bits_alone_mixed_cached_and_preempted(pair, limits):
 def test_replayed_steps_give_the_same_bits(pair):
     prompts, params = [prompt_of(4), prompt_of(8)], LOAD[0]
     replayed = pair.engine.generate(prompts, params)
-    assert 8 in pair.engine._loop.runner._recordings.by_size
-    with Engine(pair.folder, block_size=4) as engine:
-        engine._loop.runner._recordings = None
+    assert 8 in graphs_of(pair.engine)
+    with Engine(pair.folder, block_size=4, graphs=False) as engine:
         assert engine.generate(prompts, params) == replayed
 
 
 def test_an_aborted_search_gives_its_blocks_back(pair):
-    loop = pair.engine._loop
-    loop.submit(request := loop.prepare(prompt_of(8), LOAD[0]))
+    steps = pair.engine.run([request := pair.engine.prepare(prompt_of(8), LOAD[0])])
     for _ in range(5):
-        loop.step()
+        next(steps)
     assert len(request.groups[0].sequences) == 4
-    loop.abort(request)
-    assert loop.stats().free_blocks == loop.stats().total_blocks
-    assert not loop.busy
+    steps.close()
+    assert is_idle(pair.engine)
 
 
 @pytest.mark.parametrize("beams", [1, 3])

@@ -12,17 +12,14 @@ import pytest
 import torch
 
 from polyrail import Engine, PolyrailError, RequestError, SamplingParams
+from polyrail.core.sampling.sampler import Sampler
 from polyrail.models.loading.hub import fetch
+from tests.internals import is_idle, loop_of, runner_of
 from tests.support import random_ids, run_python
 from tests.tiny import SMOL, TURN
 
 SHORT = SamplingParams(max_tokens=4, ignore_eos=True)
 LONG = replace(SHORT, max_tokens=400)
-
-
-def is_idle(engine):
-    stats = engine.stats()
-    return stats.free_blocks == stats.total_blocks and not engine._loop.busy
 
 
 def test_one_or_many_in_any_container(engine):
@@ -58,7 +55,7 @@ def test_the_cache_keeps_to_its_budget_in_bytes(tiny):
     block = 2 * 2 * (2 * 16) * 16 * 4  # layers, keys and values, width, tokens, float32
     with Engine(tiny, kv_cache_memory="1MiB") as engine:
         assert engine.stats().total_blocks == 2**20 // block
-        assert sum(cache.nbytes for cache in engine._loop.runner.cache.tensors.values()) == 2**20
+        assert engine.info.kv_cache_bytes == 2**20
 
 
 def test_a_large_cache_is_touched_only_as_it_is_used(tiny):
@@ -72,7 +69,7 @@ def test_closing_a_stream_frees_its_request_running_or_queued(tiny):
     with Engine(tiny, max_batch_size=2) as engine:
         stream = engine.stream("Hello", replace(LONG, n=3))
         next(stream)
-        assert engine._loop.scheduler.waiting
+        assert loop_of(engine).scheduler.waiting
         assert not is_idle(engine)
         stream.close()
         assert is_idle(engine)
@@ -82,14 +79,14 @@ def test_ctrl_c_aborts_only_the_call_that_it_interrupts(engine):
     expected = engine.generate("Other", LONG)[0].outputs[0].text
     bystander = engine.stream("Other", LONG)
     first = next(bystander)
-    choose = engine._loop.sampler.choose
+    sample = Sampler.sample
 
     def press(*arguments):
         signal.raise_signal(signal.SIGINT)
-        return choose(*arguments)
+        return sample(*arguments)
 
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)
-    with mock.patch.object(engine._loop.sampler, "choose", press), pytest.raises(KeyboardInterrupt):
+    with mock.patch.object(Sampler, "sample", press), pytest.raises(KeyboardInterrupt):
         engine.generate("Hello", LONG)
     assert signal.signal(signal.SIGINT, previous) is signal.default_int_handler
     assert first.text + "".join(delta.text for delta in bystander) == expected
@@ -137,7 +134,7 @@ def test_a_failed_step_leaves_the_engine_usable(engine):
     expected = engine.generate("Hello", SHORT)
     bystander = engine.stream("Other", LONG)
     next(bystander)
-    interrupt = mock.patch.object(engine._loop.sampler, "choose", side_effect=MemoryError)
+    interrupt = mock.patch.object(Sampler, "sample", side_effect=MemoryError)
     with interrupt, pytest.raises(MemoryError):
         engine.generate("Hello", SHORT)
     with pytest.raises(RequestError, match="interrupted"):
@@ -151,7 +148,7 @@ def test_close_frees_the_model_and_the_threads(tiny):
     engine = Engine(tiny, threads=4)
     stream = engine.stream("Hello", LONG)
     next(stream), next(stream)
-    model, threads = weakref.ref(engine._loop.runner.model), psutil.Process().num_threads()
+    model, threads = weakref.ref(runner_of(engine).model), psutil.Process().num_threads()
     gc.disable()
     try:
         engine.close()

@@ -83,7 +83,7 @@ def test_a_budget_holds_nearly_twice_the_blocks(tmp_path, ops):
         options = {"kv_cache_dtype": dtype, "kv_cache_memory": budget, "ops": ops}
         with Engine(tmp_path, dtype="bfloat16", **options) as engine:
             blocks[dtype] = engine.stats().total_blocks
-            taken = sum(cache.nbytes for cache in engine._loop.runner.cache.tensors.values())
+            taken = engine.info.kv_cache_bytes
         assert 0.99 * budget < taken <= budget
     assert blocks["int8"] / blocks["auto"] == pytest.approx(128 / 68, rel=0.01)
 

@@ -2,13 +2,13 @@
 
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from itertools import pairwise
 
 import pytest
 
 from polyrail import Engine, SamplingParams
-from polyrail.core.loop import Loop
-from polyrail.core.options import EngineOptions
 from polyrail.devices.cpu.native import BUILD_VARIABLE, runnable_builds
+from tests.internals import runner_of
 from tests.support import random_ids
 from tests.tiny import write_tiny
 
@@ -49,12 +49,13 @@ def setup(request, tmp_path_factory):
 
 def watch_steps(engine):
     """The list that will hold each step's (start, end) spans."""
-    runner, steps = engine._loop.runner, []
+    runner, steps = runner_of(engine), []
     forward = runner.forward
 
-    def watched(step):
-        steps.append([(chunk.start, chunk.end) for chunk in step.chunks])
-        return forward(step)
+    def watched(step, *more):
+        counts = [end - start for start, end in pairwise(step.query_starts)]
+        steps.append([(end - count, end) for count, end in zip(counts, step.seq_lens, strict=True)])
+        return forward(step, *more)
 
     runner.forward = watched
     return steps
@@ -96,7 +97,7 @@ def test_preempted(setup, order, blocks, caching):
 @pytest.mark.parametrize("threads", [1, 5])
 def test_at_any_thread_count(setup, threads):
     with setup.engine(threads=threads) as engine:
-        assert f"{threads} thread" in engine._loop.runner.device.description
+        assert f"{threads} thread" in engine.info.device_description
         assert engine.generate(PROMPTS[:2], PARAMS[:2]) == setup.alone[:2]
 
 
@@ -104,13 +105,9 @@ def test_at_any_thread_count(setup, threads):
 def test_identical_rows_with_staggered_arrival(smol, copies):
     params = replace(GREEDY, max_tokens=50)
     alone = smol.generate("Once upon a time", params)[0]
-    loop, requests = smol._loop, []
-    for _ in range(copies):
-        requests.append(loop.prepare("Once upon a time", params))
-        loop.submit(requests[-1])
-        assert len(loop.step()) == len(requests)
-    while loop.busy:
-        loop.step()
+    requests = [smol.prepare("Once upon a time", params) for _ in range(copies)]
+    one_a_step = [arrival for request in requests for arrival in (request, None)]
+    assert list(map(len, smol.run(one_a_step)))[:copies] == list(range(1, copies + 1))
     assert [request.result() for request in requests] == [alone] * copies
 
 
@@ -118,15 +115,10 @@ def test_a_prefix_evicted_while_its_user_waits(tiny):
     first, second, large = [*STEM, 1], [*STEM, 2], random_ids(100, 4)
     with Engine(tiny, prefix_caching=False) as engine:
         expected = engine.generate(second, GREEDY)[0]
-    with Loop(str(tiny), EngineOptions(num_blocks=8)) as loop:
-        requests = [loop.prepare(prompt, GREEDY) for prompt in (first, large, second)]
-        for batch in (requests[:1], requests[1:]):
-            for request in batch:
-                loop.submit(request)
-            while loop.busy:
-                loop.step()
-        assert loop.stats().prefix_hit_tokens == 0
-    assert requests[2].result() == expected
+    with Engine(tiny, num_blocks=8) as engine:
+        engine.generate(first, GREEDY)
+        assert engine.generate([large, second], GREEDY)[1] == expected
+        assert engine.stats().prefix_hit_tokens == 0
 
 
 def test_outputs_that_cannot_run_together(tiny):

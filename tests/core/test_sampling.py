@@ -9,7 +9,7 @@ import torch
 from scipy import stats
 from transformers import generation
 
-from polyrail import Engine, RequestError, SamplingParams
+from polyrail import Engine, SamplingParams
 from tests.support import edit_json, log_probs, oracle, random_ids, run_python
 from tests.tiny import EOS, write_tiny
 
@@ -169,5 +169,7 @@ def test_the_checkpoints_lengths_count_the_prompt(tmp_path):
         assert len(tokens(engine, SamplingParams(ignore_eos=True))) == 30 - len(PROMPT)
         assert len(tokens(engine, SamplingParams(logit_bias={EOS: 99}))) == 20 - len(PROMPT) + 1
         assert len(tokens(engine, FORCED)) == 60
-        with pytest.raises(RequestError, match="max_length is 30"):
-            engine.generate(random_ids(30))
+        # A prompt that is past the checkpoint's default has the rest of the context.
+        for length in (30, 400):
+            output = tokens(engine, SamplingParams(ignore_eos=True), random_ids(length))
+            assert len(output) == engine.max_length - length

@@ -5,9 +5,10 @@ from unittest import mock
 import pytest
 
 from polyrail import Engine, OptionError, SamplingParams
-from polyrail.core.speculation.lookup import Index
+from polyrail.core.sampling.speculation.ngram import LookupIndex
 from polyrail.devices.cpu import kernels
 from polyrail.models.families.llama import Llama
+from tests.internals import runner_of
 from tests.searching import write_encoder_decoder
 from tests.support import random_ids, scripted
 from tests.tiny import write_tiny
@@ -66,8 +67,8 @@ def case(request, tmp_path_factory):
 
 
 def generate_counting_steps(engine, *arguments):
-    with mock.patch.object(engine._loop, "step", wraps=engine._loop.step) as step:
-        return engine.generate(*arguments), step.call_count
+    steps = list(engine.run([request := engine.prepare(*arguments)]))
+    return [request.result()], len(steps)
 
 
 @pytest.mark.parametrize("drafter", ["ngram", "itself", "unrelated"])
@@ -130,7 +131,7 @@ def test_a_prefix_that_only_the_target_has_read_is_read_by_the_draft_model(tiny)
 
 def test_a_stop_inside_a_draft_ends_the_stream_there(tiny):
     text = b"one two three four five six seven"
-    with Engine(tiny, speculate="ngram") as engine, scripted(engine, text * 2):
+    with Engine(tiny, speculate="ngram") as engine, scripted(text * 2):
         deltas = list(engine.stream(list(text), SamplingParams(stop="five", max_tokens=40)))
     assert "".join(delta.text for delta in deltas) == "one two three four "
     assert bytes(token for delta in deltas for token in delta.token_ids) == text[:23]
@@ -145,7 +146,7 @@ def test_wrong_drafts_come_ever_more_rarely(tiny, tmp_path):
 
 def test_a_large_batch_gets_no_drafts(tiny):
     with Engine(tiny, draft_model=tiny) as engine:
-        engine.generate([PROMPT] * engine._loop.runner.device.cheap_rows, LONG)
+        engine.generate([PROMPT] * runner_of(engine).device.cheap_rows, LONG)
         assert engine.stats().drafted_tokens == 0
 
 
@@ -165,13 +166,13 @@ def test_a_draft_model_stops_at_the_end_of_its_own_context(tiny, tmp_path, engin
 
 def test_both_caches_are_in_the_budget(tiny):
     with Engine(tiny, draft_model=tiny, kv_cache_memory=2**20) as engine:
-        runners = engine._loop.runner, engine._loop._draft_runner
-        taken = sum(cache.nbytes for one in runners for cache in one.cache.tensors.values())
+        taken, target = engine.info.kv_cache_bytes, runner_of(engine).cache.tensors.values()
+    assert sum(cache.nbytes for cache in target) == taken / 2
     assert 0.95 * 2**20 < taken <= 2**20
 
 
 def test_lookup_takes_the_longest_match_and_then_the_latest():
-    index = Index(source=list(b"abcX bcY "))
+    index = LookupIndex(source=list(b"abcX bcY "))
     assert index.find(list(b"a")) is None
     assert index.text[index.find(list(b"abc"))] == ord("X")
     assert index.text[index.find(list(b"abcZ-bc"))] == ord("Z")

@@ -12,7 +12,7 @@ from tests.tiny import EOS, write_tiny
 def play(engine, ids, prompt="Say", **fields):
     """The output when the model says `ids`, after checking that streaming gives the same."""
     params = SamplingParams(**{"max_tokens": len(ids)} | fields)
-    with scripted(engine, ids):
+    with scripted(ids):
         output = engine.generate(prompt, params)[0].outputs[0]
         deltas = list(engine.stream(prompt, params))
     assert "".join(delta.text for delta in deltas) == output.text
@@ -25,7 +25,7 @@ def play(engine, ids, prompt="Say", **fields):
 
 
 def encode(engine, *pieces):
-    return [token for piece in pieces for token in engine._loop.tokenizer.encode(piece).ids]
+    return [token for piece in pieces for token in engine.tokenizer.encode(piece).ids]
 
 
 def test_the_first_space_is_kept(tmp_path):
@@ -38,7 +38,7 @@ def test_the_first_space_is_kept(tmp_path):
 def test_characters_spread_over_tokens(gpt2):
     ids = encode(gpt2, "鲸鱼 🐳")
     assert play(gpt2, ids).text == "鲸鱼 🐳"
-    assert play(gpt2, ids[:-1]).text == gpt2._loop.tokenizer.decode(ids[:-1])
+    assert play(gpt2, ids[:-1]).text == gpt2.tokenizer.decode(ids[:-1])
 
 
 def test_stop_strings_match_on_text(gpt2):

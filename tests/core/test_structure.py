@@ -7,7 +7,7 @@ import jsonschema
 import pytest
 
 from polyrail import Engine, RequestError, SamplingParams
-from polyrail.core.structure import trial
+from polyrail.core.sampling.structured_output import cost_check as trial
 from polyrail.server.replies import ReplyParser
 from polyrail.text.chat import TOOL_FORMATS, Chat
 from tests.support import edit_json, random_ids, scripted
@@ -127,10 +127,10 @@ def test_with_tools_and_a_schema_a_reply_is_a_call_or_a_document(roomy):
 )
 def test_a_thought_may_come_before_the_document(roomy, opened, reasoning, text, allowed):
     chat = Chat([QUESTION, {"role": "assistant", "content": opened}], reasoning=reasoning)
-    guide = roomy._loop.prepare(chat, SamplingParams(json_schema={"const": None})).choices[0].guide
+    matcher = roomy.prepare(chat, SamplingParams(json_schema={"const": None})).choices[0].matcher
     ids = list(text.encode())
-    assert (not any(guide.banned(ids[:at])[token] for at, token in enumerate(ids))) == allowed
-    assert guide.is_complete(ids) == allowed
+    assert (not any(matcher.banned(ids[:at])[token] for at, token in enumerate(ids))) == allowed
+    assert matcher.is_complete(ids) == allowed
 
 
 @pytest.mark.parametrize(
@@ -175,7 +175,7 @@ def test_an_output_ends_only_where_its_document_can(engine):
 
 def test_log_probabilities_are_the_models_own(engine):
     [held] = engine.generate("a", SamplingParams(json_schema={"const": 7}, logprobs=0))
-    with scripted(engine, [0]):
+    with scripted([0]):
         [scored] = engine.generate("a7", SamplingParams(max_tokens=1, prompt_logprobs=True))
     assert held.outputs[0].token_logprobs == pytest.approx(scored.prompt_logprobs[1:])
 
@@ -216,16 +216,16 @@ def chained(length):
 )
 def test_what_cannot_be_enforced_is_refused_at_intake(roomy, fields, complaint):
     with pytest.raises(RequestError, match=complaint) as caught:
-        roomy._loop.prepare("a", SamplingParams(**{"json_schema": PERSON} | fields))
+        roomy.prepare("a", SamplingParams(**{"json_schema": PERSON} | fields))
     assert "\n" not in str(caught.value)
 
 
 def test_a_long_schema_compiles_unless_it_takes_too_long(roomy, monkeypatch):
-    roomy._loop.prepare("a", SamplingParams(json_schema=chained(100)))
+    roomy.prepare("a", SamplingParams(json_schema=chained(100)))
     monkeypatch.setattr(trial, "SECONDS", 0.001)  # less than a process takes to start
     slow = {"anyOf": [{"maxLength": length} for length in range(4000)]}
     with pytest.raises(RequestError, match="seconds to compile"):
-        roomy._loop.prepare("a", SamplingParams(json_schema=slow))
+        roomy.prepare("a", SamplingParams(json_schema=slow))
 
 
 def test_no_schema_is_fetched(roomy):
@@ -238,7 +238,7 @@ def test_no_schema_is_fetched(roomy):
         tools = [{"function": {"name": "a", "parameters": remote}}]
         with pytest.raises(RequestError, match="never fetched"):
             roomy.chat(Chat([QUESTION], tools=tools, tool_choice="required"))
-        roomy._loop.prepare("a", SamplingParams(json_schema={"$schema": address, "$id": address}))
+        roomy.prepare("a", SamplingParams(json_schema={"$schema": address, "$id": address}))
         with pytest.raises(BlockingIOError):
             listener.accept()
 

@@ -120,7 +120,7 @@ def test_a_model_reads_less_and_scores_the_same(devices, tmp_path, monkeypatch):
         with Engine(tmp_path, dtype="bfloat16") as engine:
             params = SamplingParams(max_tokens=8, min_tokens=8, num_beams=3, logprobs=4)
             results = engine.generate([list(range(5, 60)), [7, 8, 9]], params)
-            return [one.outputs for one in results], engine._loop.runner.weight_bytes
+            return [one.outputs for one in results], engine.info.weight_bytes
 
     write_tiny(tmp_path, hidden_size=128, intermediate_size=256)
     monkeypatch.setenv(BUILD_VARIABLE, devices[0].native.build)

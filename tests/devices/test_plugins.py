@@ -64,7 +64,7 @@ def test_auto_prefers_it_and_it_runs_the_same_model(install, tiny, caplog):
     params = SamplingParams(max_tokens=20, temperature=1, seed=1, n=2)
     with Engine(tiny) as acme, Engine(tiny, device="cpu") as cpu:
         assert acme.generate("Hello there", params) == cpu.generate("Hello there", params)
-        assert acme._loop.runner.block_size == 5
+        assert acme.info.block_size == 5
     assert sys.modules["acme_plugin"].calls
     assert caplog.text.count("attention falls back to reference") == 1
     assert "norm falls back" not in caplog.text

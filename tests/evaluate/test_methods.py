@@ -15,6 +15,7 @@ from polyrail.evaluate.likelihood import log_likelihoods, reply_log_likelihoods
 from polyrail.evaluate.methods import Generation, Likelihood, letter_in
 from polyrail.evaluate.prompts import Prompter
 from polyrail.evaluate.questions import Question
+from tests.internals import runner_of
 from tests.searching import logits_after, write_encoder_decoder
 from tests.support import edit_json, log_probs, oracle, random_ids, scripted
 from tests.tiny import CHAT_TEMPLATE, EOS
@@ -105,13 +106,15 @@ def test_an_encoder_decoder_is_scored_on_its_output(tmp_path, family, bos):
 def test_a_prompt_is_computed_once(tiny, monkeypatch):
     texts = [[*random_ids(400), letter] for letter in b"ABCD"]
     with Engine(tiny, block_size=16) as engine:
-        runner = engine._loop.runner
+        runner = runner_of(engine)
         for alternatives, most in ((1, 400 + 4 * 16), (320, 400)):
             monkeypatch.setattr(likelihood, "ALTERNATIVES", alternatives)
             fresh = [[alternatives % 256, *ids[1:]] for ids in texts]
             with mock.patch.object(runner, "forward", wraps=runner.forward) as forward:
                 log_likelihoods(engine, [fresh])
-            assert 400 <= sum(call.args[0].tokens for call in forward.call_args_list) <= most
+            assert (
+                400 <= sum(len(call.args[0].token_ids) for call in forward.call_args_list) <= most
+            )
 
 
 def test_the_checkpoints_defaults_change_nothing(copy, reference):
@@ -181,7 +184,7 @@ def test_the_letter_in_a_reply(reply, letter):
 @pytest.mark.parametrize(("chat", "letter"), [(True, "A"), (False, None)])
 def test_plain_text_is_read_only_to_the_end_of_its_line(engine, chat, letter):
     method = Generation(engine, Prompter(engine, MMLU), chat, output_tokens=32)
-    with scripted(engine, [*b" one\n\nNext?\nA. two", EOS]):
+    with scripted([*b" one\n\nNext?\nA. two", EOS]):
         assert method.letters([method.encode(TASK)]) == [letter]
 
 
@@ -191,12 +194,12 @@ def test_shots_are_dropped_from_the_front_until_the_prompt_fits(engine):
     long = Task(Question("logic", "?" * 300, tuple("1234"), "A", ""), SHOTS)
     tasks = [long, Task(QUESTION, SHOTS), long]
     with mock.patch.object(engine, "generate", wraps=engine.generate) as generate:
-        with scripted(engine, [*b"A", EOS]):
-            answers = list(answer_tasks(method, tasks, len(wanted) + 4, at_once=2))
+        with scripted([*b"A", EOS]):
+            answers = list(answer_tasks(method, tasks, len(wanted) + 4, batch_size=2))
         assert generate.call_args_list[0].args[0] == [wanted]
     assert [(one.correct, one.too_long, one.shots_dropped) for one in answers] == [
         (False, True, 0),
         (True, False, 1),
         (False, True, 0),
     ]
-    assert next(answer_tasks(method, tasks[1:], len(wanted) + 3, at_once=1)).shots_dropped == 2
+    assert next(answer_tasks(method, tasks[1:], len(wanted) + 3, batch_size=1)).shots_dropped == 2

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from polyrail import Engine, ModelError
+from tests.internals import runner_of
 from tests.models.oracles import assert_matches, whole
 from tests.support import oracle, random_ids
 from tests.tiny import write_tiny
@@ -67,9 +68,9 @@ def test_without_it_the_family_is_unknown(granite):
 def test_it_matches_transformers_on_the_native_kernels(granite):
     with Engine(granite) as engine:
         assert_matches(engine, whole(oracle(granite)), [random_ids(n, n) for n in (1, 37, 90)], 12)
-        runner = engine._loop.runner
+        runner = runner_of(engine)
         assert "reference" not in {binding.provider for binding in runner.registry.bindings}
-        assert {len(one._segments) for one in runner._recordings.by_size.values()} == {1}
+        assert {len(one.segments) for one in runner.graphs.by_size.values()} == {1}
 
 
 def test_it_imports_only_what_is_public_and_the_manual_quotes_it():
@@ -107,7 +108,7 @@ def test_two_plugins_for_one_family_clash_only_over_it(granite, tiny, install_ri
 def test_a_plugin_comes_before_our_own_family(tiny, install_rival):
     install_rival(HOOK + "return {'llama': type('Theirs', (Llama,), {})}")
     with Engine(tiny) as engine:
-        assert type(engine._loop.runner.model).__name__ == "Theirs"
+        assert type(runner_of(engine).model).__name__ == "Theirs"
 
 
 def test_a_layer_that_a_plugin_gives_no_stored_name_is_named(tiny, install_rival):

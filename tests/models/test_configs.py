@@ -109,7 +109,7 @@ def test_absent_entries_take_transformers_defaults(variant, tmp_path, name):
     model = oracle(tmp_path, attn_implementation="eager")
     with Engine(tmp_path, num_blocks=8) as engine:
         assert_matches(engine, whole(model), [random_ids(60)], 2)
-        assert engine._loop.runner.context_length == model.config.max_position_embeddings
+        assert engine.info.context_length == model.config.max_position_embeddings
 
 
 def rewritten(folder, to, edit):

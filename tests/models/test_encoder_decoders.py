@@ -5,6 +5,7 @@ from unittest import mock
 import pytest
 
 from polyrail import Engine, ModelError, RequestError, SamplingParams
+from tests.internals import loop_of
 from tests.searching import (
     assert_outputs,
     generated_by,
@@ -98,8 +99,8 @@ def test_mbart_takes_its_languages(tmp_path, start):
 
 def test_the_encoder_runs_once_and_its_blocks_are_shared(bart):
     with Engine(bart, block_size=8, prefix_caching=False) as engine:
-        loop = engine._loop
-        encoder = loop.runner.model.encoder
+        loop = loop_of(engine)
+        encoder = loop.executor.runner.model.encoder
         loop.submit(
             loop.prepare(source(40), SamplingParams(num_beams=4, min_tokens=6, max_tokens=7))
         )

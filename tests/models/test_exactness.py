@@ -21,7 +21,7 @@ TEXT = topics["assignment"]
 def test_each_build(tiny, build, monkeypatch):
     monkeypatch.setenv(BUILD_VARIABLE, build)
     with Engine(tiny) as engine:
-        assert {binding.provider for binding in engine._loop.runner.registry.bindings} == {build}
+        assert {binding.provider for binding in engine.info.ops} == {build}
         assert_matches(engine, whole(oracle(tiny)), [random_ids(n, n) for n in (1, 37, 300)], 24)
 
 

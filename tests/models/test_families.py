@@ -5,6 +5,7 @@ import shutil
 import pytest
 
 from polyrail import Engine, SamplingParams
+from tests.internals import runner_of
 from tests.models.oracles import assert_matches
 from tests.models.variants import VARIANTS
 from tests.support import random_ids
@@ -27,10 +28,10 @@ def test_against_the_oracle(variant, name, ops):
     folder, oracle = variant(name)
     with Engine(folder, ops=ops, **SMALL) as engine:
         assert_matches(engine, oracle, PROMPTS, 13)
-        runner = engine._loop.runner
+        runner = runner_of(engine)
         if ops == "auto":
             assert not [one for one in runner.registry.bindings if one.provider == "reference"]
-            assert {len(one._segments) for one in runner._recordings.by_size.values()} == {1}
+            assert {len(one.segments) for one in runner.graphs.by_size.values()} == {1}
 
 
 @pytest.mark.parametrize("name", VARIANTS)

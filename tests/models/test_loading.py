@@ -107,7 +107,7 @@ def test_weights_that_cannot_fit_are_refused_before_they_are_read(tiny, tmp_path
 
 def test_auto_keeps_the_stored_dtype(tmp_path):
     with Engine(write_tiny(tmp_path, dtype=torch.float16)) as engine:
-        assert engine._loop.runner.dtype == torch.float16
+        assert engine.info.dtype == "float16"
 
 
 PEAK = """
@@ -119,8 +119,7 @@ def status(key):
 
 before = status("VmRSS")
 engine = Engine(sys.argv[1])
-runner = engine._loop.runner
-print(status("VmHWM") - before, runner.cache.blocks * runner.cache.block_bytes)
+print(status("VmHWM") - before, engine.info.kv_cache_bytes)
 """
 
 

@@ -14,6 +14,7 @@ import torch
 from polyrail import Engine, ModelError, RequestError, SamplingParams
 from polyrail.cli.main import main
 from tests.core.test_same_answer import watch_steps
+from tests.internals import runner_of
 from tests.models.prefix_models import CLS, MASK, SEP, SETTINGS, UNK, write_prefix_model
 from tests.support import edit_json
 from tests.text.chinese_tokenizers import write_plato_tokenizer, write_unimo_tokenizer
@@ -67,9 +68,9 @@ def test_a_ragged_batch_equals_the_oracle(model, ops):
     with Engine(model.folder, ops=ops) as engine:
         results = engine.generate(prompts, GREEDY)
         if ops == "auto":
-            runner = engine._loop.runner
+            runner = runner_of(engine)
             assert "reference" not in {binding.provider for binding in runner.registry.bindings}
-            assert len(runner._recordings.by_size[len(prompts)]._segments) == 1
+            assert len(runner.graphs.by_size[len(prompts)].segments) == 1
     for result, (context, roles) in zip(results, dialogues, strict=True):
         assert_matches(model, result, context, roles)
 

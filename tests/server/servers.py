@@ -17,6 +17,8 @@ import httpx
 import openai
 from prometheus_client.parser import text_string_to_metric_families
 
+from tests.internals import loop_of
+
 PATIENCE = 180
 NAME = "served/model"
 KEY = "a-key-for-tests"
@@ -147,14 +149,14 @@ def on_a_thread(model, engine_options=None, **options):
             with served.http, served.openai:
                 yield served
         finally:
-            engine._driver.stop()
+            engine.shutdown()
     event_loop.close()
 
 
 @contextmanager
 def held(engine):
     """Gives a semaphore, and each step that has work to do takes a permit from it."""
-    permits, loop = threading.Semaphore(0), engine._loop
+    permits, loop = threading.Semaphore(0), loop_of(engine)
     step = loop.step
     loop.step = lambda: step() if not loop.busy or permits.acquire(timeout=0.01) else []
     try:

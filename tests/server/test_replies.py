@@ -30,7 +30,7 @@ def served(tmp_path_factory):
 
 def answered(served, words, stream, **options):
     chats, options = served.openai.chat.completions, {"model": NAME, "messages": HELLO} | options
-    with scripted(served.engine, [*words.encode(), EOS]):
+    with scripted([*words.encode(), EOS]):
         if not stream:
             return chats.create(**options).choices[0]
         with chats.stream(**options) as events:  # the client puts the pieces together itself

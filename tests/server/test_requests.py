@@ -8,6 +8,7 @@ from unittest import mock
 import pytest
 
 from polyrail import Engine, SamplingParams
+from tests.internals import loop_of
 from tests.searching import write_encoder_decoder
 from tests.server.servers import HELLO, NAME, error_of, events_of, on_a_thread
 from tests.support import edit_json, scripted
@@ -21,7 +22,7 @@ SCORING = {"echo": True, "logprobs": 20, "max_tokens": 1}
 
 def settled(served, path=COMPLETE, **body):
     """The request that the engine is given."""
-    loop = served.engine._loop
+    loop = loop_of(served.engine)
     usual = {"messages": HELLO} if path == CHAT else {"prompt": "Hello"}
     with mock.patch.object(loop, "submit", wraps=loop.submit) as submit:
         response = served.http.post(path, json=usual | {"max_tokens": 1} | body)
@@ -100,20 +101,23 @@ def test_nulls_blanks_and_unknown_fields_change_nothing(small, path):
     extras = {"user": "me", "store": False, "metadata": {"a": [1]}, "best_of": 1, "stop": [""]}
     plain = settled(small, path, seed=1, stop=[])
     padded = settled(small, path, **nulls | extras | {"seed": 1, "max_tokens": 1})
-    assert (padded.params, padded.prompt) == (plain.params, plain.prompt)
+    assert (padded.params.asked, padded.prompt_token_ids) == (
+        plain.params.asked,
+        plain.prompt_token_ids,
+    )
 
 
 def test_sampling_fields_reach_the_engine(small):
     given = {"top_k": 5, "min_p": 0.1, "presence_penalty": 1, "ignore_eos": True, "top_p": 0}
     more = {"logit_bias": {"7": -2}, "stop_token_ids": [9], "max_completion_tokens": 2}
-    params = settled(small, CHAT, **given, **more).params
+    params = settled(small, CHAT, **given, **more).params.asked
     assert {name: getattr(params, name) for name in given} == given
     assert (params.logit_bias, params.stop_token_ids, params.max_tokens) == ({7: -2}, (9,), 2)
 
 
 def test_any_max_tokens_is_cut_to_the_context(small):
     request = settled(small, prompt="a" * 510, max_tokens=10**400, truncate="left")
-    assert request.params.max_tokens == 2
+    assert request.params.asked.max_tokens == 2
 
 
 @pytest.mark.parametrize(
@@ -123,7 +127,7 @@ def test_any_max_tokens_is_cut_to_the_context(small):
 def test_an_unset_temperature_is_the_checkpoints_or_one(tmp_path, stored, temperature, beams):
     edit_json(write_tiny(tmp_path) / "generation_config.json", **stored)
     with on_a_thread(tmp_path) as served:
-        params = settled(served).params
+        params = settled(served).params.asked
     assert (params.temperature, params.num_beams) == (temperature, beams)
 
 
@@ -135,7 +139,9 @@ def test_content_parts_are_plain_text_for_every_role(small):
         for role, text in turns
     ]
     parts[0]["role"] = "developer"
-    prompts = [settled(small, CHAT, messages=messages).prompt for messages in (plain, parts)]
+    prompts = [
+        settled(small, CHAT, messages=messages).prompt_token_ids for messages in (plain, parts)
+    ]
     assert prompts[0] == prompts[1]
     assert small.engine.tokenizer.decode(prompts[0]).endswith("assistant\nGood day")
 
@@ -145,14 +151,14 @@ def test_tokens_go_both_ways(small):
     assert tokens == {"tokens": [72, 195, 169], "count": 3, "max_model_len": 512}
     assert small.http.post("/detokenize", json=tokens).json() == {"prompt": "Hé"}
     chat = small.http.post("/tokenize", json={"messages": HELLO}).json()
-    assert chat["tokens"] == settled(small, CHAT).prompt
+    assert chat["tokens"] == settled(small, CHAT).prompt_token_ids
     error_of(small.http.post("/tokenize", json={}), 400)
     error_of(small.http.post("/detokenize", json={"tokens": [-1]}), 400)
 
 
 def test_a_character_of_several_tokens_streams_whole(small):
     body = {"prompt": "a", "stream": True}
-    with scripted(small.engine, [*"鲸🐳".encode(), EOS]):
+    with scripted([*"鲸🐳".encode(), EOS]):
         *chunks, _ = events_of(small.http.post(COMPLETE, json=body))
     assert [text for chunk in chunks if (text := chunk["choices"][0]["text"])] == ["鲸", "🐳"]
     body = {"prompt": "é!", "echo": True, "logprobs": 0, "max_tokens": 0}
@@ -171,10 +177,10 @@ def test_a_sentencepiece_model_keeps_its_first_space_and_gets_one_bos(tmp_path):
     ids = reference.apply_chat_template(HELLO, add_generation_prompt=True, return_dict=False)
     blue = reference.encode("The sky is blue")[len(reference.encode("The sky is")) :]
     with on_a_thread(tmp_path) as served:
-        assert settled(served, CHAT).prompt == ids
+        assert settled(served, CHAT).prompt_token_ids == ids
         assert ids.count(reference.bos_token_id) == 1
         options = {"model": NAME, "prompt": "The sky is", "max_tokens": len(blue)}
-        with scripted(served.engine, blue):
+        with scripted(blue):
             assert served.openai.completions.create(**options).choices[0].text == " blue"
             chunks = served.openai.completions.create(**options, stream=True)
             assert "".join(chunk.choices[0].text for chunk in chunks) == " blue"

@@ -13,6 +13,7 @@ import pytest
 
 from polyrail import PolyrailError
 from polyrail.ops import NO_TOKEN
+from tests.internals import runner_of
 from tests.server.servers import NAME, PATIENCE, error_of, held, in_a_process, on_a_thread, until
 from tests.support import scripted
 
@@ -49,7 +50,7 @@ def test_a_bad_request_does_not_disturb_a_stream(small):
 
 def test_a_request_that_fails_on_the_way_tells_its_client(small):
     create = partial(small.openai.completions.create, model=NAME, prompt="Hello")
-    with scripted(small.engine, [65, NO_TOKEN]):
+    with scripted([65, NO_TOKEN]):
         with pytest.raises(openai.BadRequestError, match="No token can be chosen"):
             create()
         with pytest.raises(openai.APIError, match="No token can be chosen"):
@@ -98,7 +99,10 @@ def test_long_prompts_block_neither_the_event_loop_nor_short_ones(small):
 @pytest.mark.parametrize(
     ("slow", "body"),
     [
-        ("polyrail.core.structure.compiler.check_cost", {"json_schema": {"type": "null"}}),
+        (
+            "polyrail.core.sampling.structured_output.compiler.check_cost",
+            {"json_schema": {"type": "null"}},
+        ),
         (
             "polyrail.server.completions.CompletionLogprobs.add",
             {"echo": True, "logprobs": 1, "stream": True},
@@ -119,7 +123,7 @@ def test_slow_schemas_and_echoes_hold_nobody_else_up(small, slow, body):
             clients.submit(small.http.post, COMPLETE, json=SHORT | body) for _ in range(count)
         ]
         assert begun.wait(PATIENCE)
-        until(lambda: count == 1 or small.service._seated == count)
+        until(lambda: count == 1 or small.service._num_queued == count)
         assert small.status_of(SHORT) == 200
         assert not go_on.is_set()
         go_on.set()
@@ -151,7 +155,7 @@ def test_when_the_engine_dies_everyone_hears_and_the_server_fails(tiny):
             stream = open_stream(served)
             whole = client.submit(served.http.post, COMPLETE, json=LONG)
             until(lambda: served.metrics()["requests_waiting"] == 2)
-            served.engine._loop.runner.forward = mock.Mock(side_effect=RuntimeError("on fire"))
+            runner_of(served.engine).forward = mock.Mock(side_effect=RuntimeError("on fire"))
         with pytest.raises(openai.APIError, match="on fire"):
             list(stream)
         assert error_of(whole.result(), 503)["type"] == "server_error"

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from polyrail import ops
-from polyrail.core.capture import Recordings
+from polyrail.core.execution.graphs import GraphCache
 from polyrail.core.options import EngineOptions
 from polyrail.devices.cpu import kernels
 from polyrail.devices.cpu.device import Cpu
@@ -85,7 +85,7 @@ def test_a_recorder_whose_replays_do_nothing(plant):
         return lambda: pending and pending.pop()()
 
     plant(Native, "end", end)
-    assert failures("norm", "llama").keys() == {"capture"}
+    assert failures("norm", "llama").keys() == {"capture", "sampling"}  # it replays its counting
 
 
 def test_a_recording_that_goes_wrong_only_in_a_new_block(plant):
@@ -97,7 +97,7 @@ def test_a_recording_that_goes_wrong_only_in_a_new_block(plant):
 
 
 def test_a_recorder_that_is_never_used(plant):
-    plant(Recordings, "forward", lambda _, recordings, batch: recordings._model(batch))
+    plant(GraphCache, "forward", lambda _, graphs, batch: graphs._model(batch))
     assert "no batch of 1 was replayed" in failures("gpt2")["capture"].fault
 
 

@@ -246,7 +246,7 @@ def test_an_engine_shows_a_chatglm3_reply_up_to_the_next_turn(tmp_path):
     one = Written("chatglm3", write_tiny(tmp_path, tokenizer=False, vocab_size=VOCAB_SIZE))
     reply = one.ids("\n", TEXT, USER)
     params = SamplingParams(max_tokens=len(reply) + 1)
-    with Engine(str(tmp_path), device="cpu") as engine, scripted(engine, [*reply, 5]):
+    with Engine(str(tmp_path), device="cpu") as engine, scripted([*reply, 5]):
         (output,) = engine.chat(CHAT, params)[0].outputs
         streamed = "".join(delta.text for delta in engine.stream(CHAT, params))
     assert (output.token_ids, output.finish_reason) == (reply, "stop")

@@ -23,7 +23,7 @@ from polyrail.cli.flags import (
     require_positive,
 )
 from polyrail.cli.terminal import progress, show_json, show_table
-from polyrail.core.parallel import follow_if_launched
+from polyrail.core.engine.launcher import follow_if_launched
 from polyrail.errors import OptionError
 
 logger = logging.getLogger(__name__)
@@ -100,23 +100,22 @@ def bench(
     sizes = product(batch_size, input_len, output_len, [num_beams])
     workloads = list(starmap(Workload, dict.fromkeys(sizes)))
 
-    with load(model, replace(engine, prefix_caching=False)) as loop:
+    with load(model, replace(engine, prefix_caching=False)) as loaded:
         for workload in workloads:
-            check(loop, workload)
+            check(loaded, workload)
         if max(batch_size) > (at_once := engine.max_batch_size // num_beams * engine.dp):
             logger.warning("Only %d requests run at once: see --max-batch-size.", at_once)
-        dtype = str(loop.runner.dtype).removeprefix("torch.")
         setting = {
             "model": model,
-            "dtype": dtype,
-            "quantization": loop.runner.quantization,
-            "device": loop.runner.device.description,
+            "dtype": loaded.info.dtype,
+            "quantization": loaded.info.quantization,
+            "device": loaded.info.device_description,
         }
         results = {}
         try:
             with progress("Workloads", len(workloads)) as advance:
                 for workload in workloads:
-                    results[workload] = measure(loop, workload, repeats)
+                    results[workload] = measure(loaded, workload, repeats)
                     advance()
         finally:  # what was measured before a Ctrl-C is still worth having
             if results:

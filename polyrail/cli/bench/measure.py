@@ -2,17 +2,16 @@
 
 import random
 import time
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from statistics import fmean
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
-from polyrail.core.params import SamplingParams
-from polyrail.errors import OptionError
+from polyrail import OptionError, SamplingParams
 
 if TYPE_CHECKING:
-    from polyrail.core.loop import Loop
-    from polyrail.core.request import Request
+    from polyrail import Engine, Request
 
 
 @dataclass(frozen=True)
@@ -44,59 +43,64 @@ class Figures:
     preemptions: int
 
 
-def check(loop: "Loop", workload: Workload) -> None:
+def check(engine: "Engine", workload: Workload) -> None:
     """Refuses a workload whose lengths the engine would not hold to."""
-    longest = loop.capacity.longest_prompt(workload.output_len, workload.num_beams)
-    if workload.input_len > longest or workload.output_len >= loop.max_length:
+    request = _request(engine, workload, truncate="left")
+    lengths = len(request.prompt_token_ids), request.max_output
+    if lengths != (workload.input_len, workload.output_len):
         raise OptionError(
             f"{workload.input_len} tokens in and {workload.output_len} out exceed the limit of "
-            f"{loop.max_length}. Lower --input-len, --output-len or --num-beams."
+            f"{engine.max_length}. Lower --input-len, --output-len or --num-beams."
         )
 
 
-def measure(loop: "Loop", workload: Workload, repeats: int) -> Figures:
+def measure(engine: "Engine", workload: Workload, repeats: int) -> Figures:
     """The run of median length, after one more that warms up caches and captures."""
-    run_once(loop, workload)
-    runs = sorted((run_once(loop, workload) for _ in range(repeats)), key=lambda run: run.seconds)
+    run_once(engine, workload)
+    runs = sorted((run_once(engine, workload) for _ in range(repeats)), key=lambda run: run.seconds)
     return runs[repeats // 2]
 
 
 def run_once(
-    loop: "Loop", workload: Workload, clock: Callable[[], float] = time.perf_counter
+    engine: "Engine", workload: Workload, clock: Callable[[], float] = time.perf_counter
 ) -> Figures:
-    requests = [_request(loop, workload) for _ in range(workload.batch_size)]
-    preemptions = loop.stats().preemptions
+    requests = [_request(engine, workload) for _ in range(workload.batch_size)]
+    preemptions = engine.stats().preemptions
     token_times: dict[Request, list[float]] = {request: [] for request in requests}
+    num_tokens: Counter[Request] = Counter()
     start = clock()
-    for request in requests:
-        loop.submit(request)
-    while loop.busy:
-        advanced = loop.step()
+    for served in engine.run(requests, stream=True):
         now = clock() - start
-        for request in advanced:
+        for request, deltas in served.items():
             # A draft, or another replica, may give several tokens at once. A search shows none yet.
+            num_tokens[request] += sum(len(delta.token_ids) for delta in deltas)
             times = token_times[request]
-            times += [now] * max(1, len(request.choices[0].generated) - len(times))
+            times += [now] * max(1, num_tokens[request] - len(times))
     for request in requests:
         request.result()  # a request that failed must not pass for a fast one
     return _figures(
-        loop, workload, list(token_times.values()), loop.stats().preemptions - preemptions
+        engine, workload, list(token_times.values()), engine.stats().preemptions - preemptions
     )
 
 
-def _request(loop: "Loop", workload: Workload) -> "Request":
+def _request(
+    engine: "Engine", workload: Workload, truncate: Literal["left"] | None = None
+) -> "Request":
     params = SamplingParams(
         max_tokens=workload.output_len,
         ignore_eos=True,
         stop=(),
         temperature=0,
         num_beams=workload.num_beams,
+        truncate=truncate,
     )
-    return loop.prepare(random.choices(range(loop.runner.vocab_size), k=workload.input_len), params)
+    return engine.prepare(
+        random.choices(range(engine.info.vocab_size), k=workload.input_len), params
+    )
 
 
 def _figures(
-    loop: "Loop", workload: Workload, token_times: list[list[float]], preemptions: int
+    engine: "Engine", workload: Workload, token_times: list[list[float]], preemptions: int
 ) -> Figures:
     prefill = max(times[0] for times in token_times)
     seconds = max(times[-1] for times in token_times)
@@ -110,7 +114,7 @@ def _figures(
     ]
     steps = len({when for when, _ in decoded})
     attended = workload.num_beams * sum(context for _, context in decoded)
-    read = steps * loop.runner.weight_bytes + attended * loop.runner.kv_bytes_per_token
+    read = steps * engine.info.weight_bytes + attended * engine.info.kv_bytes_per_token
     spans = fmean(times[-1] - times[0] for times in token_times)
     return Figures(
         seconds=seconds,

@@ -5,20 +5,18 @@ from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from polyrail.cli.answers import as_record, load, prepare
+from polyrail import EngineOptions, SamplingParams
+from polyrail.cli.answers import as_prompt, as_record, load
 from polyrail.cli.jobs.results import IfPresent, Results, open_results
 from polyrail.cli.jobs.rows import Row, read_rows
 from polyrail.cli.jobs.window import in_order
 from polyrail.cli.terminal import note, progress
-from polyrail.core.options import EngineOptions
-from polyrail.core.parallel import follow_if_launched
-from polyrail.core.params import SamplingParams
+from polyrail.core.engine.launcher import follow_if_launched
 from polyrail.errors import PolyrailError, RequestError
 from polyrail.text.lines import open_text, read_lines
 
 if TYPE_CHECKING:
-    from polyrail.core.loop import Loop
-    from polyrail.core.request import Request
+    from polyrail import Engine, Request
 
 
 def run_job(
@@ -44,8 +42,8 @@ def run_job(
         earlier = results.rows
         # A job that is already complete needs no model.
         if first := next(rows, None):
-            with load(model, options) as loop:
-                _answer(loop, chain([first], rows), results, params, raw, at_once, total)
+            with load(model, options) as engine:
+                _answer(engine, chain([first], rows), results, params, raw, at_once, total)
         elif awaited:  # the other ranks leave only when an engine closes
             load(model, options).close()
     if results.failed == results.rows:
@@ -61,7 +59,7 @@ def _count_rows(path: Path) -> int | None:
 
 
 def _answer(
-    loop: "Loop",
+    engine: "Engine",
     rows: Iterator[Row],
     results: Results,
     params: SamplingParams,
@@ -72,13 +70,13 @@ def _answer(
     def request(row: Row) -> "Request":
         if isinstance(row.prompt, RequestError):
             raise row.prompt
-        return prepare(loop, row.prompt, params, raw)
+        return engine.prepare(as_prompt(engine, row.prompt, raw), params)
 
     # Flags that no prompt could satisfy are refused once, not once for each row.
-    loop.prepare([0] if params.source_language is None else "a", params)
+    engine.prepare([0] if params.source_language is None else "a", params)
     # Results that scroll by on the terminal would tear the bar.
     with progress("Rows", total, results.rows, hidden=results.file.isatty()) as advance:
-        for row, outcome in in_order(loop, rows, request, at_once):
+        for row, outcome in in_order(engine, rows, request, at_once):
             if isinstance(outcome, PolyrailError):
                 results.write(row, {"error": str(outcome)})
             else:

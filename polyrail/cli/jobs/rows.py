@@ -12,7 +12,7 @@ from polyrail.text.chat import Chat
 from polyrail.text.lines import LONGEST, UNDECODABLE, is_json_lines, parsed, read_lines
 
 if TYPE_CHECKING:
-    from polyrail.core.intake import Prompt
+    from polyrail.core.requests.builder import Prompt
 
 PROMPT_KEYS = ("prompt", "src", "messages")
 CHAT_KEYS = {

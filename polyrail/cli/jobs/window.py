@@ -4,12 +4,10 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, TypeVar
 
-from polyrail.core.outputs import RequestOutput
-from polyrail.errors import PolyrailError, RequestError
+from polyrail import PolyrailError, RequestError, RequestOutput
 
 if TYPE_CHECKING:
-    from polyrail.core.loop import Loop
-    from polyrail.core.request import Request
+    from polyrail import Engine, Request
 
 Item = TypeVar("Item")
 Outcome = RequestOutput | PolyrailError
@@ -19,36 +17,34 @@ LOOKAHEAD = 16
 
 
 def in_order(
-    loop: "Loop", items: Iterable[Item], prepare: Callable[[Item], "Request"], at_once: int
+    engine: "Engine", items: Iterable[Item], prepare: Callable[[Item], "Request"], at_once: int
 ) -> Iterator[tuple[Item, Outcome]]:
     """Keeps `at_once` requests running. Only a bounded window of `items` is ever held."""
     window: deque[tuple[Item, Request | RequestError]] = deque()
     running: set[Request] = set()
 
-    def settled() -> Iterator[tuple[Item, Outcome]]:
+    def requests() -> Iterator["Request | None"]:
+        for item in items:
+            try:
+                request = prepare(item)
+            except RequestError as error:
+                window.append((item, error))
+            else:
+                window.append((item, request))
+                running.add(request)
+                yield request
+            while len(running) >= at_once or len(window) >= LOOKAHEAD * at_once:
+                yield None
+
+    def completed() -> Iterator[tuple[Item, Outcome]]:
         while window and window[0][1] not in running:
             item, request = window.popleft()
             yield item, request if isinstance(request, RequestError) else _outcome(request)
 
-    def step() -> None:
-        running.difference_update(request for request in loop.step() if request.finished)
-
-    for item in items:
-        try:
-            request = prepare(item)
-        except RequestError as error:
-            window.append((item, error))
-        else:
-            loop.submit(request)
-            running.add(request)
-            window.append((item, request))
-        yield from settled()
-        while len(running) >= at_once or len(window) >= LOOKAHEAD * at_once:
-            step()
-            yield from settled()
-    while window:
-        step()
-        yield from settled()
+    for served in engine.run(requests()):
+        running.difference_update(request for request in served if request.finished)
+        yield from completed()
+    yield from completed()
 
 
 def _outcome(request: "Request") -> Outcome:

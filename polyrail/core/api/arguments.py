@@ -1,25 +1,31 @@
 """Reads the arguments of `generate`, `chat` and `stream`, which both engines take alike."""
 
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
+from weakref import WeakSet
 
 from polyrail.checks import is_integer
-from polyrail.core.intake import Prompt, is_conversation
-from polyrail.core.loop import Loop
+from polyrail.core.engine.startup import Loop, start_loop
 from polyrail.core.options import EngineOptions
 from polyrail.core.params import SamplingParams
-from polyrail.core.request import Request
+from polyrail.core.requests.builder import Prompt, is_conversation
+from polyrail.core.requests.request import Request
 from polyrail.errors import OptionError, RequestError
 
 Params = SamplingParams | Sequence[SamplingParams] | None
 
 
-def open_loop(model: str | os.PathLike[str], options: dict[str, Any]) -> Loop:
+def start(
+    model: str | os.PathLike[str], options: EngineOptions | None, overrides: Mapping[str, Any]
+) -> Loop:
     if not isinstance(model, str | os.PathLike):
         raise OptionError(f"model must be a hub name or a folder, not {model!r:.60}.")
-    return Loop(os.fspath(model), EngineOptions.named(options))
+    if not isinstance(options, EngineOptions | None):
+        raise OptionError(f"options must be an EngineOptions, not {options!r:.60}.")
+    given = {**(vars(options) if options else {}), **overrides}
+    return start_loop(os.fspath(model), EngineOptions.named(given))
 
 
 def as_prompts(one_or_many: Any) -> list[Any]:
@@ -41,7 +47,9 @@ def as_conversations(one_or_many: Any) -> list[Any]:
     return items
 
 
-def prepare_all(loop: Loop, prompts: list[Any], params: Params) -> list[Request]:
+def prepare_all(
+    prepare: Callable[[Prompt, SamplingParams], Request], prompts: list[Any], params: Params
+) -> list[Request]:
     each = params if isinstance(params, Sequence) else [params or SamplingParams()] * len(prompts)
     if len(each) != len(prompts):
         raise RequestError(
@@ -51,15 +59,21 @@ def prepare_all(loop: Loop, prompts: list[Any], params: Params) -> list[Request]
     requests = []
     for index, (prompt, its_params) in enumerate(zip(prompts, each, strict=True)):
         with naming_prompt(index, len(prompts)):
-            requests.append(loop.prepare(prompt, its_params))
+            requests.append(prepare(prompt, its_params))
     return requests
 
 
-def prepare_stream(loop: Loop, prompt: Prompt, params: SamplingParams | None) -> Request:
-    request = loop.prepare(prompt, params or SamplingParams())
-    if request.params.prompt_logprobs:
+def streamable(request: Request) -> Request:
+    if request.prompt_logprobs:
         raise RequestError("A stream does not carry prompt_logprobs. Use generate or chat.")
     return request
+
+
+def claim(prepared: WeakSet[Request], request: Request) -> None:
+    """Takes a request out of those that an engine has prepared and not yet run."""
+    if request not in prepared:
+        raise RequestError("run takes requests from this engine's prepare, and each only once.")
+    prepared.remove(request)
 
 
 @contextmanager

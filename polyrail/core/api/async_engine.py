@@ -3,38 +3,52 @@
 import asyncio
 import os
 import weakref
-from collections.abc import AsyncGenerator, Iterable, Sequence
+from collections.abc import AsyncGenerator, Callable, Iterable, Sequence
 from contextlib import aclosing
-from typing import Any, Self
+from typing import Any, Self, Unpack
 
 from polyrail.core.api.arguments import (
     Params,
     as_conversations,
     as_prompts,
-    open_loop,
+    claim,
     prepare_all,
-    prepare_stream,
+    start,
+    streamable,
 )
-from polyrail.core.api.engine_thread import Driver
-from polyrail.core.intake import Prompt
-from polyrail.core.outputs import Delta, RequestOutput, Stats
+from polyrail.core.api.engine_thread import Deltas, EngineThread
+from polyrail.core.options import EngineKeywords, EngineOptions
+from polyrail.core.outputs import Delta, EngineInfo, RequestOutput, Stats
 from polyrail.core.params import SamplingParams
+from polyrail.core.requests.builder import Prompt
+from polyrail.core.requests.request import Request
+from polyrail.errors import PolyrailError
 from polyrail.text.chat import Chat
 from polyrail.text.messages import Conversation
 from polyrail.text.tokenizer import Tokenizer
 
 
 class AsyncEngine:
-    """`Engine`'s twin. The model runs on a thread of its own, and all tasks share its steps.
+    """`Engine` for asyncio. The model runs on its own thread, and all tasks share its steps.
 
     Cancelling a call aborts its requests. Only the constructor blocks, while the model loads.
     """
 
-    def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
-        self._loop = open_loop(model, options)
-        self._driver = Driver(self._loop)
+    def __init__(
+        self,
+        model: str | os.PathLike[str],
+        options: EngineOptions | None = None,
+        **overrides: Unpack[EngineKeywords],
+    ) -> None:
+        self._loop = start(model, options, overrides)
+        self._prepared: weakref.WeakSet[Request] = weakref.WeakSet()
+        self._thread = EngineThread(self._loop)
         # Also runs at exit, when a thread that is still inside torch would abort the process.
-        weakref.finalize(self, self._driver.stop, wait=True)
+        weakref.finalize(self, self._thread.stop, wait=True)
+
+    @property
+    def info(self) -> EngineInfo:
+        return self._loop.info
 
     @property
     def tokenizer(self) -> Tokenizer | None:
@@ -48,7 +62,7 @@ class AsyncEngine:
         self, prompts: str | Sequence[int] | Iterable[str | Sequence[int]], params: Params = None
     ) -> list[RequestOutput]:
         """Continues one prompt or many. A prompt is a string or a list of token ids."""
-        return await self._run(as_prompts(prompts), params)
+        return await self._run_to_end(as_prompts(prompts), params)
 
     async def chat(
         self,
@@ -56,28 +70,72 @@ class AsyncEngine:
         params: Params = None,
     ) -> list[RequestOutput]:
         """Answers one conversation or many, through the model's chat template."""
-        return await self._run(as_conversations(conversations), params)
+        return await self._run_to_end(as_conversations(conversations), params)
 
     async def stream(
         self, prompt: Prompt, params: SamplingParams | None = None
     ) -> AsyncGenerator[Delta, None]:
         """Yields the answer to a prompt or a conversation as it comes. Closing this aborts it."""
-        self._driver.check()
-        request = await asyncio.to_thread(prepare_stream, self._loop, prompt, params)
-        async with aclosing(self._driver.run([request], streamed=True)) as steps:
-            async for news in steps:
-                for _, delta in news:
+        self.check_health()
+        request = streamable(await asyncio.to_thread(self.prepare, prompt, params))
+        async with aclosing(self.run([request], stream=True)) as steps:
+            async for deltas in steps:
+                for _, delta in deltas:
                     yield delta
+
+    def prepare(
+        self, prompt: Prompt, params: SamplingParams | None = None, *, sample: bool = False
+    ) -> Request:
+        """As `Engine.prepare`. It blocks, so call it on a worker thread.
+
+        With `sample`, an unset temperature means sampling, as in OpenAI's API, and not greedy.
+        """
+        params = params or SamplingParams()
+        params = self._loop.defaults.sampling(params) if sample else params
+        self._prepared.add(request := self._loop.prepare(prompt, params))
+        return request
+
+    def run(
+        self, requests: Iterable[Request], stream: bool = False
+    ) -> AsyncGenerator[Deltas, None]:
+        """Yields lists of (index of a request, delta). Closing this aborts the requests.
+
+        Without `stream`, each output comes whole, in one delta. A request that fails raises.
+        """
+        for request in (requests := list(requests)):
+            claim(self._prepared, request)
+        return self._thread.run(requests, stream)
 
     def stats(self) -> Stats:
         """As of the last step, so it does not wait."""
-        self._driver.check()
-        return self._driver.stats
+        self.check_health()
+        return self._thread.stats
+
+    def count_requests(self) -> tuple[int, int]:
+        """How many unfinished requests have had a token, and how many wait for their first."""
+        return self._thread.running, self._thread.waiting
+
+    def on_token(self, callback: Callable[[float, bool], None]) -> None:
+        """The callback gets each request's wait for a token, in seconds, and whether it is the
+        first. It runs on the engine's thread."""
+        self._thread.on_token = callback
+
+    def check_health(self) -> None:
+        """Raises if the engine is closed or has died."""
+        self._thread.check_health()
+
+    def shutdown(self) -> None:
+        """Starts to close the engine, and returns at once. Any thread may call it."""
+        self._thread.stop()
+
+    async def wait_closed(self) -> PolyrailError | None:
+        """Returns once the engine has stopped: with the error that killed it, if one did."""
+        return await asyncio.wrap_future(self._thread.stopped)
 
     async def close(self) -> None:
         """Frees the model, the cache and the threads. Requests that are still running fail."""
-        self._driver.stop()
-        await asyncio.wrap_future(self._driver.stopped)
+        self.shutdown()
+        await self.wait_closed()
 
     async def __aenter__(self) -> Self:
         return self
@@ -85,9 +143,9 @@ class AsyncEngine:
     async def __aexit__(self, *exception: object) -> None:
         await self.close()
 
-    async def _run(self, prompts: list[Any], params: Params) -> list[RequestOutput]:
-        self._driver.check()
-        requests = await asyncio.to_thread(prepare_all, self._loop, prompts, params)
-        async for _ in self._driver.run(requests, streamed=False):
+    async def _run_to_end(self, prompts: list[Any], params: Params) -> list[RequestOutput]:
+        self.check_health()
+        requests = await asyncio.to_thread(prepare_all, self.prepare, prompts, params)
+        async for _ in self.run(requests):
             pass
         return [request.result() for request in requests]

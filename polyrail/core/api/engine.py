@@ -1,11 +1,12 @@
-"""The public face of the engine."""
+"""`Engine`, for programs that block. It has no thread of its own: waiting callers run the steps."""
 
 import os
 import threading
+import weakref
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from typing import Any, Self
+from contextlib import ExitStack, closing, contextmanager
+from typing import Any, Self, Unpack
 
 import torch
 
@@ -13,16 +14,18 @@ from polyrail.core.api.arguments import (
     Params,
     as_conversations,
     as_prompts,
+    claim,
     naming_prompt,
-    open_loop,
     prepare_all,
-    prepare_stream,
+    start,
+    streamable,
 )
-from polyrail.core.intake import Prompt
-from polyrail.core.loop import Loop
-from polyrail.core.outputs import Delta, RequestOutput, Stats
+from polyrail.core.engine.loop import CLOSED
+from polyrail.core.options import EngineKeywords, EngineOptions
+from polyrail.core.outputs import Delta, EngineInfo, RequestOutput, Stats
 from polyrail.core.params import SamplingParams
-from polyrail.core.request import Request
+from polyrail.core.requests.builder import Prompt
+from polyrail.core.requests.request import Request
 from polyrail.errors import PolyrailError
 from polyrail.interrupts import deferred_interrupt
 from polyrail.text.chat import Chat
@@ -31,17 +34,30 @@ from polyrail.text.tokenizer import Tokenizer
 
 
 class Engine:
-    """A loaded model. Calls from several threads share its steps.
+    """A loaded model. Calls from several threads are batched into the same steps.
 
-    `model` is a hub name or a folder. The options are the fields of `EngineOptions`.
+    `model` is a hub name or a folder. Give options as keywords, as an `EngineOptions`, or as both,
+    in which case the keywords win.
     """
 
-    def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
-        self._loop = open_loop(model, options)
+    def __init__(
+        self,
+        model: str | os.PathLike[str],
+        options: EngineOptions | None = None,
+        **overrides: Unpack[EngineKeywords],
+    ) -> None:
+        self._loop = start(model, options, overrides)
+        self._prepared: weakref.WeakSet[Request] = weakref.WeakSet()
         self._lock, self._next_in_line = threading.Lock(), threading.Lock()
         self._abandoned: deque[Request] = deque()
+        self._inboxes: dict[Request, dict[Request, None]] = {}
+        """For each request of a `run`: where to note that a step, on any thread, has served it."""
         self._closed = False
         self._process = os.getpid()
+
+    @property
+    def info(self) -> EngineInfo:
+        return self._loop.info
 
     @property
     def tokenizer(self) -> Tokenizer | None:
@@ -60,7 +76,7 @@ class Engine:
         self, prompts: str | Sequence[int] | Iterable[str | Sequence[int]], params: Params = None
     ) -> list[RequestOutput]:
         """Continues one prompt or many. A prompt is a string or a list of token ids."""
-        return self._run(as_prompts(prompts), params)
+        return self._run_to_end(as_prompts(prompts), params)
 
     def chat(
         self,
@@ -71,17 +87,57 @@ class Engine:
 
         A `Chat` is a conversation with tools, or with arguments for the template.
         """
-        return self._run(as_conversations(conversations), params)
+        return self._run_to_end(as_conversations(conversations), params)
 
     def stream(
         self, prompt: Prompt, params: SamplingParams | None = None
     ) -> Generator[Delta, None, None]:
         """Yields the answer to a prompt or a conversation as it comes. Closing this aborts it."""
-        return self._stream(prepare_stream(self._loop, prompt, params))
+        return self._stream(streamable(self.prepare(prompt, params)))
+
+    def prepare(self, prompt: Prompt, params: SamplingParams | None = None) -> Request:
+        """Tokenises and validates a prompt or a conversation, for `run`. It starts nothing."""
+        self._prepared.add(request := self._loop.prepare(prompt, params or SamplingParams()))
+        return request
+
+    def run(
+        self, requests: Iterable[Request | None], stream: bool = False
+    ) -> Generator[dict[Request, list[Delta]], None, None]:
+        """Runs steps until the requests have finished. Closing this aborts those that have not.
+
+        After each step it yields the requests that got a token or failed, each with its new deltas
+        if `stream` is set. `requests` is read lazily: a None holds the rest back for one step.
+        """
+        pending, inbox, unfinished = iter(requests), dict[Request, None](), set[Request]()
+        try:
+            while True:
+                arrivals, is_exhausted = _take_until_none(pending)
+                if is_exhausted and not (arrivals or unfinished):
+                    return
+                with self._turn():
+                    for request in arrivals:
+                        claim(self._prepared, request)
+                        unfinished.add(request)
+                        self._inboxes[request] = inbox
+                        self._loop.submit(request)
+                    if unfinished and not inbox:
+                        self._step()
+                    served = {one: one.take_deltas() if stream else [] for one in inbox}
+                    inbox.clear()
+                    for request in [one for one in served if one.finished]:
+                        unfinished.remove(request)
+                        del self._inboxes[request]
+                yield served
+        finally:
+            self._abandoned.extend(unfinished)
 
     def stats(self) -> Stats:
-        with self._turn() as loop:
-            return loop.stats()
+        with self._turn():
+            return self._loop.stats()
+
+    def check_health(self) -> None:
+        """Raises if the engine is closed or has lost a rank, so that no request can succeed."""
+        self._loop.check_health()
 
     def close(self) -> None:
         """Frees the model, the cache and the threads. Requests that are still running fail."""
@@ -95,61 +151,68 @@ class Engine:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _run(self, prompts: list[Any], params: Params) -> list[RequestOutput]:
-        requests = prepare_all(self._loop, prompts, params)
-        results = []
-        with self._submitted(requests):
+    def _run_to_end(self, prompts: list[Any], params: Params) -> list[RequestOutput]:
+        requests, results = prepare_all(self._loop.prepare, prompts, params), []
+        try:
+            with self._turn():
+                for request in requests:
+                    self._loop.submit(request)
             for index, request in enumerate(requests):
-                while not self._steps_for(request):
+                while not self._step_until_finished(request):
                     pass
                 with naming_prompt(index, len(requests)):
                     results.append(request.result())
+        finally:
+            self._abandoned.extend(request for request in requests if not request.finished)
         return results
 
-    def _steps_for(self, request: Request) -> bool:
-        """Runs steps until something else needs the loop. Says whether the request has finished."""
-        with self._turn() as loop, torch.inference_mode():
+    def _step_until_finished(self, request: Request) -> bool:
+        """Keeps the lock over many steps, and returns False early if anything else needs it."""
+        with self._turn() as interrupts, torch.inference_mode():
             while not request.finished:
-                loop.step()
-                if self._interrupts or self._abandoned or self._next_in_line.locked():
+                self._step()
+                if interrupts or self._abandoned or self._next_in_line.locked():
                     break
             return request.finished
 
     def _stream(self, request: Request) -> Generator[Delta, None, None]:
-        with self._submitted([request]):
-            finished = False
-            while not finished:
-                with self._turn() as loop:
-                    if not (deltas := request.take_deltas()) and not request.finished:
-                        loop.step()
-                        deltas = request.take_deltas()
-                    finished = request.finished
-                yield from deltas
-            if request.error is not None:
-                raise request.error
+        with closing(self.run([request], stream=True)) as steps:
+            for served in steps:
+                yield from served.get(request, ())
+        if request.error is not None:
+            raise request.error
 
-    @contextmanager
-    def _submitted(self, requests: list[Request]) -> Iterator[None]:
+    def _step(self) -> None:
+        served: Iterable[Request] = self._inboxes  # a step that raises fails every request
         try:
-            with self._turn() as loop:
-                for request in requests:
-                    loop.submit(request)
-            yield
+            served = self._loop.step()
         finally:
-            # No lock here: the garbage collector may close a stream in the middle of a step.
-            self._abandoned.extend(request for request in requests if not request.finished)
+            for request in served if self._inboxes else ():
+                if (inbox := self._inboxes.get(request)) is not None:
+                    inbox[request] = None
 
     @contextmanager
-    def _turn(self) -> Iterator[Loop]:
-        """The loop, for one thread. The outer lock stops a busy thread from starving the others."""
+    def _turn(self) -> Iterator[list[Any]]:
+        """Gives the loop to one thread, and defers Ctrl-C. Yields the interrupts that have come."""
         if os.getpid() != self._process:
             raise PolyrailError("An engine does not survive a fork. Make one in this process.")
         with deferred_interrupt() as interrupts, ExitStack() as held:
-            with self._next_in_line:
+            with self._next_in_line:  # this outer lock keeps a busy thread from starving the others
                 held.enter_context(self._lock)
-            self._interrupts = interrupts
             if self._closed:
-                raise PolyrailError("The engine is closed. Make a new one.")
+                raise PolyrailError(CLOSED)
+            # Their owners took no lock, since the garbage collector may close a stream at any time.
             while self._abandoned:
-                self._loop.abort(self._abandoned.popleft())
-            yield self._loop
+                self._inboxes.pop(request := self._abandoned.popleft(), None)
+                self._loop.abort(request)
+            yield interrupts
+
+
+def _take_until_none(requests: Iterator[Request | None]) -> tuple[list[Request], bool]:
+    """Also returns whether the iterator is exhausted."""
+    taken: list[Request] = []
+    for request in requests:
+        if request is None:
+            return taken, False
+        taken.append(request)
+    return taken, True

@@ -1,4 +1,4 @@
-"""Steps a loop on a thread of its own, and hands what comes out to asyncio tasks."""
+"""Runs the engine loop on a thread of its own, and hands its output to asyncio tasks."""
 
 import asyncio
 import threading
@@ -11,52 +11,52 @@ from functools import partial
 from queue import Empty, SimpleQueue
 
 from polyrail.core.api.arguments import naming_prompt
-from polyrail.core.loop import Loop
+from polyrail.core.engine.loop import CLOSED
+from polyrail.core.engine.startup import Loop
 from polyrail.core.outputs import Delta
-from polyrail.core.request import Request
+from polyrail.core.requests.request import Request
 from polyrail.errors import PolyrailError, first_line
 
 IDLE_SECONDS = 0.25
-"""An idle loop is stepped this often, since that is how it tells of a dead worker."""
-MOST_NEWS = 256
+"""An idle loop is stepped this often, since that is how a dead worker is noticed."""
+MAX_DELTAS = 256
 """A reader that has fallen behind catches up in portions, and other tasks run between them."""
 
-News = list[tuple[int, Delta]]
-"""Deltas, each with the place of its request among those that were submitted together."""
+Deltas = list[tuple[int, Delta]]
+"""Deltas, each with the index of its request among those that were submitted together."""
 
 
 class Job:
     """Requests that were submitted together, and the task that waits for them."""
 
-    def __init__(self, requests: list[Request], streamed: bool) -> None:
-        self.requests, self.streamed = requests, streamed
+    def __init__(self, requests: list[Request], stream: bool) -> None:
+        self.requests, self.stream = requests, stream
         self.unfinished = len(requests)
-        self.news: deque[tuple[int, Delta]] = deque()
+        self.deltas: deque[tuple[int, Delta]] = deque()
         self.error: PolyrailError | None = None
         self.event_loop = asyncio.get_running_loop()
         self.changed = asyncio.Event()
         self.submitted_at = time.perf_counter()
 
 
-class Driver:
-    """Only its thread touches the loop, but for `prepare`. It never waits for a reader."""
+class EngineThread:
+    """Other threads send it commands. It never waits for a reader."""
 
     def __init__(self, loop: Loop) -> None:
         self.loop = loop
         self.stats = loop.stats()
         """As of the last step."""
         self.on_token: Callable[[float, bool], None] = lambda seconds, first: None
-        """Is told how long a request waited for each step that served it."""
         self.stopped: Future[PolyrailError | None] = Future()
         """Is done once the loop is closed. It holds the error that killed the engine, if any."""
         self.stopped.set_running_or_notify_cancel()  # so that a waiter cannot cancel it
-        self._over = False
-        self._killer: BaseException | None = None
-        self._orders: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
+        self._has_stopped = False
+        self._fatal_error: BaseException | None = None
+        self._commands: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
         self._jobs: set[Job] = set()
-        self._places: dict[Request, tuple[Job, int]] = {}
+        self._job_of: dict[Request, tuple[Job, int]] = {}
         self._served_at: dict[Request, float] = {}
-        self._thread = threading.Thread(target=self._work, name="polyrail-engine", daemon=True)
+        self._thread = threading.Thread(target=self._main, name="polyrail-engine", daemon=True)
         self._thread.start()
 
     @property
@@ -66,24 +66,25 @@ class Driver:
 
     @property
     def waiting(self) -> int:
-        return max(0, len(self._places) - self.running)
+        return max(0, len(self._job_of) - self.running)
 
-    def check(self) -> None:
-        if self._over:
-            raise self._refusal()
+    def check_health(self) -> None:
+        if self._has_stopped:
+            raise self._stopped_error()
         if not self._thread.is_alive():
             raise PolyrailError("An engine does not survive a fork. Make one in this process.")
 
-    async def run(self, requests: list[Request], streamed: bool) -> AsyncGenerator[News, None]:
-        """Unless `streamed`, each output comes in one delta. Leaving early aborts the requests."""
-        self._jobs.add(job := Job(requests, streamed))
+    async def run(self, requests: list[Request], stream: bool) -> AsyncGenerator[Deltas, None]:
+        """Unless `stream`, each output comes in one delta. Leaving early aborts the requests."""
+        self._jobs.add(job := Job(requests, stream))
         try:
-            self.check()  # once the job is listed, so that either this or `_work` sees the other
-            self._orders.put(partial(self._submit, job))
-            while job.unfinished or job.news:
-                if job.news:
-                    yield [job.news.popleft() for _ in range(min(len(job.news), MOST_NEWS))]
-                    if job.news:
+            # After the job is listed, so that either this check or `_main` sees the other.
+            self.check_health()
+            self._commands.put(partial(self._submit, job))
+            while job.unfinished or job.deltas:
+                if job.deltas:
+                    yield [job.deltas.popleft() for _ in range(min(len(job.deltas), MAX_DELTAS))]
+                    if job.deltas:
                         await asyncio.sleep(0)
                 elif job.error is not None:
                     raise job.error
@@ -93,58 +94,58 @@ class Driver:
         finally:
             self._jobs.discard(job)
             if job.unfinished:
-                self._orders.put(partial(self._abort, job))
+                self._commands.put(partial(self._abort, job))
 
     def stop(self, wait: bool = False) -> None:
         """Closes the loop after the step that is under way."""
-        self._orders.put(None)
+        self._commands.put(None)
         if wait and threading.current_thread() is not self._thread:
             self._thread.join()
 
-    def _work(self) -> None:
+    def _main(self) -> None:
         try:
-            while self._obey():
-                self._turn()
+            while self._run_commands():
+                self._step()
         except BaseException as error:
-            self._killer = error
-        self._over = True
+            self._fatal_error = error
+        self._has_stopped = True
         for job in (jobs := self._jobs.copy()):
-            job.error = job.error or self._refusal()
+            job.error = job.error or self._stopped_error()
         _wake(jobs)
-        self._places.clear()
+        self._job_of.clear()
         self._served_at.clear()
         try:
             self.loop.close()
         finally:
-            self.stopped.set_result(self._refusal() if self._killer else None)
+            self.stopped.set_result(self._stopped_error() if self._fatal_error else None)
 
-    def _refusal(self) -> PolyrailError:
+    def _stopped_error(self) -> PolyrailError:
         """A new one each time, since an exception keeps every frame that it has passed."""
-        if self._killer is None:
-            return PolyrailError("The engine is closed. Make a new one.")
-        error = PolyrailError(f"The engine died: {first_line(self._killer)}")
-        error.__cause__ = self._killer
+        if self._fatal_error is None:
+            return PolyrailError(CLOSED)
+        error = PolyrailError(f"The engine died: {first_line(self._fatal_error)}")
+        error.__cause__ = self._fatal_error
         return error
 
-    def _obey(self) -> bool:
-        """Carries out the orders that have come. False if one is to stop."""
+    def _run_commands(self) -> bool:
+        """Carries out the commands that have come. Returns False if one of them is to stop."""
         with suppress(Empty):
-            order = self._orders.get(block=not self.loop.busy, timeout=IDLE_SECONDS)
-            while order is not None:
-                order()
-                order = self._orders.get_nowait()
+            command = self._commands.get(block=not self.loop.busy, timeout=IDLE_SECONDS)
+            while command is not None:
+                command()
+                command = self._commands.get_nowait()
             return False
         return True
 
-    def _turn(self) -> None:
+    def _step(self) -> None:
         served = self.loop.step()
         self.stats, now = self.loop.stats(), time.perf_counter()
-        open_still = (request for request in served if request in self._places)
-        _wake({job for request in open_still if (job := self._collect(request, now))})
+        still_open = (request for request in served if request in self._job_of)
+        _wake({job for request in still_open if (job := self._collect(request, now))})
 
     def _submit(self, job: Job) -> None:
-        for place, request in enumerate(job.requests):
-            self._places[request] = job, place
+        for index, request in enumerate(job.requests):
+            self._job_of[request] = job, index
             self.loop.submit(request)
 
     def _abort(self, job: Job) -> None:
@@ -153,28 +154,28 @@ class Driver:
             self._forget(request)
 
     def _collect(self, request: Request, now: float) -> Job | None:
-        """Takes what a step gave a request. Returns its job if that has something to hear."""
-        job, place = self._places[request]
+        """Takes what a step gave a request. Returns its job if that task should be woken."""
+        job, index = self._job_of[request]
         before = self._served_at.get(request)
         self.on_token(now - (before or job.submitted_at), before is None)
         self._served_at[request] = now
         if finished := request.finished:
             self._forget(request)
-        elif not job.streamed:
+        elif not job.stream:
             return None
         try:
-            with naming_prompt(place, len(job.requests)):
+            with naming_prompt(index, len(job.requests)):
                 if request.error is not None:
                     raise request.error
         except PolyrailError as error:
             job.error = error
             return job
-        job.news.extend([(place, delta) for delta in request.take_deltas()])
-        job.unfinished -= finished  # last, since a reader leaves when it sees 0 and no news
+        job.deltas.extend([(index, delta) for delta in request.take_deltas()])
+        job.unfinished -= finished  # last, since a reader leaves when it sees 0 and no deltas
         return job
 
     def _forget(self, request: Request) -> None:
-        self._places.pop(request, None)
+        self._job_of.pop(request, None)
         self._served_at.pop(request, None)
 
 
@@ -184,7 +185,7 @@ def _wake(jobs: Iterable[Job]) -> None:
     for job in jobs:
         events[job.event_loop].append(job.changed)
     for event_loop, its_events in events.items():
-        with suppress(RuntimeError):  # it has been closed, and nobody waits
+        with suppress(RuntimeError):  # the event loop is closed, so nobody waits
             event_loop.call_soon_threadsafe(_set_all, its_events)
 
 

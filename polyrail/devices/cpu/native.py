@@ -37,6 +37,7 @@ class Native:
 
     granularity = 1  # recording is cheaper than computing padding
     ragged = True  # calls read all lengths from tensors as they run
+    records_torch_calls = False
 
     def __init__(self, build: str, threads: int) -> None:
         self.build = build

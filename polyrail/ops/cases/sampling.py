@@ -17,7 +17,7 @@ def cases() -> Iterator[Case]:
 
     def penalize(op: ApplyPenalties, make: Inputs) -> Call:
         logits = make.activation(make.normal(4, 1003))
-        counts = torch.full((3, 1003), 7.0).to(make.device)
+        counts = torch.full((3, 1003), math.nan).to(make.device)
         seen = [(0, token, 1 + token % 2) for token in range(0, 1003, 3)] + [(0, 1002, 2)] * 5
         cleared, added = make.ints([(-1, 0), (-1, 1)]), make.ints(seen)
         forked, added_later = make.ints([(0, 2)]), make.ints([(2, 1, 2), (1, 4, 1)])

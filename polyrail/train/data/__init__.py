@@ -3,7 +3,7 @@
 from datetime import datetime
 from pathlib import Path
 
-from polyrail.core.defaults import GenerationDefaults
+from polyrail.core.requests.defaults import GenerationDefaults
 from polyrail.errors import ModelError, OptionError
 from polyrail.models.loading.loader import ModelSource
 from polyrail.text.tokenizer import Tokenizer

@@ -52,11 +52,6 @@ def assert_alike(results, expected):
             assert ours.score == close(theirs.score)
 
 
-def is_idle(engine):
-    stats = engine.stats()
-    return stats.free_blocks == stats.total_blocks and not engine._loop.busy
-
-
 @contextmanager
 def with_workers(model, **options):
     """An engine and the processes that it started, by rank from 1. None may outlive it."""
@@ -64,7 +59,7 @@ def with_workers(model, **options):
     with Engine(model, **options) as engine:
         started = set(psutil.Process().children()) - before
         workers = sorted(started, key=lambda worker: int(worker.cmdline()[-2]))
-        assert len(workers) == engine._loop.options.ranks - 1
+        assert len(workers) == engine.info.options.ranks - 1
         yield engine, workers
     assert not any(worker.is_running() for worker in workers)
 

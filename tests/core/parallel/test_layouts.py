@@ -2,7 +2,7 @@
 
 import pytest
 
-from polyrail import Engine, ModelError, OptionError
+from polyrail import Engine, ModelError, OptionError, SamplingParams
 from polyrail.core.distributed import monitor
 from polyrail.core.distributed.topology import LAUNCHERS, Topology
 from polyrail.core.options import EngineOptions
@@ -66,4 +66,4 @@ def test_one_rank_takes_no_notice_of_a_launcher(monkeypatch, tiny):
     monkeypatch.setenv("RANK", "1")
     monkeypatch.setenv("WORLD_SIZE", "2")
     with Engine(tiny) as engine:
-        assert engine._loop.failure is None
+        assert len(engine.generate([1], SamplingParams(max_tokens=1))) == 1

@@ -2,50 +2,40 @@
 
 import socket
 from concurrent.futures import ThreadPoolExecutor
-from types import SimpleNamespace
+from dataclasses import is_dataclass, replace
+from unittest import mock
 
 import psutil
 import pytest
-import torch
 
+from polyrail import Engine, SamplingParams
 from polyrail.core.distributed.link import Link
 from polyrail.core.distributed.topology import Topology
 from polyrail.core.distributed.world import launcher_store
-from polyrail.core.parallel import wire
-from polyrail.core.sequence import Chunk, Group, Sequence, Step
-from polyrail.core.staging import Staging
-from polyrail.models.prompt_inputs import PromptInputs, TokenFeature, listed
+from polyrail.core.execution.records import ModelInput
+from tests.internals import runner_of
+from tests.searching import write_encoder_decoder
 
 
-def test_a_step_stages_the_same_on_the_far_side(engine):
-    marks = {
-        "roles": listed([0, 1, 1, 2]),
-        "stretch": TokenFeature(torch.float32, lambda at: 1 + at / 3),
-    }
-    groups = [
-        Group([], PromptInputs([2], [7] * length, prefix, marks), cross_blocks=blocks)
-        for length, prefix, blocks in ((5, 0, [9, 8]), (3, 2, [6]))
-    ]
-    chunks = [
-        Chunk(groups[0], Sequence(list(range(10, 20)), blocks=[3, 1, 4]), 6, 9),
-        Chunk(groups[1], Sequence([5, 6, 7], blocks=[2]), 0, 3),
-    ]
-    step = Step(chunks, [(0, 1), (5, 4)], 6, to_encode=groups[1:], recurs=True)
-    kind, numbers = wire.unpack(wire.pack(wire.START, wire.step_as_numbers(step)))
-    received = wire.step_from_numbers(numbers, marks)
-    assert (kind, received.copies, received.tokens, received.recurs) == (
-        wire.START,
-        step.copies,
-        6,
-        True,
-    )
+def test_a_step_is_the_same_batch_on_the_far_side(tmp_path):
+    write_encoder_decoder(tmp_path, "bart")
+    with Engine(tmp_path, block_size=4) as engine:
+        runner = runner_of(engine)
+        with mock.patch.object(runner, "forward", wraps=runner.forward) as forward:
+            engine.generate([[5] * 9, [6] * 3], SamplingParams(num_beams=3, max_tokens=3))
+        steps = [call.args[0] for call in forward.call_args_list]
+        assert steps[0].encoder_input
+        assert steps[1].block_copies
+        steps[1].token_features = {"stretch": [1 + row / 3 for row in range(6)]}
 
-    def staged(step):
-        cache = SimpleNamespace(block_size=4, blocks=10, prefixed=True, tensors={})
-        staging = Staging(8, 4, 3, cache, engine._loop.runner.device)
-        return repr((staging.sources(step.to_encode), staging.batch(step, padding=1)))
+    def as_lists(value):
+        if is_dataclass(value):
+            return {name: as_lists(one) for name, one in vars(value).items()}
+        return list(map(as_lists, value)) if isinstance(value, list | tuple) else value
 
-    assert staged(received) == staged(step)
+    for step in steps:
+        received = ModelInput.from_bytes(step.to_bytes())
+        assert as_lists(received) == as_lists(replace(step, beams=None))
 
 
 def test_mpirun_on_one_host_meets_on_the_loopback_only(monkeypatch):

@@ -18,11 +18,11 @@ from tests.core.parallel.support import (
     assert_alike,
     greedy,
     is_gone,
-    is_idle,
     mixed_jobs,
     wait_until,
     with_workers,
 )
+from tests.internals import is_idle, loop_of, runner_of
 from tests.support import random_ids
 from tests.tiny import write_tiny
 
@@ -60,26 +60,25 @@ def test_a_crowd_in_a_small_cache_gets_one_ranks_answers(ranks, solo):
 
 def test_each_stage_has_a_step_of_its_own(ranks):
     engine, _ = ranks
-    runner, away = engine._loop.runner, []
+    runner, away = runner_of(engine), []
 
-    def finish(finish=runner.finish):
-        away.append(len(runner._away))
-        return finish()
+    def receive_oldest(receive=runner.receive_oldest):
+        away.append(len(runner.in_ring))
+        return receive()
 
-    with mock.patch.object(runner, "finish", finish):
+    with mock.patch.object(runner, "receive_oldest", receive_oldest):
         engine.generate([random_ids(3, seed) for seed in range(4)], greedy(8))
     assert away.count(2) > len(away) / 2
 
 
 def test_a_request_that_is_dropped_in_flight_harms_no_other(ranks, solo):
     engine, _ = ranks
-    loop, prompts = engine._loop, [random_ids(5, seed) for seed in range(2)]
+    loop, prompts = loop_of(engine), [random_ids(5, seed) for seed in range(2)]
     requests = [loop.prepare(prompt, greedy(20)) for prompt in prompts]
     for request in requests:
         loop.submit(request)
-    while (
-        not requests[1].choices[0].generated or requests[1].groups[0] not in loop.scheduler.flying
-    ):
+    (dropped,) = requests[1].choices
+    while not dropped.generated or dropped.sequence.num_scheduled == dropped.sequence.num_computed:
         loop.step()
     loop.abort(requests[1])
     while loop.busy:

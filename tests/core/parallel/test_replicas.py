@@ -9,7 +9,8 @@ import pytest
 
 from polyrail import DeviceError, Engine, RequestError, SamplingParams
 from polyrail.text.chat import Chat
-from tests.core.parallel.support import greedy, is_idle, mixed_jobs, wait_until, with_workers
+from tests.core.parallel.support import greedy, mixed_jobs, wait_until, with_workers
+from tests.internals import is_idle, loop_of
 
 
 @pytest.fixture(scope="module")
@@ -54,7 +55,7 @@ def test_what_json_cannot_carry_reaches_either_replica_as_it_would_one(replicas,
 
 def test_a_request_goes_to_the_least_loaded_and_can_be_taken_back(replicas):
     engine, _ = replicas
-    loop = engine._loop
+    loop = loop_of(engine)
     requests = [loop.prepare([1, 2, 3], greedy(200)) for _ in range(6)]
     for request in requests[:4]:
         loop.submit(request)
@@ -81,8 +82,8 @@ def test_a_request_that_fails_there_fails_alone(replicas):
 
 def test_a_death_is_noticed_while_idle(replicas):
     engine, (worker,) = replicas
-    assert engine._loop.failure is None
+    engine.check_health()
     os.kill(worker.pid, signal.SIGTERM)
-    wait_until(lambda: engine._loop.failure, 10)
+    wait_until(lambda: loop_of(engine).local.executor.failure, 10)
     with pytest.raises(DeviceError, match="Rank 1 died of signal 15"):
         engine.generate([1])

@@ -10,6 +10,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from polyrail import Engine, SamplingParams, ops
+from tests.internals import runner_of
 from tests.support import edit_json, log_probs, oracle, random_ids
 from tests.tiny import write_tiny
 
@@ -98,7 +99,7 @@ def quantized_layers(engine):
     """Each quantised layer's op, by the layer's path in our model."""
     return {
         path: layer.op
-        for path, layer in engine._loop.runner.model.named_modules()
+        for path, layer in runner_of(engine).model.named_modules()
         if isinstance(getattr(layer, "op", None), ops.QuantizedLinear | ops.QuantizedExperts)
     }
 

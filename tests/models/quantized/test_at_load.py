@@ -6,6 +6,7 @@ from safetensors.torch import load_file, save_file
 
 from polyrail import DeviceError, Engine, ModelError, SamplingParams
 from polyrail.models.quantized.rounding import rounded, scheme
+from tests.internals import runner_of
 from tests.models.quantized.checkpoints import (
     SCORED,
     WEIGHTS,
@@ -42,7 +43,7 @@ def test_it_is_transformers_on_the_rounded_weights(tmp_path, quantization, famil
 )
 def test_auto_runs_in_16_bits(tmp_path, stored, chosen):
     with Engine(write_tiny(tmp_path, dtype=stored), quantization="int8") as engine:
-        assert engine._loop.runner.dtype == chosen
+        assert getattr(torch, engine.info.dtype) == chosen
 
 
 @pytest.mark.parametrize("value", [torch.nan, -torch.inf, 1e8])
@@ -60,7 +61,7 @@ def test_a_weight_that_cannot_be_rounded_is_named(tmp_path, value):
 
 def test_memory_is_counted_as_it_is_held(tiny, monkeypatch):
     with Engine(tiny, quantization="int4", ops="reference") as engine:
-        runner = engine._loop.runner
+        runner = runner_of(engine)
         layers = map(runner.model.get_submodule, quantized_layers(engine))
         held = sum(part.nbytes for layer in layers for part in layer.weight)
         held += sum(2 * parameter.numel() for parameter in runner.model.parameters())

@@ -11,6 +11,7 @@ from polyrail.models.layers.basic import Experts, Linear
 from polyrail.models.layers.blocks import MoE
 from polyrail.models.quantized.rounding import rounded
 from tests import searching
+from tests.internals import runner_of
 from tests.models.prefix_models import write_prefix_model
 from tests.models.quantized.checkpoints import quantized_layers
 from tests.models.variants import VARIANTS
@@ -35,14 +36,14 @@ WORST_ROUNDING = {"int8": 0.01, "int4": 0.1}
 
 def scores(engine):
     """The logits, less their mean, before each token of the one reply."""
-    runner, seen = engine._loop.runner, []
+    runner, seen = runner_of(engine), []
     logits = runner.logits
 
     def watched(hidden, rows):
         seen.append(logits(hidden, rows).clone())
         return seen[-1].clone()
 
-    with scripted(engine, REPLY), mock.patch.object(runner, "logits", watched):
+    with scripted(REPLY), mock.patch.object(runner, "logits", watched):
         engine.generate(PROMPTS, SamplingParams(max_tokens=len(REPLY), ignore_eos=True))
     return torch.cat(seen) - torch.cat(seen).mean(1, keepdim=True)
 
@@ -52,7 +53,7 @@ def scores_with_rounded_weights(folder, quantized_ops, worst_rounding):
     """The float model on the torch references, once those layers' weights have been rounded."""
     with Engine(folder, num_blocks=32, dtype="float32", ops="reference") as engine:
         for path, op in quantized_ops.items():
-            layer = engine._loop.runner.model.get_submodule(path)
+            layer = runner_of(engine).model.get_submodule(path)
             if isinstance(layer, Experts):
                 weights = [(layer.up, op.up_quantization), (layer.down, op.down_quantization)]
             else:
@@ -78,7 +79,7 @@ def test_it_is_the_float_model_with_rounded_weights(variant, tmp_path, family):
         for dtype in FARTHEST:
             with Engine(folder, num_blocks=32, quantization=quantization, dtype=dtype) as engine:
                 found[dtype], quantized_ops = scores(engine), quantized_layers(engine)
-                layers = list(engine._loop.runner.model.modules())
+                layers = list(runner_of(engine).model.modules())
                 products = sum(isinstance(layer, Linear | Experts) for layer in layers)
                 routers = sum(isinstance(layer, MoE) for layer in layers)
                 assert len(quantized_ops) == products - routers

@@ -195,7 +195,7 @@ def test_quantization_rounds_only_what_a_checkpoint_left_in_float(tmp_path):
         stored = {path: op.quantization for path, op in quantized_layers(engine).items()}
     with Engine(quantized, quantization="int4") as engine:
         held = {path: op.quantization for path, op in quantized_layers(engine).items()}
-        assert engine._loop.runner.quantization == "awq (4 bits in groups of 32) and int8"
+        assert engine.info.quantization == "awq (4 bits in groups of 32) and int8"
     assert {path: held.pop(path) for path in stored} == stored
     assert {path: one.bits for path, one in held.items()} == {"head": 8, "blocks.0.mlp.down": 8}
 
@@ -203,10 +203,10 @@ def test_quantization_rounds_only_what_a_checkpoint_left_in_float(tmp_path):
 def test_random_weights_take_the_configs_scheme(tmp_path):
     quantized, _ = write_pair(tmp_path, Gptq(), "mixtral", sizes=ONE_LAYER, group_size=64)
     with Engine(quantized) as engine:
-        stored = quantized_layers(engine), engine._loop.runner.weight_bytes
+        stored = quantized_layers(engine), engine.info.weight_bytes
     (quantized / WEIGHTS).unlink()
     with Engine(quantized, random_weights=True) as engine:
-        assert (quantized_layers(engine), engine._loop.runner.weight_bytes) == stored
+        assert (quantized_layers(engine), engine.info.weight_bytes) == stored
         output = engine.generate([1, 2], SamplingParams(max_tokens=2, logprobs=1))[0].outputs[0]
         assert all(-20 < value < 0 for value in output.token_logprobs)
 
@@ -215,4 +215,4 @@ def test_float16_scales_do_not_outvote_a_bfloat16_model(tmp_path):
     sizes = ONE_LAYER | {"vocab_size": 8, "intermediate_size": 512, "dtype": torch.bfloat16}
     quantized, _ = write_pair(tmp_path, Awq(), sizes=sizes)
     with Engine(quantized) as engine:
-        assert engine._loop.runner.dtype == torch.bfloat16
+        assert engine.info.dtype == "bfloat16"

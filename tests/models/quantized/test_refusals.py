@@ -183,7 +183,7 @@ def test_what_only_the_quantisers_own_file_says_is_heeded(copy_of):
 @pytest.mark.parametrize("option", ["model_format", "quantization"])
 def test_the_format_that_the_user_expects_is_checked(originals, tiny, option):
     with Engine(originals("awq"), **{option: "awq"}) as engine:
-        assert engine._loop.runner.quantization == "awq (4 bits in groups of 32)"
+        assert engine.info.quantization == "awq (4 bits in groups of 32)"
     with pytest.raises(OptionError, match=r"model_format is gptq, but .* names awq"):
         Engine(originals("awq"), **{option: "gptq"})
     with pytest.raises(OptionError, match="names no quantisation"):

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import torch
 
 from polyrail import ops
-from polyrail.core.capture import Recordings
+from polyrail.core.execution.graphs import GraphCache
 from polyrail.devices import Claim
 from polyrail.devices.cpu.device import Cpu
 from polyrail.models.batch import Batch
@@ -137,14 +137,14 @@ class Rank:
 
         known = len(tokens) - DECODED
         results = [model(self._step(0, known, caches, streams)).clone()]
-        self.recordings = Recordings(model, cpu.recorder)
+        self.graphs = GraphCache(model, cpu.recorder)
         batch = self._step(known, known + 1, caches, streams)
         for place in range(known, len(tokens)):
             step = self._step(place, place + 1, caches, streams)
             for target, values in zip(_tensors(batch), _tensors(step), strict=True):
                 target.copy_(values)
             batch.rows.host_lengths[:] = step.rows.host_lengths
-            results.append(self.recordings.forward(batch).clone())
+            results.append(self.graphs.forward(batch).clone())
         return encoded, torch.cat(results)
 
     @torch.inference_mode()

@@ -36,7 +36,7 @@ def test_it_answers_as_on_one_rank(variant, tmp_path, name):
     model.assert_as_on_one_rank((3, 1), (4, 1), (2, 2))
     for rank in (rank for stage in model.stages for rank in stage):
         assert "reference" not in {binding.provider for binding in rank.registry.bindings}
-        assert [len(one._segments) for one in rank.recordings.by_size.values()] == [1]
+        assert [len(one.segments) for one in rank.graphs.by_size.values()] == [1]
 
 
 @pytest.fixture(scope="module")

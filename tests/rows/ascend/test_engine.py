@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from polyrail import Engine, OptionError, SamplingParams
+from tests.internals import runner_of
 from tests.rows import wirings
 from tests.rows.ascend import chatglm3
 from tests.rows.ascend.doubles import A2, A3, P310, calls
@@ -40,7 +41,7 @@ def agrees_with_the_cpu(folder, params=GREEDY, **options):
         expected = cpu.generate(PROMPTS, params)
     with Engine(folder, device="ascend", **options) as engine:
         actual = engine.generate(PROMPTS, params)
-        runner = engine._loop.runner
+        runner = runner_of(engine)
     for ours, theirs in zip(actual, expected, strict=True):
         for one, other in zip(ours.outputs, theirs.outputs, strict=True):
             assert one.token_ids == other.token_ids
@@ -87,7 +88,7 @@ def test_an_int4_mixture_needs_no_fallback(folders):
     params = SamplingParams(max_tokens=4, ignore_eos=True, logprobs=0)
     runner = agrees_with_the_cpu(folders["tied"], params, quantization="int4")
     assert not fallbacks(runner)
-    assert list(runner._recordings.by_size) == [4]
+    assert list(runner.graphs.by_size) == [4]
     assert calls["npu_weight_quant_batchmatmul"]
     assert calls["npu_grouped_matmul"]
 
@@ -118,7 +119,7 @@ def test_replay_is_right_as_lengths_grow_past_a_block(folders):
     """One recording, made at 124 and 252 keys, serves until there are 133 and 261."""
     replays = torch.npu.replays
     runner = agrees_with_the_cpu(folders["llama"])
-    assert list(runner._recordings.by_size) == [4]
+    assert list(runner.graphs.by_size) == [4]
     graphs, steps = 3, GREEDY.max_tokens - 2  # after the prompts and a warm-up
     assert torch.npu.replays - replays == graphs * steps
 
@@ -130,7 +131,7 @@ def test_forks_share_and_copy_blocks(folders):
 
 def test_a_full_batch_of_a_deep_model_has_streams_for_its_graphs(folders):
     with Engine(folders["llama"], device="ascend") as engine:
-        sizes = set(map(engine._loop.runner._recordings.padded, range(1, 257)))
+        sizes = set(map(runner_of(engine).graphs.padded, range(1, 257)))
     assert len(sizes) * (126 + 1) < 1800
 
 
@@ -155,8 +156,8 @@ def test_a_model_beyond_the_vendors_limits_still_runs(
 def test_the_chip_decides_on_dtype_and_graphs(folders, ascend, chip, dtype, graphs):
     assert (ascend(chip).recorder is not None) == graphs
     with Engine(folders["bfloat16"], device="auto") as engine:
-        assert engine._loop.runner.device.name == "ascend"
-        assert engine._loop.runner.dtype == dtype
+        assert engine.info.device == "ascend"
+        assert getattr(torch, engine.info.dtype) == dtype
         assert len(engine.generate(PROMPTS[0], GREEDY)[0].outputs[0].token_ids) == 12
 
 

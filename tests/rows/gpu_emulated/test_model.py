@@ -7,6 +7,7 @@ import pytest
 from polyrail import Engine, SamplingParams, ops
 from polyrail.devices.kernels import triton
 from polyrail.devices.kernels.gpu import wrappers
+from tests.internals import runner_of
 from tests.rows import wirings
 from tests.rows.gpu_emulated.emulated import CUDA, Card
 from tests.support import random_ids
@@ -27,7 +28,7 @@ def tokens(engine):
 @pytest.fixture
 def engine_on(monkeypatch):
     def engine_on(card, model, **options):
-        monkeypatch.setattr("polyrail.core.loop.open_device", lambda *_: card)
+        monkeypatch.setattr("polyrail.core.engine.loading.open_device", lambda *_: card)
         return Engine(model, **options)
 
     return engine_on
@@ -40,7 +41,7 @@ def test_it_generates_the_references_tokens(engine_on, card, tmp_path, family, d
         expected = tokens(engine)
     with engine_on(card, model, dtype=dtype) as engine:
         assert tokens(engine) == expected
-        bindings = engine._loop.runner.registry.bindings
+        bindings = engine.info.ops
     served = {
         binding.op for binding in bindings if binding.provider.startswith(card.target.toolchain)
     }
@@ -54,7 +55,7 @@ def test_it_decodes_with_a_relative_bias_or_a_prefix(engine_on, tmp_path, family
         expected = engine.generate(wirings.PROMPTS, params)
     with engine_on(Card(CUDA), model) as engine:
         actual = engine.generate(wirings.PROMPTS, params)
-        layers = engine._loop.runner.model.cached_layers()[0]
+        layers = runner_of(engine).model.cached_layers()[0]
     assert {layer.op.provider for layer in layers} == {"cuda+reference"}
     for ours, theirs in zip(actual, expected, strict=True):
         wanted = pytest.approx(theirs.outputs[0].token_logprobs, abs=1e-4)
@@ -67,7 +68,7 @@ def test_an_int4_model_generates_the_references_tokens(engine_on, card, tmp_path
         expected = tokens(engine)
     with engine_on(card, model, dtype="float32", quantization="int4") as engine:
         assert tokens(engine) == expected
-        bindings = engine._loop.runner.registry.bindings
+        bindings = engine.info.ops
     providers = {binding.provider for binding in bindings if binding.op == "quantized_linear"}
     assert providers == {f"{card.target.toolchain}+reference"}
 

@@ -61,7 +61,7 @@ def test_a_model_gives_the_references_tokens(tmp_path, family, config, expected)
         references = engine.generate(prompts, params)
     with Engine(model, device="ipex", max_batch_tokens=100) as engine:
         results = engine.generate(prompts, params)
-        bindings = engine._loop.runner.registry.bindings
+        bindings = engine.info.ops
     assert {binding.op for binding in bindings if binding.provider == "ipex"} == expected
     for result, reference in zip(results, references, strict=True):
         for ours, theirs in zip(result.outputs, reference.outputs, strict=True):

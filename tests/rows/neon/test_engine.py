@@ -22,7 +22,7 @@ def test_the_cpu_picks_its_build():
     builds = BUILDS[os.environ["QEMU_CPU"].split(",")[0]]
     assert builds == RUNNABLE
     with Engine(MODEL) as engine:
-        assert {one.provider for one in engine._loop.runner.registry.bindings} == {builds[0]}
+        assert {one.provider for one in engine.info.ops} == {builds[0]}
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])

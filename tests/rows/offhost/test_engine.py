@@ -1,15 +1,18 @@
 """The whole engine on a device that is not the host. Every feature has a case here."""
 
 from dataclasses import replace
+from itertools import pairwise
 
 import pytest
 import torch
 
 from polyrail import Engine, OptionError, SamplingParams, ops
-from polyrail.core.buffers import Buffer
+from polyrail.core.execution.buffers import Buffer
 from polyrail.devices import open_device
 from polyrail.ops.cases import all_cases
 from polyrail.ops.conformance import check
+from tests import offhost
+from tests.internals import graphs_of, runner_of
 from tests.searching import write_encoder_decoder
 from tests.support import random_ids
 from tests.tiny import write_tiny
@@ -37,6 +40,11 @@ def assert_alike(results, expected, tolerance=1e-3):
             assert output.score == pytest.approx(twin.score, abs=tolerance)
 
 
+def waits_of_each_step(engine, requests):
+    totals = [offhost.runtime.syncs, *(offhost.runtime.syncs for _ in engine.run(requests))]
+    return [after - before for before, after in pairwise(totals)]
+
+
 def on_the_cpu(model, prompts=PROMPTS, params=PARAMS):
     with Engine(model, device="cpu", ops="reference", dtype="float32") as engine:
         return engine.generate(prompts, params)
@@ -54,10 +62,10 @@ def test_it_gives_the_references_tokens(tmp_path, runtime, device, family):
     replays = runtime.replays
     with Engine(write_tiny(tmp_path, family), device=device, **SMALL) as engine:
         assert_alike(engine.generate(PROMPTS, PARAMS), on_the_cpu(tmp_path))
-        recordings = engine._loop.runner._recordings.by_size
+        graphs = graphs_of(engine)
     assert runtime.replays > replays
-    assert sorted(recordings) == [1, 4, 8]  # five sequences are padded to eight
-    assert (len(recordings[8]._segments) == 1) == (device == "captured")
+    assert sorted(graphs) == [1, 4, 8]  # five sequences are padded to eight
+    assert (len(graphs[8].segments) == 1) == (device == "captured")
 
 
 DYNAMIC_ROPE = {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 10000.0}
@@ -78,7 +86,7 @@ def test_beams_sources_and_marks_in_a_padded_batch(tmp_path, runtime, device, mo
     replays = runtime.replays
     with Engine(tmp_path, device=device, **SMALL) as engine:
         results = engine.generate(PROMPTS, params)
-        assert 8 in engine._loop.runner._recordings.by_size  # seven sequences
+        assert 8 in graphs_of(engine)  # seven sequences
     assert runtime.replays > replays
     with Engine(tmp_path, device="cpu", ops="reference", **SMALL) as engine:
         assert_alike(results, engine.generate(PROMPTS, params))
@@ -99,9 +107,9 @@ def test_an_int8_cache(tiny, runtime, device):
     replays = runtime.replays
     with Engine(tiny, device=device, **options) as engine:
         results = engine.generate(PROMPTS, params)
-        runner = engine._loop.runner
+        runner = runner_of(engine)
         assert {cache.dtype for cache in runner.cache.tensors.values()} == {torch.int8}
-        assert (len(runner._recordings.by_size[8]._segments) == 1) == (device == "captured")
+        assert (len(runner.graphs.by_size[8].segments) == 1) == (device == "captured")
     assert runtime.replays > replays
     with Engine(tiny, device="cpu", ops="reference", **options) as engine:
         assert_alike(results, engine.generate(PROMPTS, params), 0.01)  # a tie may round either way
@@ -112,7 +120,7 @@ def test_auto_picks_a_dtype_that_the_device_has(tmp_path, device):
     write_tiny(tmp_path, dtype=torch.bfloat16)
     params = replace(GREEDY, max_tokens=8)
     with Engine(tmp_path, device=device, **SMALL) as engine:
-        assert engine._loop.runner.dtype == torch.float16
+        assert engine.info.dtype == "float16"
         assert_alike(engine.generate(PROMPTS, params), on_the_cpu(tmp_path, params=params), 0.05)
     with pytest.raises(OptionError, match="cannot run bfloat16"):
         Engine(tmp_path, device=device, dtype="bfloat16")
@@ -121,34 +129,32 @@ def test_auto_picks_a_dtype_that_the_device_has(tmp_path, device):
 @pytest.mark.parametrize("kinds", [[SAMPLED] * 3, [BEAMS] * 3, [BEAMS, SAMPLED, BEAMS]])
 def test_the_host_waits_once_a_step(tiny, runtime, kinds):
     with Engine(tiny, device="captured", **SMALL) as engine:
-        loop = engine._loop
-        for prompt, params in zip(PROMPTS, kinds, strict=True):
-            loop.submit(loop.prepare(prompt, replace(params, n=2)))
-        waits = []
-        while loop.busy:
-            before = runtime.syncs
-            loop.step()
-            waits.append(runtime.syncs - before)
-    assert len(waits) == 14 + (SAMPLED in kinds)  # outputs fork before their first token
+        pairs = zip(PROMPTS, kinds, strict=True)
+        requests = [engine.prepare(prompt, replace(params, n=2)) for prompt, params in pairs]
+        waits = waits_of_each_step(engine, requests)
+    # Outputs fork before their first token. If the loop runs ahead, that takes one more step.
+    assert len(waits) == 14 + (SAMPLED in kinds) + (BEAMS not in kinds)
     assert set(waits) == {1}
 
 
 def test_the_cache_is_sized_from_free_memory_and_its_spare_block_is_in_the_budget(tiny):
     for options, budget in [({}, 0.8 * 200e6), ({"kv_cache_memory": 10**6}, 10**6)]:
         with Engine(tiny, device="plain", max_batch_size=10_000, **options) as engine:
-            taken = sum(cache.nbytes for cache in engine._loop.runner.cache.tensors.values())
+            taken = engine.info.kv_cache_bytes
         assert taken == pytest.approx(budget, rel=0.01)
     assert taken <= 10**6
 
 
 def test_a_missing_transfer_fails(tiny, monkeypatch):
-    monkeypatch.setattr(Buffer, "_send", lambda self, rows, *_: self._host[:rows])
+    monkeypatch.setattr(Buffer, "_first_rows", lambda self, rows: self._host[:rows])
     with pytest.raises(RuntimeError, match="host tensor"):
         Engine(tiny, device="plain", **SMALL).generate([1, 2], GREEDY)
 
 
-def test_a_host_read_inside_a_captured_step_fails(tiny, monkeypatch):
-    embed = ops.Embed.__call__
+def test_a_host_read_inside_a_captured_step_falls_back(tiny, monkeypatch, caplog):
+    expected, embed = on_the_cpu(tiny), ops.Embed.__call__
     monkeypatch.setattr(ops.Embed, "__call__", lambda *call: call[1].tolist() and embed(*call))
-    with pytest.raises(RuntimeError, match="during a capture"):
-        Engine(tiny, device="plain", **SMALL).generate([1, 2], GREEDY)
+    with Engine(tiny, device="plain", **SMALL) as engine:
+        assert_alike(engine.generate(PROMPTS, PARAMS), expected)
+        assert not graphs_of(engine)
+    assert caplog.text.count("A graph capture failed (the host waited for the device") == 1

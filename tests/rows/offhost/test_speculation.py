@@ -3,6 +3,7 @@ from dataclasses import replace
 import pytest
 
 from polyrail import Engine
+from tests.internals import graphs_of
 from tests.rows.offhost.test_engine import (
     GREEDY,
     PARAMS,
@@ -11,6 +12,7 @@ from tests.rows.offhost.test_engine import (
     assert_alike,
     either_form,
     on_the_cpu,
+    waits_of_each_step,
 )
 
 FEW_TOKENS = dict.fromkeys([1, 2, 3], 30.0)  # so that outputs repeat themselves
@@ -25,15 +27,11 @@ def test_it_gives_the_tokens_of_plain_decoding(tiny, device, drafter):
         assert_alike(engine.generate(PROMPTS, params), on_the_cpu(tiny, params=params))
         assert engine.stats().accepted_tokens > 0
         # A graph holds one division of its rows, so the steps that check drafts are not recorded.
-        assert all(isinstance(size, int) for size in engine._loop.runner._recordings.by_size)
+        assert all(isinstance(size, int) for size in graphs_of(engine))
 
 
 def test_lookup_adds_no_wait(tiny, runtime):
     with Engine(tiny, device="captured", speculate="ngram", **SMALL) as engine:
-        loop = engine._loop
-        loop.submit(loop.prepare(PROMPTS[1], replace(GREEDY, max_tokens=40, logit_bias=FEW_TOKENS)))
-        while loop.busy:
-            before = runtime.syncs
-            loop.step()
-            assert runtime.syncs == before + 1
-        assert loop.stats().accepted_tokens > 0
+        request = engine.prepare(PROMPTS[1], replace(GREEDY, max_tokens=40, logit_bias=FEW_TOKENS))
+        assert set(waits_of_each_step(engine, [request])) == {1}
+        assert engine.stats().accepted_tokens > 0

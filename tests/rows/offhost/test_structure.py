@@ -1,7 +1,7 @@
 from dataclasses import replace
 
 from polyrail import Engine
-from tests.rows.offhost.test_engine import GREEDY, PROMPTS, SMALL, either_form
+from tests.rows.offhost.test_engine import GREEDY, PROMPTS, SMALL, either_form, waits_of_each_step
 from tests.tools import PERSON
 
 FREE = replace(GREEDY, max_tokens=60)
@@ -23,9 +23,4 @@ def test_a_schema_gives_the_tokens_that_it_does_on_the_cpu(tiny, device):
 def test_a_schema_adds_no_wait(tiny, runtime):
     with Engine(tiny, device="captured", **SMALL) as engine:
         engine.generate(PROMPTS[1], GREEDY)  # An engine's first step makes its buffers.
-        loop = engine._loop
-        loop.submit(loop.prepare(PROMPTS[1], HELD))
-        while loop.busy:
-            before = runtime.syncs
-            loop.step()
-            assert runtime.syncs == before + 1
+        assert set(waits_of_each_step(engine, [engine.prepare(PROMPTS[1], HELD)])) == {1}

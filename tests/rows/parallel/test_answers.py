@@ -7,10 +7,10 @@ from tests.core.parallel.support import (
     UNEVEN,
     assert_alike,
     greedy,
-    is_idle,
     mixed_jobs,
     with_workers,
 )
+from tests.internals import is_idle
 from tests.models import legacy
 from tests.models.prefix_models import CLS, SEP
 from tests.models.quantized.checkpoints import write_pair

@@ -11,7 +11,8 @@ PEAKS = """
 import json, re, sys
 import psutil
 from polyrail import Engine, SamplingParams
-import polyrail.core.parallel.router
+from tests.internals import runner_of
+import polyrail.core.engine.data_parallel
 
 def status(process, key):
     text = open(f"/proc/{process.pid}/status").read()
@@ -20,10 +21,10 @@ def status(process, key):
 bare = status(psutil.Process(), "VmRSS")
 with Engine(sys.argv[1], tp=2) as engine:
     (result,) = engine.generate("The capital of France is", SamplingParams(max_tokens=3))
-    cache = engine._loop.runner.cache
+    runner = runner_of(engine)
     peaks = [status(one, "VmHWM") for one in (psutil.Process(), *psutil.Process().children())]
-    compact = hasattr(engine._loop.runner.device.native.calls, "compact_size")
-    kv_bytes = cache.block_bytes // cache.block_size
+    compact = hasattr(runner.device.native.calls, "compact_size")
+    kv_bytes = runner.cache.bytes_per_token
     print(json.dumps([bare, peaks, compact, kv_bytes, result.outputs[0].text]))
 """
 

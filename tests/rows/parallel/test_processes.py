@@ -12,6 +12,7 @@ import pytest
 from polyrail import DeviceError, Engine
 from polyrail.core.distributed.world import World
 from tests.core.parallel.support import greedy, is_gone, wait_until, with_workers
+from tests.internals import loop_of, runner_of
 
 UNGUARDED = """
 import sys
@@ -58,14 +59,14 @@ def test_a_death_ends_a_step_that_waits_for_the_dead(tiny, kind):
 def test_a_step_that_a_failure_overtook_finishes_no_request(tiny, monkeypatch):
     """As on a card, where an aborted collective returns as if it had run."""
     with Engine(tiny, tp=2) as engine:
-        loop = engine._loop
+        loop = loop_of(engine)
 
-        def logits(*arguments, logits=loop.runner.logits):
+        def logits(*arguments, logits=loop.executor.runner.logits):
             found = logits(*arguments)
-            loop._watch.fail("Rank 1 died.")
+            loop.executor._monitor.fail("Rank 1 died.")
             return found
 
-        monkeypatch.setattr(loop.runner, "logits", logits)
+        monkeypatch.setattr(loop.executor.runner, "logits", logits)
         loop.submit(request := loop.prepare([1], greedy(1)))
         with pytest.raises(DeviceError, match="Rank 1 died"):
             loop.step()
@@ -116,7 +117,7 @@ def test_a_worker_that_cannot_start_says_why(tiny, monkeypatch):
 def test_ranks_divide_the_cores(tiny):
     cpus = psutil.Process().cpu_affinity()
     with with_workers(tiny, tp=2) as (engine, (worker,)):
-        with engine._loop.runner.device.confined():
+        with runner_of(engine).device.confined():
             mine = psutil.Process().cpu_affinity()
         assert sorted(mine + worker.cpu_affinity()) == cpus
         engine.generate([1], greedy())

@@ -1,0 +1,135 @@
+"""Data parallelism: rank 0 runs one replica, and routes each request to the least loaded of all.
+
+Every replica is a whole engine loop, so only prompts go out and only tokens come back.
+"""
+
+import json
+import time
+from collections import deque
+from contextlib import suppress
+from dataclasses import dataclass, field
+from itertools import count
+from weakref import WeakKeyDictionary
+
+from polyrail.core.distributed.link import Link, wait_for_any
+from polyrail.core.distributed.world import World
+from polyrail.core.engine.loop import EngineLoop
+from polyrail.core.engine.relay import Update, apply_update, serialize_request
+from polyrail.core.outputs import Stats
+from polyrail.core.params import SamplingParams
+from polyrail.core.requests.builder import Prompt
+from polyrail.core.requests.request import Request
+from polyrail.errors import PolyrailError, RequestError
+
+POLL_SECONDS = 0.02
+"""A step that waits for another replica returns after so long, so that new requests get in."""
+
+
+@dataclass(eq=False)
+class RemoteReplica:
+    link: Link
+    stats: Stats
+    requests: dict[int, Request] = field(default_factory=dict)
+    num_groups: int = 0
+    updates: deque[Update] = field(default_factory=deque)
+    last_heard: float = 0
+
+    def receive(self) -> None:
+        while self.link.has_message():
+            report = json.loads(self.link.receive())
+            self.stats = Stats(**report["stats"])
+            self.updates += report["updates"]
+            self.last_heard = time.monotonic()
+
+
+class DataParallelRouter:
+    """It has the methods of an `EngineLoop`."""
+
+    def __init__(self, local: EngineLoop, world: World) -> None:
+        self.local, self._monitor = local, world.monitor
+        self.info, self.tokenizer, self.defaults = local.info, local.tokenizer, local.defaults
+        self.max_length, self.check_health = local.max_length, local.check_health
+        leaders = world.topology.leaders[1:]
+        self._remotes = [RemoteReplica(world.links[rank], local.stats()) for rank in leaders]
+        self._request_ids = count()
+        self._serialized: WeakKeyDictionary[Request, str] = WeakKeyDictionary()
+        self._sent: dict[Request, tuple[RemoteReplica, int]] = {}
+
+    @property
+    def busy(self) -> bool:
+        return self.local.busy or bool(self._sent)
+
+    def prepare(self, prompt: Prompt, params: SamplingParams) -> Request:
+        request = self.local.prepare(prompt, params)
+        self._serialized[request] = serialize_request(request, prompt, params)
+        return request
+
+    def submit(self, request: Request) -> None:
+        self.check_health()
+        serialized = self._serialized.pop(request)
+        remote = min(self._remotes, key=lambda remote: remote.num_groups)
+        if self.local.num_groups <= remote.num_groups:
+            self.local.submit(request)
+            return
+        if not remote.requests:
+            remote.last_heard = time.monotonic()
+        request_id = next(self._request_ids)
+        remote.requests[request_id], self._sent[request] = request, (remote, request_id)
+        remote.num_groups += len(request.groups)
+        remote.link.send(f"[{request_id}, {serialized}]".encode())
+
+    def abort(self, request: Request) -> None:
+        if request in self._sent:
+            remote, request_id = self._forget(request)
+            remote.link.send(f"[{request_id}, null]".encode())
+        self.local.abort(request)
+
+    def step(self) -> list[Request]:
+        try:
+            if self._sent and not self.local.busy and not any(r.updates for r in self._remotes):
+                wait_for_any((remote.link for remote in self._remotes), POLL_SECONDS)
+            served = self.local.step()
+            with self.local.executor.stepping():
+                return list(dict.fromkeys(served + self._apply_updates()))
+        except BaseException:
+            self._fail_remote(self._monitor.failure or RequestError("A step was interrupted."))
+            raise
+
+    def stats(self) -> Stats:
+        with suppress(OSError, PolyrailError):  # the next step reports it
+            self.check_health()
+            for remote in self._remotes:
+                remote.receive()
+        each = [self.local.stats(), *(remote.stats for remote in self._remotes)]
+        return Stats(**{name: sum(vars(one)[name] for one in each) for name in vars(each[0])})
+
+    def close(self) -> None:
+        self._fail_remote(RequestError("The engine was closed."))
+        self.local.close()
+
+    def _apply_updates(self) -> list[Request]:
+        served, timeout = [], self.info.options.rank_timeout
+        for index, remote in enumerate(self._remotes, 1):
+            remote.receive()
+            while remote.updates:
+                update = remote.updates.popleft()
+                if request := remote.requests.get(update["id"]):  # or it was aborted
+                    apply_update(request, update)
+                    served.append(request)
+                    if request.finished:
+                        self._forget(request)
+            if remote.requests and time.monotonic() - remote.last_heard > timeout:
+                self._monitor.fail_as_hung(f"Replica {index}")
+                self._monitor.check()
+        return served
+
+    def _forget(self, request: Request) -> tuple[RemoteReplica, int]:
+        remote, request_id = self._sent.pop(request)
+        del remote.requests[request_id]
+        remote.num_groups -= len(request.groups)
+        return remote, request_id
+
+    def _fail_remote(self, error: PolyrailError) -> None:
+        for request in list(self._sent):
+            request.error = error
+            self._forget(request)

@@ -1,0 +1,121 @@
+"""Loads a model, and a draft model if there is one, and builds an engine loop around them."""
+
+import logging
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from polyrail.core.distributed.world import World
+from polyrail.core.engine.loop import EngineLoop
+from polyrail.core.execution.distributed import DistributedExecutor, StageRunner
+from polyrail.core.execution.executor import Executor
+from polyrail.core.execution.model_runner import ModelRunner, allocate_caches, context_length
+from polyrail.core.options import EngineOptions
+from polyrail.core.outputs import EngineInfo
+from polyrail.core.requests.builder import RequestBuilder
+from polyrail.core.requests.capacity import Capacity
+from polyrail.core.requests.defaults import GenerationDefaults
+from polyrail.core.sampling.sampler import Sampler
+from polyrail.core.sampling.speculation.draft_model import DraftModel, check_draft, load_draft_model
+from polyrail.core.sampling.speculation.drafter import Drafter
+from polyrail.core.sampling.speculation.ngram import NgramDrafter
+from polyrail.devices import Device, open_device
+from polyrail.errors import ModelError
+from polyrail.gc_pause import gc_paused
+from polyrail.models.decoder import EncoderDecoder
+from polyrail.models.loading.loader import ModelSource
+from polyrail.models.sharding import check_layout
+from polyrail.ops import dtype_name
+from polyrail.text.tokenizer import Tokenizer
+
+logger = logging.getLogger(__name__)
+
+
+def open_source(model: str, options: EngineOptions) -> ModelSource:
+    return ModelSource(model, options.hub, options.model_format, options.lora, options.revision)
+
+
+@gc_paused()
+@torch.inference_mode()
+def load_loop(model: str, options: EngineOptions, world: World | None = None) -> EngineLoop:
+    """With a `world`, this is the first rank of a replica. Rank 0 also starts the others."""
+    with ExitStack() as on_failure, ExitStack() as confinement:
+        if world:
+            device = world.open_device()
+        else:
+            device = open_device(options.device, options.threads, options.device_ids)
+        on_failure.callback(device.close)
+        source = open_source(model, options)
+        tokenizer = _load_tokenizer(source.folder, options)
+        stop_ids = tokenizer.stop_token_ids if tokenizer else ()
+        defaults = GenerationDefaults(source.folder, source.config.values, stop_ids)
+        if draft := options.draft_model and ModelSource(options.draft_model, options.hub):
+            check_draft(draft, _load_tokenizer(draft.folder, options), source, tokenizer)
+
+        executor: Executor
+        if world:
+            if world.topology.rank == 0:
+                _start_ranks(source, device, world)
+            confinement.enter_context(device.confined())
+            stage = StageRunner(source, device, world)
+            executor = DistributedExecutor(stage, Sampler(stage.registry, stage.graphs), world)
+        else:
+            local = ModelRunner(source, device, options)
+            executor = Executor(local, Sampler(local.registry, local.graphs))
+        runners = [runner := executor.runner]
+        new_drafter: Callable[[], Drafter] | None = NgramDrafter if options.speculate else None
+        if draft:
+            runners.append(load_draft_model(draft, runner, options))
+            new_drafter = partial(DraftModel, runners[1])
+        allocate_caches(runners)
+        if world:
+            world.gather()
+        on_failure.pop_all()
+
+    max_num_seqs = min(options.max_batch_size, options.max_batch_tokens)
+    encodes = isinstance(runner.model, EncoderDecoder)
+    capacity = Capacity(runner.context_length, runner.cache_config, max_num_seqs, encodes)
+    builder = RequestBuilder(tokenizer, defaults, runner.model, capacity)
+    return EngineLoop(executor, builder, _describe(runners), new_drafter)
+
+
+def _start_ranks(source: ModelSource, device: Device, world: World) -> None:
+    """First finds, in one process, the faults that every rank would report."""
+    options = world.options
+    check_layout(source.model, options.tp, options.pp)
+    context_length(source.model, options)
+    if not world.topology.launched and not options.random_weights:
+        source.stored_weights()  # which also downloads them once for all
+    job = {"model": str(source.folder.absolute()), "config": source.config.values}
+    world.start("polyrail.core.engine.worker:run_worker", job, device.name)
+
+
+def _load_tokenizer(folder: Path, options: EngineOptions) -> Tokenizer | None:
+    try:
+        return Tokenizer.load(folder)
+    except ModelError as error:
+        if not options.random_weights:
+            raise
+        logger.warning("Going on without a tokenizer, since the weights are random. %s", error)
+        return None
+
+
+def _describe(runners: list[ModelRunner]) -> EngineInfo:
+    runner = runners[0]
+    return EngineInfo(
+        options=runner.options,
+        device=runner.device.name,
+        device_description=runner.device.description,
+        dtype=dtype_name(runner.dtype),
+        quantization=runner.quantization,
+        ops=tuple(runner.registry.bindings),
+        vocab_size=runner.model.vocab_size,
+        context_length=runner.context_length,
+        block_size=runner.block_size,
+        weight_bytes=runner.weight_bytes,
+        kv_bytes_per_token=runner.kv_bytes_per_token,
+        kv_cache_bytes=sum(one.nbytes for each in runners for one in each.cache.distinct.values()),
+    )

@@ -1,0 +1,181 @@
+"""The engine loop: schedules a step, submits it to the executor, and applies its output."""
+
+from collections import deque
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import NamedTuple
+
+import torch
+
+from polyrail.core.engine.output_processor import OutputProcessor
+from polyrail.core.engine.step_builder import RowOwners, StepBuilder, add_placeholders
+from polyrail.core.execution.executor import Executor
+from polyrail.core.execution.records import OutputFuture
+from polyrail.core.outputs import EngineInfo, Stats
+from polyrail.core.params import SamplingParams
+from polyrail.core.requests.builder import Prompt, RequestBuilder
+from polyrail.core.requests.request import Request
+from polyrail.core.sampling.speculation.drafter import Draft, Drafter
+from polyrail.core.sampling.speculation.speculator import Speculator
+from polyrail.core.scheduling.cache_manager import CacheManager
+from polyrail.core.scheduling.scheduler import Scheduler
+from polyrail.core.scheduling.sequence import ScheduledStep, SequenceGroup
+from polyrail.errors import PolyrailError, RequestError
+
+CLOSED = "The engine is closed. Make a new one."
+
+
+class InFlightStep(NamedTuple):
+    scheduled: ScheduledStep
+    owners: RowOwners
+    drafts: list[Draft]
+    output: OutputFuture
+    holds_back_next: bool
+    """Whether the next step must wait for this one's tokens."""
+
+
+class EngineLoop:
+    """Only it changes a request. One thread may use it at a time, except where a method says so."""
+
+    def __init__(
+        self,
+        executor: Executor,
+        builder: RequestBuilder,
+        info: EngineInfo,
+        new_drafter: Callable[[], Drafter] | None,
+    ) -> None:
+        self.executor, self.builder, self._new_drafter = executor, builder, new_drafter
+        self.info, self.tokenizer, self.defaults = info, builder.tokenizer, builder.defaults
+        self.max_length = builder.capacity.max_length
+        self._speculator: Speculator | None = None
+        self._is_closed = False
+        self._reset()
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._requests)
+
+    @property
+    def num_groups(self) -> int:
+        """Running or waiting."""
+        return len(self._requests)
+
+    def check_health(self) -> None:
+        """Raises if the engine is closed, or has lost a rank. Any thread may call it."""
+        if self._is_closed:
+            raise PolyrailError(CLOSED)
+        if (failure := self.executor.failure) is not None:
+            raise failure.with_traceback(None)
+
+    def prepare(self, prompt: Prompt, params: SamplingParams) -> Request:
+        """Tokenises and validates. Any thread may call it."""
+        self.check_health()
+        return self.builder.build(prompt, params)
+
+    def submit(self, request: Request) -> None:
+        self.check_health()
+        for group in request.groups:
+            self._requests[group] = request
+            self.scheduler.add(group)
+
+    def abort(self, request: Request) -> None:
+        if not request.finished:
+            request.error = RequestError("The request was aborted.")
+        for group in request.groups:
+            if self._requests.pop(group, None) and group.sequences:
+                self.scheduler.remove(group)
+
+    def step(self) -> list[Request]:
+        """Finishes one step, and returns the requests that got a token in it or failed."""
+        try:
+            # A caller that runs many steps may have entered inference mode once for all of them.
+            mode = nullcontext() if torch.is_inference_mode_enabled() else torch.inference_mode()
+            with self.executor.stepping(), mode:
+                while self._may_submit() and (step := self.scheduler.schedule()).chunks:
+                    self._in_flight.append(self._submit(step))
+                return self._finish(self._in_flight.popleft()) if self._in_flight else []
+        except BaseException as error:
+            # The step may have stopped at any line, so none of the bookkeeping is trusted.
+            cause = f"A step was interrupted by {type(error).__name__}. Submit again."
+            self._fail_all(self.executor.failure, cause)
+            self._reset()
+            raise
+
+    def stats(self) -> Stats:
+        cache, speculator = self.scheduler.cache, self._speculator
+        num_groups = len(cache.config.lookbacks)  # users count a block of every group as one
+        return Stats(
+            total_blocks=cache.pool.num_blocks // num_groups,
+            free_blocks=cache.pool.num_free // num_groups,
+            preemptions=self.scheduler.num_preemptions,
+            prefix_hit_tokens=self.scheduler.num_prefix_hit_tokens,
+            drafted_tokens=speculator.num_drafted if speculator else 0,
+            accepted_tokens=speculator.num_accepted if speculator else 0,
+        )
+
+    def close(self) -> None:
+        """Lets go of the model at once, without waiting for the garbage collector."""
+        if not self._is_closed:
+            self._is_closed, executor = True, self.executor
+            self._fail_all(None, "The engine was closed.")
+            del self.executor, self.builder
+            self._new_drafter = self._speculator = None
+            executor.close()
+
+    def _may_submit(self) -> bool:
+        in_flight = self._in_flight
+        if not in_flight:
+            return bool(self._requests)
+        return len(in_flight) < self._max_in_flight and not in_flight[-1].holds_back_next
+
+    def _submit(self, step: ScheduledStep) -> InFlightStep:
+        drafts: list[Draft] = []
+        if self._speculator:
+            drafts = self._speculator.add_drafts(step, self._steps.empty_drafts(step))
+        model_input, owners = self._steps.build(step)
+        output = self.executor.submit(model_input)
+        holds_back_next = self._runs_ahead and not add_placeholders(owners)
+        return InFlightStep(step, owners, drafts, output, holds_back_next)
+
+    def _finish(self, step: InFlightStep) -> list[Request]:
+        output = step.output.result()
+        self.scheduler.commit(step.scheduled)
+        served, ending = self._outputs.process(step.owners, output)
+        if self._speculator:
+            self._speculator.commit_accepted(step.drafts)
+        for group in dict.fromkeys(ending):
+            self._free_ended(group)
+        return served
+
+    def _free_ended(self, group: SequenceGroup) -> None:
+        if (request := self._requests.get(group)) is None:
+            return
+        if request.finished:
+            self.abort(request)
+            return
+        going = [one for one in group.sequences if not request.choice_of[one].finish_reason]
+        if not self.scheduler.fork_sequences(group, going):
+            del self._requests[group]
+
+    def _fail_all(self, failure: PolyrailError | None, cause: str) -> None:
+        for request in self._requests.values():
+            request.error = failure or RequestError(cause)
+        self._requests.clear()
+        self._in_flight.clear()
+
+    def _reset(self) -> None:
+        executor, runner, options = self.executor, self.executor.runner, self.info.options
+        cache = CacheManager(runner.cache_config, options.prefix_caching)
+        limits = options.max_batch_size, options.max_batch_tokens, executor.num_stages
+        self.scheduler = Scheduler(cache, *limits)
+        self._requests: dict[SequenceGroup, Request] = {}
+        self._in_flight: deque[InFlightStep] = deque()
+        self._steps = StepBuilder(runner.cache_config, self._requests)
+        self._outputs = OutputProcessor(self.scheduler, self._requests)
+        self._speculator = None
+        if self._new_drafter:
+            drafter = self._new_drafter()
+            self._speculator = Speculator(drafter, self.scheduler, runner.device.cheap_rows)
+        # A drafter needs each sequence's latest token on the host.
+        self._runs_ahead = executor.can_run_ahead and not self._speculator
+        self._max_in_flight = 2 if self._runs_ahead else executor.num_stages

@@ -1,0 +1,99 @@
+"""Applies a `ModelOutput` to the requests: their tokens, log-probabilities, text and beams."""
+
+from collections.abc import Mapping
+from functools import partial
+
+from polyrail.core.engine.step_builder import RowOwners
+from polyrail.core.execution.records import Logprobs, ModelOutput
+from polyrail.core.requests.request import Request
+from polyrail.core.sampling.beam_search import Ranking
+from polyrail.core.scheduling.scheduler import Scheduler
+from polyrail.core.scheduling.sequence import SequenceGroup
+from polyrail.errors import RequestError
+
+
+class OutputProcessor:
+    """A group that is no longer among `requests` ended while the step was in flight."""
+
+    def __init__(self, scheduler: Scheduler, requests: Mapping[SequenceGroup, Request]) -> None:
+        self._scheduler, self._requests = scheduler, requests
+
+    def process(
+        self, owners: RowOwners, output: ModelOutput
+    ) -> tuple[list[Request], list[SequenceGroup]]:
+        """Returns the requests that advanced, and the groups in which something ended or failed."""
+        served: dict[Request, None] = {}
+        ending: list[SequenceGroup] = []
+        if output.prompt_logprobs:
+            self._add_prompt_logprobs(owners, output.prompt_logprobs)
+        self._add_tokens(owners, output, served, ending)
+        first_row = 0
+        for group, num_beams in owners.searches:
+            if request := self._requests.get(group):
+                served[request] = None
+                try:
+                    self._advance_search(request, output, range(first_row, first_row + num_beams))
+                except RequestError as error:
+                    request.error = error
+                if request.finished:
+                    ending.append(group)
+            first_row += num_beams
+        return list(served), ending
+
+    def _add_tokens(
+        self,
+        owners: RowOwners,
+        output: ModelOutput,
+        served: dict[Request, None],
+        ending: list[SequenceGroup],
+    ) -> None:
+        tokens, logprobs, is_valid = output.token_ids, output.logprobs, True
+        for row, ((choice, draft), group) in enumerate(
+            zip(owners.sampled, owners.sampled_groups, strict=True)
+        ):
+            # A draft's row counts only if the rows before it have sampled that draft.
+            is_valid = not draft or (is_valid and tokens[row - 1] == draft[-1])
+            request = self._requests.get(group)
+            if request is None or request.error or choice.finish_reason or not is_valid:
+                continue
+            served[request] = None
+            if logprobs and (count := choice.params.asked.logprobs) is not None:
+                choice.token_logprobs.append(logprobs.chosen[row])
+                choice.top_logprobs.append(logprobs.top(row, count))
+            try:
+                choice.append(tokens[row])
+            except RequestError as error:
+                request.error = error
+            if choice.finish_reason or request.error:
+                ending.append(group)
+
+    def _advance_search(self, request: Request, output: ModelOutput, rows: range) -> None:
+        search, count = request.search, request.params.asked.logprobs
+        assert search is not None
+        # Each row is cut to what its own search asked for, so that no other request can affect it.
+        kept, rankings = slice(search.num_candidates), []
+        for row in rows:
+            ranking = Ranking(output.candidate_ids[row][kept], output.candidate_scores[row][kept])
+            if count is not None and (logprobs := output.beam_logprobs):
+                ranking = ranking._replace(
+                    logprobs=logprobs.chosen[row], best=logprobs.top(row, count)
+                )
+            rankings.append(ranking)
+        search.advance(rankings, partial(self._scheduler.fork_sequences, request.groups[0]))
+        if not search.beams:
+            best, request.search = search.best(), None
+            del request.choices[len(best) :]
+            for choice, hypothesis in zip(request.choices, best, strict=True):
+                choice.copy_hypothesis(hypothesis)
+
+    def _add_prompt_logprobs(self, owners: RowOwners, logprobs: Logprobs) -> None:
+        end = 0
+        for group, num_rows in owners.scored:
+            start, end = end, end + num_rows
+            if (request := self._requests.get(group)) and request.prompt_logprobs is not None:
+                request.prompt_logprobs += logprobs.chosen[start:end]
+                if request.prompt_top_logprobs is not None:
+                    count = request.params.asked.logprobs or 0
+                    request.prompt_top_logprobs += (
+                        logprobs.top(at, count) for at in range(start, end)
+                    )

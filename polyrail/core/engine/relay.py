@@ -1,0 +1,136 @@
+"""The messages between rank 0 and another data-parallel replica, and that replica's main loop.
+
+Rank 0 tokenises a request and keeps a copy. The copy is never scheduled: it is given the tokens
+that the other replica samples.
+"""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import fields
+from typing import Any
+
+from polyrail.core.distributed.link import Link
+from polyrail.core.engine.loop import EngineLoop
+from polyrail.core.params import SamplingParams
+from polyrail.core.requests.builder import Prompt
+from polyrail.core.requests.request import Request
+from polyrail.errors import RequestError
+from polyrail.text.chat import Chat
+from polyrail.text.spec import Encoded
+
+Update = dict[str, Any]
+"""What has become of a request since its last update."""
+
+
+def serialize_request(request: Request, prompt: Prompt, params: SamplingParams) -> str:
+    """The prompt goes as token ids, since JSON could change what a chat template is given."""
+    serialized = {
+        "encoded": vars(request.encoded),
+        "params": _fields(SamplingParams, params),
+    }
+    if isinstance(prompt, Chat):  # its tools constrain the reply
+        serialized["chat"] = _fields(Chat, prompt) | {"messages": [], "template_kwargs": None}
+    try:
+        return json.dumps(serialized, default=_plain)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise RequestError(f"With dp, tools must hold only what JSON can ({error}).") from None
+
+
+def serve_replica(loop: EngineLoop, link: Link) -> None:
+    """Runs rank 0's requests, until the link ends. A report follows each step."""
+    requests: dict[int, Request] = {}
+    request_ids: dict[Request, int] = {}
+    scored: set[int] = set()
+
+    def forget(request_id: int) -> None:
+        del request_ids[requests.pop(request_id)]
+        scored.discard(request_id)
+
+    while True:
+        updates: list[Update] = []
+        for request_id, serialized in _messages(link, wait=not loop.busy):
+            if serialized is None:
+                if request_id in requests:
+                    loop.abort(requests[request_id])
+                    forget(request_id)
+                continue
+            try:
+                request = _prepare(loop, serialized)
+            except RequestError as error:
+                updates.append({"id": request_id, "error": str(error)})
+            else:
+                requests[request_id], request_ids[request] = request, request_id
+                loop.submit(request)
+        for request in loop.step():
+            request_id = request_ids[request]
+            updates.append(
+                {"id": request_id} | _make_update(request, scores=request_id not in scored)
+            )
+            if len(request.prompt_logprobs or ()) == len(request.prompt_token_ids):
+                scored.add(request_id)
+            if request.finished:
+                forget(request_id)
+        link.send(json.dumps({"updates": updates, "stats": vars(loop.stats())}).encode())
+
+
+def apply_update(request: Request, update: Update) -> None:
+    if "error" in update:
+        request.error = RequestError(update["error"])
+        return
+    if "prompt_logprobs" in update:
+        request.prompt_logprobs = update["prompt_logprobs"]
+        if (best := update["prompt_top_logprobs"]) is not None:
+            request.prompt_top_logprobs = [None, *map(_by_id, best[1:])]
+    if update["deltas"]:
+        request.search = None  # a beam search gives no delta until it is over
+        del request.choices[update["outputs"] :]
+    for delta in update["deltas"]:
+        choice = request.choices[delta["index"]]
+        choice.score = delta["score"]
+        choice.token_logprobs += delta["token_logprobs"] or ()
+        choice.top_logprobs += map(_by_id, delta["top_logprobs"] or ())
+        for token in delta["token_ids"]:
+            choice.append(token)
+
+
+def _messages(link: Link, wait: bool) -> list[Any]:
+    messages = [link.receive()] if wait else []
+    while link.has_message():
+        messages.append(link.receive())
+    return list(map(json.loads, messages))
+
+
+def _prepare(loop: EngineLoop, serialized: dict[str, Any]) -> Request:
+    encoded = Encoded(**serialized["encoded"])
+    prompt = Chat(**serialized["chat"]) if "chat" in serialized else encoded.ids
+    return loop.builder.build(prompt, SamplingParams(**serialized["params"]), encoded)
+
+
+def _make_update(request: Request, scores: bool) -> Update:
+    if request.error is not None:
+        return {"error": str(request.error)}
+    update: Update = {
+        "deltas": list(map(vars, request.take_deltas())),
+        "outputs": len(request.choices),
+    }
+    if scores and request.prompt_logprobs:
+        update["prompt_logprobs"] = request.prompt_logprobs
+        update["prompt_top_logprobs"] = request.prompt_top_logprobs
+    return update
+
+
+def _by_id(values: dict[str, float]) -> dict[int, float]:
+    return {int(token): value for token, value in values.items()}
+
+
+def _fields(kind: Any, record: object) -> dict[str, Any]:
+    """Leaves out any fields that a subclass adds."""
+    return {field.name: getattr(record, field.name) for field in fields(kind)}
+
+
+def _plain(value: Any) -> Any:
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    if isinstance(value, Mapping | Sequence):
+        return dict(value) if isinstance(value, Mapping) else list(value)
+    raise TypeError(f"these have a {type(value).__name__}")

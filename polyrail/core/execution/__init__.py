@@ -1,0 +1,1 @@
+"""Runs a `ModelInput` on the device, in this process or on several ranks."""

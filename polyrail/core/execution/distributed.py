@@ -1,0 +1,212 @@
+"""Tensor and pipeline parallelism: every rank of a replica runs each step on its own shard.
+
+The stages form a ring. The first embeds a step and passes it on, and the last passes it back for
+the output head, so the rank that schedules is also the one that samples.
+"""
+
+import weakref
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, NamedTuple, NoReturn
+
+import torch
+from torch import Tensor
+
+from polyrail import ops
+from polyrail.core.distributed.link import Link
+from polyrail.core.distributed.world import World
+from polyrail.core.execution.executor import Executor, StepSampler
+from polyrail.core.execution.kv_cache import KVCache
+from polyrail.core.execution.model_runner import ModelRunner
+from polyrail.core.execution.records import ModelInput, ModelOutput, OutputFuture
+from polyrail.devices import Device
+from polyrail.errors import PolyrailError
+from polyrail.models.batch import Batch
+from polyrail.models.loading.loader import ModelSource
+from polyrail.models.sharding import hidden_width, shard, stream_width
+
+SENDER, RECEIVER, TAG = 0, 1, 0
+"""Each hop of the ring is a group of two, so that no transfer queues behind another hop's."""
+FINISH = b"finish"
+"""Tells the first stage to run the output head of its oldest step. Other messages are steps."""
+
+
+class DistributedExecutor(Executor):
+    """Runs on a replica's first rank, and sends each step to the others."""
+
+    runner: "StageRunner"
+
+    def __init__(self, runner: "StageRunner", sampler: StepSampler, world: World) -> None:
+        super().__init__(runner, sampler)
+        self._monitor, self._close_world = world.monitor, weakref.finalize(self, world.close)
+        self._replica = [world.links[rank] for rank in world.topology.replica[1:]]
+        self._first_stage = self._replica[: world.topology.tp - 1]
+
+    @property
+    def failure(self) -> PolyrailError | None:
+        return self._monitor.failure
+
+    def submit(self, step: ModelInput) -> OutputFuture:
+        if self._replica:
+            _send(self._replica, step.to_bytes())
+        hidden = self.runner.forward(step, self.sampler.last_sampled)
+        if self.num_stages == 1:
+            sampled = self.sampler(step, partial(self.runner.logits, hidden))
+            return OutputFuture(partial(self._checked, sampled))
+
+        def finish() -> ModelOutput:
+            _send(self._first_stage, FINISH)
+            _, hidden = self.runner.receive_oldest()
+            return self._checked(self.sampler(step, partial(self.runner.logits, hidden)))
+
+        return OutputFuture(finish)
+
+    @contextmanager
+    def stepping(self) -> Iterator[None]:
+        """Any error ends the engine, since it may leave the ranks at different points of a step."""
+        self._monitor.step = object()
+        try:
+            self._monitor.check()
+            with self.runner.device.confined():
+                yield
+        except BaseException as error:
+            if (cause := self._monitor.explain(error)) is error:
+                raise
+            raise cause from error
+        finally:
+            self._monitor.step = None
+
+    def close(self) -> None:
+        if self.runner.topology.rank == 0:  # a worker's world is closed by whatever opened it
+            self._close_world()
+        super().close()
+
+    def _checked(self, future: OutputFuture) -> ModelOutput:
+        output = future.result()
+        self._monitor.check()  # on an accelerator, an aborted collective gives garbage and no error
+        return output
+
+
+def _send(links: list[Link], message: bytes) -> None:
+    for link in links:
+        link.send(message)
+
+
+class StepInRing(NamedTuple):
+    step: ModelInput
+    hidden: Tensor
+    transfers: list[tuple[Any, Tensor]]
+
+
+class StageRunner(ModelRunner):
+    """One rank's shard of one pipeline stage."""
+
+    def __init__(self, source: ModelSource, device: Device, world: World) -> None:
+        self._world, self.topology = world, world.topology
+        self._stream_width = stream_width(source.model)
+        self._hidden_width = hidden_width(source.model)
+        self.in_ring: deque[StepInRing] = deque()
+        """On the first stage: the steps that the later stages have."""
+        self._transfers: list[tuple[Any, Tensor]] = []
+        super().__init__(source, device, world.options)
+
+    def count_blocks(self, caches: list[KVCache]) -> int:
+        """The fewest that any rank can hold. The figures for reports become the replica's."""
+        self._world.gather()  # ranks that share memory must all have loaded
+        mine = super().count_blocks(caches), self.weight_bytes, self.kv_bytes_per_token
+        blocks, weights, kv = zip(*self._world.gather(mine), strict=True)
+        self.weight_bytes = sum(weights[rank] for rank in self.topology.replica)
+        self.kv_bytes_per_token = sum(kv[rank] for rank in self.topology.replica)
+        return int(min(blocks))
+
+    def allocate_cache(self, num_blocks: int) -> None:
+        super().allocate_cache(num_blocks)
+        if self.topology.stage > 0:
+            self._handed = self._empty(self._max_rows, self._stream_width).zero_()
+
+    def follow(self, link: Link) -> NoReturn:
+        """On the other ranks: makes the same calls as the first, until the link ends."""
+        while True:
+            if (message := link.receive()) == FINISH:
+                step, hidden = self.receive_oldest()
+            else:
+                hidden = self.forward(step := ModelInput.from_bytes(message))
+                if self.topology.pp > 1:
+                    continue
+            for rows in filter(None, [*step.scored_batches(), step.logit_rows]):
+                self.logits(hidden, rows)
+
+    def forward(self, step: ModelInput, last_sampled: Tensor | None = None) -> Tensor:
+        """Runs this stage's blocks. The first stage waits for no other."""
+        output = super().forward(step, last_sampled)
+        if self.topology.pp > 1:
+            self._hand_on(output)
+            if self.topology.stage == 0:
+                # Posted now, so that the last stage never waits, however long the caller pauses.
+                hidden = self._empty(len(step.token_ids), self._hidden_width)
+                self._transfers.append((self._before.recv([hidden], SENDER, TAG), hidden))
+                self.in_ring.append(StepInRing(step, hidden, self._transfers))
+                self._transfers = []
+        return output
+
+    def receive_oldest(self) -> tuple[ModelInput, Tensor]:
+        """On the first stage: waits for the final hidden states of the oldest step in the ring."""
+        self.device.activate()
+        step, hidden, transfers = self.in_ring.popleft()
+        for transfer, _ in transfers:
+            transfer.wait()
+        return step, hidden
+
+    def _shard(self) -> None:
+        topology, world, peers = self.topology, self._world, None
+        world.gather()  # process groups time out, so they wait until every host has its download
+        if topology.tp > 1:
+            self._tp_group = world.group(self.device, topology.peers)
+            peers = ops.Peers(self._tp_group, world.share_a_host(topology.peers))
+            world.monitor.alarms.append(peers.close)
+        for stage in range(topology.pp if topology.pp > 1 else 0):
+            sender, receiver = hop = topology.ring[stage], topology.ring[(stage + 1) % topology.pp]
+            if topology.rank == sender:
+                self._after = world.group(self.device, hop)
+            elif topology.rank == receiver:
+                self._before = world.group(self.device, hop)
+        shard(self.model, peers, topology.stage, topology.pp)
+
+    def _build_batch(self, step: ModelInput, padding: int) -> Batch:
+        batch = super()._build_batch(step, padding)
+        if self.topology.stage > 0:
+            self._take(self._handed[: len(step.token_ids)])
+            batch.handed = self._handed[: len(step.token_ids) + padding]
+        return batch
+
+    def _fill_placeholders(self, ids: Tensor, last_sampled: Tensor | None) -> None:
+        """Only the first rank samples, so it broadcasts the ids from its device to the others."""
+        if last_sampled is not None:
+            super()._fill_placeholders(ids, last_sampled)
+        if self.topology.tp > 1:
+            self._tp_group.broadcast([ids]).wait()
+
+    def _encode(self, sources: Batch) -> Tensor:
+        if self.topology.stage > 0:
+            sources.handed = self._take(self._empty(len(sources.ids), self._stream_width))
+        encoded = super()._encode(sources)
+        if self.topology.stage + 1 < self.topology.pp:
+            self._hand_on(encoded)
+        return encoded
+
+    def _hand_on(self, values: Tensor) -> None:
+        if self.topology.stage > 0:
+            self._after.send([values.contiguous()], RECEIVER, TAG).wait()
+        else:  # the next step will overwrite them
+            values = values.clone(memory_format=torch.contiguous_format)
+            self._transfers.append((self._after.send([values], RECEIVER, TAG), values))
+
+    def _take(self, values: Tensor) -> Tensor:
+        self._before.recv([values], SENDER, TAG).wait()
+        return values
+
+    def _empty(self, rows: int, width: int) -> Tensor:
+        dtype = self.registry.activation_dtype
+        return torch.empty(rows, width, dtype=dtype, device=self.device.torch_device)

@@ -1,0 +1,45 @@
+"""Runs the engine loop's steps. This one does so in the loop's own process."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+from typing import Protocol
+
+from torch import Tensor
+
+from polyrail.core.execution.model_runner import ModelRunner
+from polyrail.core.execution.records import ModelInput, OutputFuture
+from polyrail.errors import PolyrailError
+
+
+class StepSampler(Protocol):
+    last_sampled: Tensor | None
+    """The tokens of the latest step, still on the device. Placeholders refer to them."""
+
+    def __call__(self, step: ModelInput, head: Callable[[list[int]], Tensor]) -> OutputFuture:
+        """`head` gives the logits of some of the step's rows."""
+
+
+class Executor:
+    def __init__(self, runner: ModelRunner, sampler: StepSampler) -> None:
+        self.runner, self.sampler = runner, sampler
+        self.num_stages = runner.options.pp
+        """So many steps can be in flight, each with sequences of its own."""
+        self.can_run_ahead = runner.device.has_queue and self.num_stages == 1
+        """Whether a step can be submitted before the host has the tokens of the one before it."""
+
+    @property
+    def failure(self) -> PolyrailError | None:
+        """Why the engine has stopped for good: a rank died or hung. Any thread may ask."""
+        return None
+
+    def submit(self, step: ModelInput) -> OutputFuture:
+        hidden = self.runner.forward(step, self.sampler.last_sampled)
+        return self.sampler(step, partial(self.runner.logits, hidden))
+
+    def stepping(self) -> AbstractContextManager[object]:
+        """Surrounds each turn of the engine loop."""
+        return nullcontext()
+
+    def close(self) -> None:
+        self.runner.device.close()

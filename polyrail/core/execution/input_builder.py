@@ -1,0 +1,85 @@
+"""Puts a `ModelInput` on the device as the model's batch, always in the same buffers."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from polyrail.core.execution.buffers import BlockTableBuffer, Buffer
+from polyrail.core.execution.kv_cache import KVCache
+from polyrail.core.execution.records import ModelInput
+from polyrail.devices import Device
+from polyrail.models.batch import Batch
+from polyrail.models.decoder import Decoder
+from polyrail.ops import AttentionMetadata
+
+
+class InputBuilder:
+    def __init__(
+        self, model: Decoder, cache: KVCache, device: Device, tokens: int, seqs: int, blocks: int
+    ) -> None:
+        """Makes room for so many tokens and sequences, and for so many blocks in a table."""
+        self._model, self._cache, self._device, self._max_tokens = model, cache, device, tokens
+        self._ids, self._positions = Buffer((tokens,), device), Buffer((tokens,), device)
+        self._query_starts, self._seq_lens, self._prefix_lens, self._source_lens = (
+            Buffer((seqs + 1,), device) for _ in range(4)
+        )
+        self._slots = [Buffer((tokens,), device) for _ in cache.groups]
+        self._tables = [BlockTableBuffer((seqs, blocks), device) for _ in cache.groups]
+        self._features: dict[str, Buffer] = {}
+
+    def build(self, step: ModelInput, padding: int = 0) -> Batch:
+        """Each of the `padding` extra sequences is one token, in the cache's spare block."""
+        cache, zeros, ones = self._cache, [0] * padding, [1] * padding
+        size, spare = cache.block_size, cache.num_blocks
+        spare_slots = [spare * size + extra % size for extra in range(padding)]
+        tables = [
+            buffer.update(group + [(spare,)] * padding)
+            for buffer, group in zip(self._tables, step.block_tables, strict=True)
+        ]
+        slots = [
+            buffer.upload(group + spare_slots)
+            for buffer, group in zip(self._slots, step.slots, strict=False)
+        ]
+        num_tokens, seq_lens = len(step.token_ids), step.seq_lens + ones
+        starts = [*step.query_starts, *range(num_tokens + 1, num_tokens + 1 + padding)]
+        query_starts = self._query_starts.upload(starts)
+        metadata = AttentionMetadata(
+            query_starts, self._seq_lens.upload(seq_lens), starts, seq_lens, tables[0], slots[0]
+        )
+        batch = Batch(
+            self._ids.upload(step.token_ids + zeros),
+            self._positions.upload(step.positions + zeros),
+            metadata,
+            cache.tensors,
+            {
+                name: self._feature_buffer(name).upload(values + values[:1] * padding)
+                for name, values in step.token_features.items()
+            },
+            paging={layer: (tables[at], slots[at]) for layer, at in cache.later_groups.items()},
+        )
+        if step.prefix_lens:
+            metadata.prefixes = self._prefix_lens.upload(step.prefix_lens + zeros)
+        if step.source_lens:
+            source_lens = step.source_lens + ones
+            lengths = self._source_lens.upload(source_lens)
+            batch.cross = AttentionMetadata(query_starts, lengths, starts, source_lens, tables[-1])
+        return batch
+
+    def build_sources(self, sources: ModelInput) -> Batch:
+        """An encoder's batch. It is never captured, so it needs no persistent buffers."""
+
+        def upload(values: Sequence[int]) -> Tensor:
+            return self._device.upload(values, torch.int32)
+
+        starts, lengths, (slots,) = sources.query_starts, sources.seq_lens, sources.slots
+        metadata = AttentionMetadata(upload(starts), upload(lengths), starts, lengths)
+        metadata.slots = upload(slots)
+        ids, positions = upload(sources.token_ids), upload(sources.positions)
+        return Batch(ids, positions, metadata, self._cache.tensors)
+
+    def _feature_buffer(self, name: str) -> Buffer:
+        if name not in self._features:
+            dtype = self._model.layout([0], {}).marks[name].dtype  # the same for every prompt
+            self._features[name] = Buffer((self._max_tokens,), self._device, dtype)
+        return self._features[name]

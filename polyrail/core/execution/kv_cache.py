@@ -1,0 +1,129 @@
+"""The KV cache's tensors: which layers form a cache group, and how many blocks there are.
+
+A block belongs to one group at a time, so the groups can share their tensors. The first layer of
+every group uses the first tensor, the second layers use the second, and so on.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Hashable
+from dataclasses import replace
+
+import torch
+from torch import Tensor, nn
+
+from polyrail import ops
+from polyrail.core.options import EngineOptions
+from polyrail.devices import Device
+from polyrail.errors import DeviceError, OptionError
+from polyrail.models.cache_spec import CacheSpec
+from polyrail.models.decoder import Decoder
+
+FULL, CROSS = CacheSpec("full"), CacheSpec("cross_attention")
+MOST_PADDING = 0.1
+"""The share of the cache that may go unused because some groups have fewer layers than others."""
+
+
+def plan_cache_groups(
+    model: Decoder, registry: ops.OpRegistry, block_size: int, int8: bool
+) -> tuple[CacheSpec, ...]:
+    """Takes the whole skeleton, before sharding, so that every rank plans the same groups."""
+    layers = [layer for block in model.cached_layers() for layer in block]
+    cross = (CROSS,) if any(layer.cache_spec == CROSS for layer in layers) else ()
+    counts = Counter(layer.cache_spec for layer in layers if layer.cache_spec != CROSS)
+    if len(counts) > 1:
+        trial = ops.OpRegistry(
+            registry.kernels, registry.dtype, registry.activation_dtype, registry.device
+        )
+        trial.logs_fallbacks = False
+        paged = {replace(layer.op, block_size=block_size, int8_cache=int8) for layer in layers}
+        if len({_layout(trial.bind(op)) for op in paged}) > 1:
+            return (
+                FULL,
+                *cross,
+            )  # different kernels cannot share a tensor, so nothing would be saved
+
+    def padding(size: int) -> float:
+        return sum(-count % size for count in counts.values()) / counts.total()
+
+    # Larger groups mean fewer block tables to keep.
+    size = max(size for size in range(1, min(counts.values()) + 1) if padding(size) <= MOST_PADDING)
+    specs = sorted(counts, key=lambda spec: spec.window)
+    return *(spec for spec in specs for _ in range(math.ceil(counts[spec] / size))), *cross
+
+
+class KVCache:
+    def __init__(
+        self, model: Decoder, groups: tuple[CacheSpec, ...], device: Device, has_spare: bool
+    ) -> None:
+        """A spare block, after those of the pool, takes what the padding of a batch writes."""
+        self.groups, self.num_spares, self._device = groups, int(has_spare), device
+        self.later_groups: dict[nn.Module, int] = {}
+        """The group of each self-attention layer that is not in the first."""
+        self._tensor_keys: dict[nn.Module, Hashable] = {}
+        self._ops: dict[Hashable, ops.Attention] = {}
+        taken: Counter[tuple[int, Hashable]] = Counter()
+        layers = [layer for block in model.cached_layers() for layer in block]
+        for layer in layers:
+            spec, layout = (
+                layer.cache_spec if layer.cache_spec in groups else FULL,
+                _layout(layer.op),
+            )
+            _, group = min((taken[at, layout], at) for at, one in enumerate(groups) if one == spec)
+            self._tensor_keys[layer] = key = layout, taken[group, layout]
+            self._ops[key] = layer.op
+            taken[group, layout] += 1
+            if group > 0 and spec != CROSS:
+                self.later_groups[layer] = group
+
+        self.has_prefixes, self.block_size = layers[0].op.prefixed, layers[0].op.block_size or 0
+        self.num_self_groups = len(groups) - groups.count(CROSS)
+        self.block_bytes = self.num_self_groups * sum(map(_block_bytes, self._ops.values()))
+        """Of a block as users count them: `block_size` tokens in every group."""
+        in_use = sum(_block_bytes(layer.op) for layer in layers if layer.cache_spec != CROSS)
+        self.bytes_per_token = in_use // self.block_size
+        self.num_blocks = 0
+        self.tensors: dict[nn.Module, Tensor] = {}
+
+    def allocate(self, num_blocks: int) -> None:
+        """Takes the number of blocks as users count them."""
+        self.num_blocks = num_blocks * self.num_self_groups
+        size, new_cache = self.num_blocks + self.num_spares, self._device.new_cache
+        self.distinct = {
+            key: new_cache(op.cache_shape(size), op.cache_dtype) for key, op in self._ops.items()
+        }
+        self.tensors = {layer: self.distinct[key] for layer, key in self._tensor_keys.items()}
+
+    def copy_blocks(self, copies: list[tuple[int, int]]) -> None:
+        sources, targets = self._device.upload(list(zip(*copies, strict=True)), torch.int32)
+        for key, op in self._ops.items():
+            op.copy_blocks(self.distinct[key], sources, targets)
+
+
+def count_blocks(caches: list[KVCache], device: Device, options: EngineOptions, most: int) -> int:
+    """How many blocks each cache gets out of one budget. By default, no more than `most`."""
+    block_bytes, spares = sum(cache.block_bytes for cache in caches), caches[0].num_spares
+    free = device.free_memory()
+    if options.num_blocks is not None:
+        blocks = options.num_blocks
+    elif options.kv_cache_bytes is not None:
+        blocks = options.kv_cache_bytes // block_bytes - spares
+        if blocks < 1:
+            least = (1 + spares) * block_bytes
+            raise OptionError(f"kv_cache_memory must hold at least one block, {least} bytes.")
+    else:
+        blocks = max(1, min(int(free * device.cache_share) // block_bytes, most))
+    if blocks * block_bytes > free:
+        raise DeviceError(
+            f"The KV cache would take {blocks * block_bytes / 1e9:.3g} GB, and only "
+            f"{free / 1e9:.3g} GB are free. Lower kv_cache_memory or num_blocks."
+        )
+    return blocks
+
+
+def _layout(op: ops.Attention) -> tuple[object, ...]:
+    return type(op), op.cache_shape(1), op.cache_dtype
+
+
+def _block_bytes(op: ops.Attention) -> int:
+    return math.prod(op.cache_shape(1)) * op.cache_dtype.itemsize

@@ -1,0 +1,161 @@
+"""A model and its KV cache on a device: turns a `ModelInput` into hidden states and logits."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from polyrail import ops
+from polyrail.core.execution.buffers import resolve_placeholders
+from polyrail.core.execution.graphs import GraphCache
+from polyrail.core.execution.input_builder import InputBuilder
+from polyrail.core.execution.kv_cache import FULL, KVCache, count_blocks, plan_cache_groups
+from polyrail.core.execution.records import ModelInput
+from polyrail.core.options import EngineOptions
+from polyrail.core.scheduling.cache_config import KVCacheConfig
+from polyrail.devices import Device
+from polyrail.errors import DeviceError, OptionError
+from polyrail.models.batch import Batch
+from polyrail.models.decoder import Decoder, EncoderDecoder
+from polyrail.models.loading.loader import ModelSource, load, sizes
+from polyrail.models.quantized.swap import swap_ops
+
+
+class ModelRunner:
+    def __init__(self, source: ModelSource, device: Device, options: EngineOptions) -> None:
+        """Loads the weights. It can run once `allocate_caches` has given it blocks."""
+        self.device, self.options = device, options
+        self.context_length = context_length(source.model, options)
+        largest_useful = max(self.context_length, device.block_size)
+        self.block_size = min(options.block_size or device.block_size, largest_useful)
+        weights, stored = (
+            source.random_weights() if options.random_weights else source.stored_weights()
+        )
+        self.model = model = source.model
+        swap_ops(model, options.quantization, weights.quantized)
+        self.quantization = _describe_quantization(source, options)
+        if self.quantization and stored.itemsize > 2:
+            stored = torch.bfloat16  # float32 would keep kernels from rounding their inputs
+        self.dtype = _choose_dtype(options.dtype, stored, device)
+        reference, int8_cache = options.ops == "reference", options.kv_cache_dtype == "int8"
+        self.registry = device.registry(self.dtype, reference)
+        groups = plan_cache_groups(model, self.registry, self.block_size, int8_cache)
+
+        self._shard()
+        read = self._check_weights_fit()
+        load(model, weights, self.registry, device.torch_device, self.block_size, int8_cache)
+        # A device may hold a weight in fewer bytes than were planned for it.
+        held = {name: one.nbytes for name, one in model.named_parameters()}
+        self.weight_bytes = sum(min(size, held.get(name, size)) for name, size in read.items())
+
+        recorder = device.recorder if options.graphs and not reference else None
+        self.graphs = GraphCache(model, recorder)
+        self._max_padding = recorder.granularity - 1 if recorder else 0
+        self.cache = KVCache(model, groups, device, has_spare=self._max_padding > 0)
+        self.kv_bytes_per_token = self.cache.bytes_per_token
+        self._gather_rows = self.registry.bind(ops.Embed())
+
+    def count_blocks(self, caches: list[KVCache]) -> int:
+        sides = 2 if isinstance(self.model, EncoderDecoder) else 1
+        longest = sides * math.ceil(self.context_length / self.block_size)
+        most = self.options.max_batch_size * longest
+        return count_blocks(caches, self.device, self.options, most)
+
+    def allocate_cache(self, num_blocks: int) -> None:
+        cache, options, size = self.cache, self.options, self.block_size
+        cache.allocate(num_blocks)
+        self.cache_config = KVCacheConfig(cache.groups, size, cache.num_blocks, cache.has_prefixes)
+        # No step can hold more than the cache does, whatever the options allow.
+        overrun = self.context_length if cache.has_prefixes else 0
+        tokens = min(options.max_batch_tokens + overrun, num_blocks * size)
+        seqs = min(options.max_batch_size, tokens, num_blocks) + self._max_padding
+        width = math.ceil(self.context_length / size)
+        if FULL in cache.groups:  # otherwise a sequence can be longer than the cache
+            width = min(width, cache.num_blocks)
+        self._max_rows = tokens + self._max_padding
+        self._inputs = InputBuilder(self.model, cache, self.device, self._max_rows, seqs, width)
+
+    def forward(self, step: ModelInput, last_sampled: Tensor | None = None) -> Tensor:
+        """The hidden state of each of the step's tokens. It is valid until the next step."""
+        self.device.activate()
+        if step.block_copies:
+            self.cache.copy_blocks(step.block_copies)
+        if step.encoder_input:
+            self._encode(self._inputs.build_sources(step.encoder_input))
+        graphs, num_tokens = self.graphs, len(step.token_ids)
+        decodes = num_tokens == len(step.seq_lens)
+        padding = graphs.padded(num_tokens) - num_tokens if decodes else 0
+        batch = self._build_batch(step, padding)
+        if min(step.token_ids) < 0:
+            self._fill_placeholders(batch.ids, last_sampled)
+        use_graph = graphs.recorder and (decodes or (step.has_drafts and graphs.ragged))
+        hidden: Tensor = graphs.forward(batch) if use_graph else self.model(batch)
+        return hidden[:num_tokens] if padding else hidden
+
+    def logits(self, hidden: Tensor, rows: list[int]) -> Tensor:
+        """The result is valid until the next step or call."""
+        if len(rows) < hidden.shape[0] or rows != sorted(rows):
+            hidden = self._gather_rows(self.device.upload(rows, torch.int32), hidden)
+        return self.graphs.logits(hidden)
+
+    def _shard(self) -> None:
+        """One rank of several drops here what the others hold."""
+
+    def _build_batch(self, step: ModelInput, padding: int) -> Batch:
+        return self._inputs.build(step, padding)
+
+    def _fill_placeholders(self, ids: Tensor, last_sampled: Tensor | None) -> None:
+        assert last_sampled is not None
+        ids.copy_(resolve_placeholders(ids, last_sampled))
+
+    def _encode(self, sources: Batch) -> Tensor:
+        assert isinstance(self.model, EncoderDecoder)
+        return self.model.encode(sources)
+
+    def _check_weights_fit(self) -> dict[str, int]:
+        """Returns the size in bytes of each weight that a decoding step reads."""
+        size_of = sizes(self.model, self.dtype)
+        total = sum(size_of.values())
+        if total > (free := self.device.free_memory()):
+            held_in = self.quantization or ops.dtype_name(self.dtype)
+            raise DeviceError(
+                f"The weights take {total / 1e9:.3g} GB in {held_in}, and "
+                f"{self.device.name} has {free / 1e9:.3g} GB free. "
+                "Use a smaller model, dtype or quantization, or more devices (tp, pp)."
+            )
+        idle = {weight for layer in self.model.idle_layers() for weight in layer.parameters()}
+        read = (name for name, one in self.model.named_parameters() if one not in idle)
+        return {name: size_of[name] for name in read}
+
+
+def allocate_caches(runners: list[ModelRunner]) -> None:
+    """A model and its draft model share one budget, and get room for as many tokens each."""
+    num_blocks = runners[0].count_blocks([runner.cache for runner in runners])
+    for runner in runners:
+        runner.allocate_cache(num_blocks)
+
+
+def context_length(model: Decoder, options: EngineOptions) -> int:
+    models_own = model.context_length
+    if (options.max_model_len or 0) > models_own and not model.extrapolates:
+        raise OptionError(
+            f"max_model_len is {options.max_model_len}, but the model's context is "
+            f"{models_own} tokens. Lower it, or leave it unset."
+        )
+    return options.max_model_len or models_own
+
+
+def _describe_quantization(source: ModelSource, options: EngineOptions) -> str | None:
+    if source.format is None:
+        return options.quantization
+    stored = f"{source.format.name} ({source.format.usual_scheme})"
+    return f"{stored} and int8" if options.quantization else stored
+
+
+def _choose_dtype(wanted: str, stored: torch.dtype, device: Device) -> torch.dtype:
+    if wanted == "auto":
+        return stored if stored in device.dtypes else device.dtypes[0]
+    by_name = {ops.dtype_name(dtype): dtype for dtype in device.dtypes}
+    if wanted not in by_name:
+        raise OptionError(f"{device.name} cannot run {wanted}. Choose from: {', '.join(by_name)}.")
+    return by_name[wanted]

@@ -1,0 +1,130 @@
+"""What goes into a step and what comes out of it, as plain numbers.
+
+Neither record refers to a request, so the same one serves a local runner, the other ranks and a
+captured graph.
+"""
+
+import json
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+MAX_SCORED_ROWS = 64
+"""Prompt positions whose logits are computed at once. A whole prompt's could take gigabytes."""
+
+
+@dataclass
+class PenaltyInput:
+    """The arguments of `ops.ApplyPenalties`. Its tables are flat, and may hold placeholders."""
+
+    num_slots: int
+    copies: list[int]
+    additions: list[int]
+    settings: list[tuple[float, ...]]
+
+
+@dataclass
+class LogitsProcessorInput:
+    edit_places: list[tuple[int, int]] = field(default_factory=list)
+    edits: list[tuple[float, ...]] = field(default_factory=list)
+    """With `edit_places`, the arguments of `ops.EditLogits`: biases and bans."""
+    penalties: PenaltyInput | None = None
+    grammar_bans: dict[int, NDArray[np.bool_]] = field(default_factory=dict)
+    """By row: whether its grammar forbids each token."""
+
+
+@dataclass
+class SamplingInput:
+    processors: LogitsProcessorInput
+    settings: list[tuple[float, ...]]
+    """A row for `ops.Sample`. For a beam, only its temperature."""
+    forced_tokens: list[int] | None
+    """The token that each row must give, or -1."""
+    num_logprobs: int | None
+    """How many of the best tokens to report. With None, no log-probabilities are computed."""
+    num_candidates: int = 0
+    """For beams: how many of the best next tokens to return, in place of drawing one."""
+
+
+@dataclass
+class ModelInput:
+    """The tokens of many sequences, end to end, with no padding."""
+
+    token_ids: list[int]
+    """A negative id is a placeholder: `-1 - row` is the previous step's token of that row."""
+    positions: list[int]
+    query_starts: list[int]
+    """Each sequence's first row, then the number of rows."""
+    seq_lens: list[int]
+    slots: list[list[int]]
+    """For each cache group that the step writes to: where each token's KV goes."""
+    block_tables: list[list[tuple[int, ...]]] = field(default_factory=list)
+    """For each cache group, a table for each sequence."""
+    block_copies: list[tuple[int, int]] = field(default_factory=list)
+    prefix_lens: list[int] | None = None
+    """For a prefix LM: how many of each sequence's first tokens are bidirectional."""
+    source_lens: list[int] | None = None
+    token_features: dict[str, list[float]] = field(default_factory=dict)
+    """The family's named values for each token, such as a role or a RoPE factor."""
+    encoder_input: "ModelInput | None" = None
+    """Sources to encode first. Its slots are in the cross-attention group."""
+    has_drafts: bool = False
+    """Steps with draft tokens come in few sizes, so they are worth capturing."""
+
+    scored_rows: list[int] = field(default_factory=list)
+    """Prompt rows, each of which gets the log-probability of its entry in `scored_tokens`."""
+    scored_tokens: list[int] = field(default_factory=list)
+    num_prompt_logprobs: int = 0
+    logit_rows: list[int] = field(default_factory=list)
+    """The rows of `sampling`, then those of `beams`."""
+    sampling: SamplingInput | None = None
+    beams: SamplingInput | None = None
+
+    def scored_batches(self) -> Iterator[list[int]]:
+        """Every tensor-parallel rank runs the output head on these, and then on `logit_rows`."""
+        for start in range(0, len(self.scored_rows), MAX_SCORED_ROWS):
+            yield self.scored_rows[start : start + MAX_SCORED_ROWS]
+
+    def to_bytes(self) -> bytes:
+        """For other ranks. They do not sample, so that part is left out."""
+        return json.dumps(vars(self) | {"sampling": None, "beams": None}, default=vars).encode()
+
+    @classmethod
+    def from_bytes(cls, message: bytes) -> Self:
+        fields: dict[str, Any] = json.loads(message)
+        encoder_input = fields.pop("encoder_input")
+        return cls(**fields, encoder_input=encoder_input and cls(**encoder_input))
+
+
+@dataclass
+class Logprobs:
+    """From the model's own distribution, with an entry for each row."""
+
+    chosen: list[Any]
+    """Of the row's token. For a beam, a list with that of each candidate."""
+    top_ids: list[list[int]]
+    top_values: list[list[float]]
+
+    def top(self, row: int, count: int) -> dict[int, float]:
+        return dict(zip(self.top_ids[row][:count], self.top_values[row], strict=False))
+
+
+@dataclass
+class ModelOutput:
+    token_ids: list[int] = field(default_factory=list)
+    """For each row of `sampling`, its token or `NO_TOKEN`."""
+    logprobs: Logprobs | None = None
+    candidate_ids: list[list[int]] = field(default_factory=list)
+    """For each row of `beams`, its best next tokens, best first."""
+    candidate_scores: list[list[float]] = field(default_factory=list)
+    beam_logprobs: Logprobs | None = None
+    prompt_logprobs: Logprobs | None = None
+
+
+class OutputFuture(NamedTuple):
+    """A submitted step. `result()` waits for it, and must be called once, in submission order."""
+
+    result: Callable[[], ModelOutput]

@@ -1,0 +1,1 @@
+"""Validates what users ask for, and holds each request's state while it runs."""

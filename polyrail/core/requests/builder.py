@@ -1,0 +1,200 @@
+"""Turns what a user gives into a request that is sure to run, or says why it cannot."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import count
+from typing import Any
+
+from polyrail.checks import is_integer
+from polyrail.core.params import SamplingParams
+from polyrail.core.requests.capacity import Capacity
+from polyrail.core.requests.defaults import GenerationDefaults
+from polyrail.core.requests.request import Request
+from polyrail.core.sampling.ngram_bans import NgramIndex
+from polyrail.core.sampling.resolved_params import ResolvedParams, forced_tokens
+from polyrail.core.sampling.structured_output.compiler import GrammarCompiler
+from polyrail.core.sampling.structured_output.grammar import (
+    grammar_of,
+    without_conflicting_defaults,
+)
+from polyrail.errors import RequestError
+from polyrail.models.decoder import Decoder
+from polyrail.models.prompt_inputs import PromptInputs
+from polyrail.text.chat import Chat
+from polyrail.text.continuation import encode_after, reply_tokenizer
+from polyrail.text.messages import Conversation
+from polyrail.text.spec import Encoded
+from polyrail.text.tokenizer import Tokenizer
+
+Prompt = str | Sequence[int] | Conversation
+
+
+def is_conversation(prompt: object) -> bool:
+    if isinstance(prompt, Chat):
+        return True
+    return isinstance(prompt, list | tuple) and any(isinstance(turn, Mapping) for turn in prompt)
+
+
+@dataclass(frozen=True)
+class RequestBuilder:
+    tokenizer: Tokenizer | None
+    defaults: GenerationDefaults
+    model: Decoder
+    capacity: Capacity
+    compiler: GrammarCompiler = field(default_factory=GrammarCompiler)
+
+    def build(
+        self, prompt: Prompt, params: SamplingParams, encoded: Encoded | None = None
+    ) -> Request:
+        """Is thread-safe. `encoded` is given if another replica has tokenised the prompt."""
+        self._check_params(params)
+        chat = prompt if isinstance(prompt, Chat) else None
+        if structured := params.json_schema is not None or bool(chat and chat.must_call):
+            self._tokenizer_for("Structured output needs")
+            params = without_conflicting_defaults(params)
+        params = self.defaults.strategy(params)
+        encoded = encoded or self._encode_to_fit(prompt, params)
+        ids = encoded.ids
+        if not ids or (isinstance(prompt, str) and not prompt):
+            raise RequestError("The prompt is empty. Give at least one token.")
+        self._check_ids("The prompt", ids)
+        inputs, params = self._with_decoder_start(
+            self.model.layout(ids, encoded.annotations), params
+        )
+        if params.prompt_logprobs and (inputs.source or inputs.bidirectional):
+            raise RequestError(
+                "This model reads its prompt all at once and does not predict it. "
+                "Leave prompt_logprobs off."
+            )
+        resolved = self._resolve(inputs, params)
+        tokenizer = self.tokenizer and reply_tokenizer(self.tokenizer, chat, literal=structured)
+        if tokenizer and structured:
+            grammar = grammar_of(params.json_schema, chat, tokenizer, inputs.tokens)
+            tokens = resolved.vocab_size, resolved.stop_ids, list(resolved.forced.values())
+            new_matcher = self.compiler.compile(grammar, tokenizer, *tokens)
+            resolved = replace(resolved, new_matcher=new_matcher)
+        max_parallel = self.capacity.max_parallel(inputs, resolved.max_output)
+        return Request(encoded, inputs, resolved, tokenizer, max_parallel)
+
+    def _check_params(self, params: SamplingParams) -> None:
+        if not isinstance(params, SamplingParams):
+            raise RequestError(f"params must be a SamplingParams, not a {type(params).__name__}.")
+        self._check_ids("stop_token_ids", params.stop_token_ids)
+        self._check_ids("logit_bias", params.logit_bias or ())
+        if (params.logprobs or 0) > (most := self.model.vocab_size):
+            raise RequestError(f"logprobs must not exceed the vocabulary's {most}.")
+        if params.stop:
+            self._tokenizer_for("Stop strings need")
+
+    def _check_ids(self, where: str, ids: Iterable[int | None]) -> None:
+        size = self.model.vocab_size
+        for token in ids:
+            if token is not None and not 0 <= token < size:
+                raise RequestError(
+                    f"{where} has the token id {token}, which is outside the vocabulary "
+                    f"(0 to {size - 1})."
+                )
+
+    def _tokenizer_for(self, what_needs: str) -> Tokenizer:
+        if self.tokenizer is None:
+            raise RequestError(f"{what_needs} a tokenizer, and the model has none.")
+        return self.tokenizer
+
+    def _with_decoder_start(
+        self, inputs: PromptInputs, params: SamplingParams
+    ) -> tuple[PromptInputs, SamplingParams]:
+        """Gives an encoder-decoder the token that it starts from, and its target language."""
+        if not inputs.source:
+            if params.target_language is not None:
+                raise RequestError("target_language is for translation models such as mBART.")
+            return inputs, params
+        stored = self.defaults.start_token_id
+        tokens = inputs.tokens if stored is None else [stored]
+        if params.target_language is not None:
+            tokenizer = self._tokenizer_for("target_language needs")
+            language = tokenizer.spec.language(params.target_language).token
+            if tokens and tokens[0] in self.defaults.eos_token_ids:  # mBART-50
+                params = replace(params, forced_bos_token_id=language, target_language=None)
+            else:
+                tokens = [language]
+        if not tokens:
+            raise RequestError(
+                "The checkpoint names no token for its decoder to start from. Set target_language, "
+                "or put a decoder_start_token_id in its generation_config.json."
+            )
+        self._check_ids("decoder_start_token_id", tokens)
+        return replace(inputs, tokens=tokens), params
+
+    def _resolve(self, inputs: PromptInputs, asked: SamplingParams) -> ResolvedParams:
+        defaults, length = self.defaults, len(inputs.tokens)
+        wanted, beams = defaults.max_tokens(asked, length), asked.num_beams or 1
+        if beams > 1:
+            self.capacity.check_beams(inputs, beams, wanted)
+        most = self.capacity.output_length(inputs, wanted)
+        if (
+            room := min(most, self.capacity.max_output(inputs, beams))
+        ) < 1:  # a family may add tokens
+            raise RequestError("The prompt leaves no room for an output. Shorten it.")
+        params = defaults.complete(asked, length, most)
+
+        prefix = params.forced_prefix or ()
+        if isinstance(prefix, str):
+            tokenizer = self._tokenizer_for("A forced_prefix of text needs")
+            prefix = encode_after(tokenizer, inputs.tokens, prefix)
+        self._check_ids("forced_prefix", prefix)
+        self._check_ids("forced_bos_token_id", [params.forced_bos_token_id])
+        self._check_ids("forced_eos_token_id", [params.forced_eos_token_id])
+        forced = forced_tokens(params, list(prefix))
+        if max(forced, default=0) >= most:
+            raise RequestError(
+                f"forced_prefix takes {max(forced) + 1} tokens, and the output can have {most}. "
+                "Shorten it, or raise max_tokens."
+            )
+        first_free = next(position for position in count() if position not in forced)
+        eos = () if params.ignore_eos else defaults.eos_token_ids
+        ngram_size = params.no_repeat_ngram_size
+        return ResolvedParams(
+            asked=params,
+            prompt_length=length,
+            vocab_size=self.model.vocab_size,
+            max_output=room,
+            stop_ids=self._known(*eos, *params.stop_token_ids),
+            forced=forced,
+            banned=self._known(*defaults.banned, *self.model.banned_tokens),
+            banned_at={first_free: self._known(*defaults.banned_first)},
+            prompt_ngrams=NgramIndex(ngram_size, inputs.tokens) if ngram_size else None,
+        )
+
+    def _known(self, *ids: int) -> frozenset[int]:
+        return frozenset(token for token in ids if 0 <= token < self.model.vocab_size)
+
+    def _encode_to_fit(self, prompt: Prompt, params: SamplingParams) -> Encoded:
+        capacity, whole = self.capacity, self._encode(prompt, params)
+        length = len(whole.ids)
+        if params.truncate:
+            wanted = self.defaults.max_tokens(params, 1 if capacity.encodes else None)
+            wanted = wanted and min(wanted, capacity.context_length)
+            if (
+                0
+                < (limit := capacity.truncated_length(length, wanted, params.num_beams or 1))
+                < length
+            ):
+                return self._encode(prompt, params, limit)
+        capacity.check_prompt(length)
+        return whole
+
+    def _encode(self, prompt: Any, params: SamplingParams, limit: int | None = None) -> Encoded:
+        side, language = params.truncate if limit else None, params.source_language
+        if language is not None and not isinstance(prompt, str):
+            raise RequestError("source_language needs a prompt of plain text.")
+        if isinstance(prompt, str) or is_conversation(prompt):
+            if self.tokenizer is None:
+                raise RequestError("The model has no tokenizer files. Give token ids, not text.")
+            if isinstance(prompt, str):
+                return self.tokenizer.encode(prompt, limit, side, language=language)
+            return self.tokenizer.encode_chat(prompt, limit, side)
+        ids = prompt.tolist() if hasattr(prompt, "tolist") else prompt
+        if not isinstance(ids, list | tuple | range) or not all(map(is_integer, ids)):
+            raise RequestError(f"A prompt is a string or a list of token ids, not {prompt!r:.60}.")
+        kept = ids[-limit:] if limit and side == "left" else ids[:limit]
+        return Encoded(list(map(int, kept)), len(kept) < len(ids))

@@ -1,0 +1,1 @@
+"""From logits to tokens: sampling, beam search, structured output and speculation."""

@@ -1,0 +1,90 @@
+"""Adds draft tokens to the rows that a step has to spare, and adapts how many each sequence gets.
+
+The model samples after each draft token exactly as it would without speculation, and a draft token
+is accepted only if it is the token that was sampled before it. So the output never changes.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from math import ceil
+from weakref import WeakKeyDictionary
+
+from polyrail.core.sampling.speculation.drafter import Draft, Drafter
+from polyrail.core.scheduling.scheduler import Scheduler
+from polyrail.core.scheduling.sequence import ScheduledStep, Sequence, count_matching
+
+LONGEST_DRAFT = 7
+LONGEST_PAUSE = 32
+
+
+@dataclass
+class DraftLength:
+    """Drafts grow while they are accepted. While they are all rejected, pauses grow instead."""
+
+    length: int = 2
+    pause: int = 0
+    """Steps to go before the next draft."""
+    next_pause: int = 0
+
+    def wanted(self) -> int:
+        """Is called once a step."""
+        if self.pause:
+            self.pause -= 1
+            return 0
+        return self.length
+
+    def update(self, drafted: int, accepted: int) -> None:
+        if accepted == drafted:
+            self.length = min(max(self.length, 2 * drafted + 1), LONGEST_DRAFT)
+        else:
+            self.length = max(accepted, self.length // 2, 1)
+        if accepted:
+            self.next_pause = 0
+        else:
+            self.pause = self.next_pause
+            self.next_pause = min(2 * self.next_pause + 1, LONGEST_PAUSE)
+
+
+class Speculator:
+    def __init__(self, drafter: Drafter, scheduler: Scheduler, cheap_rows: int) -> None:
+        self._drafter, self._scheduler = drafter, scheduler
+        self._max_rows = min(cheap_rows, scheduler.max_num_tokens)
+        self._lengths: WeakKeyDictionary[Sequence, DraftLength] = WeakKeyDictionary()
+        self.num_drafted = self.num_accepted = 0
+
+    def add_drafts(self, step: ScheduledStep, empty_drafts: Iterable[Draft]) -> list[Draft]:
+        """Fills the step's `draft_tokens`, and returns the drafts for `commit_accepted`."""
+        if (spare_rows := self._max_rows - step.num_tokens) <= 0:
+            return []
+        drafts = [draft for draft in empty_drafts if self._offer(draft)]
+        # Rows are shared evenly, but what a short draft leaves goes to the longer ones.
+        for index, draft in enumerate(sorted(drafts, key=lambda draft: draft.max_tokens)):
+            wanted = min(draft.max_tokens, ceil(spare_rows / (len(drafts) - index)))
+            draft.max_tokens = self._scheduler.cache.allocate_lookahead(
+                draft.state.sequence, wanted
+            )
+            spare_rows -= draft.max_tokens
+        drafts = [draft for draft in drafts if draft.max_tokens]
+        self._drafter.propose(drafts)
+        step.draft_tokens = {draft.state.sequence: draft.tokens for draft in drafts if draft.tokens}
+        return drafts
+
+    def commit_accepted(self, drafts: list[Draft]) -> None:
+        """Call it once the sequences have the step's tokens, and before ended ones are freed."""
+        for draft in drafts:
+            if not (sequence := draft.state.sequence).block_tables:  # it has been aborted
+                continue
+            accepted = count_matching(draft.tokens, sequence.tokens[sequence.num_computed :])
+            self._scheduler.commit_accepted(draft.group, sequence, accepted)
+            if draft.tokens:
+                self._lengths[sequence].update(len(draft.tokens), accepted)
+            self.num_drafted += len(draft.tokens)
+            self.num_accepted += accepted
+
+    def _offer(self, draft: Draft) -> bool:
+        sequence, params = draft.state.sequence, draft.state.params
+        # Besides the draft's tokens, the step gives one of its own.
+        left = params.prompt_length + params.max_output - len(sequence.tokens) - 1
+        wanted = min(self._lengths.setdefault(sequence, DraftLength()).wanted(), left)
+        draft.max_tokens = wanted and self._drafter.offer(draft, wanted)
+        return draft.max_tokens > 0

@@ -1,0 +1,96 @@
+"""Runs one request's generation for as long as its client listens."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable
+from contextlib import aclosing, suppress
+
+from fastapi import Response
+from starlette.types import Message, Receive, Scope, Send
+
+from polyrail.errors import PolyrailError
+from polyrail.server.answer import Answer, event
+from polyrail.server.errors import as_api_error
+from polyrail.server.service import Service
+
+logger = logging.getLogger(__name__)
+
+PIECE = 64 * 1024
+"""Written at a time, so that a slow reader makes the writer wait instead of filling a buffer."""
+STREAM_HEADERS = {
+    "content-type": "text/event-stream; charset=utf-8",
+    "cache-control": "no-cache",
+    "x-accel-buffering": "no",  # or nginx would hold the tokens back
+}
+
+
+class GenerationResponse(Response):
+    """An error that is raised before the status is sent becomes an ordinary error response."""
+
+    def __init__(
+        self, service: Service, begin: Callable[[], Awaitable[Answer]], outputs: int
+    ) -> None:
+        super().__init__()
+        self._service, self._begin, self._outputs = service, begin, outputs
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        self._send = send
+        with self._service.queue_slots(self._outputs):
+            answering = asyncio.ensure_future(self._answer())
+            hanging_up = asyncio.ensure_future(receive())  # the body is read, so only that is left
+            try:
+                await asyncio.wait([answering, hanging_up], return_when=asyncio.FIRST_COMPLETED)
+            finally:
+                hanging_up.cancel()
+                answering.cancel()
+            with suppress(asyncio.CancelledError, TimeoutError):
+                await answering
+
+    async def _answer(self) -> None:
+        service = self._service
+        answer = await self._begin()
+        service.engine.check_health()
+        service.metrics.prompt_tokens.inc(answer.prompt_tokens)
+        try:
+            await (self._stream(answer) if answer.streamed else self._whole(answer))
+        finally:
+            service.metrics.generated_tokens.inc(answer.completion_tokens)
+        await self._put({"type": "http.response.body"})
+
+    async def _whole(self, answer: Answer) -> None:
+        steps = self._service.engine.run(answer.requests)
+        deltas = [one async for some in steps for one in some]
+        content = await asyncio.to_thread(answer.whole, deltas)
+        await self._start({"content-type": "application/json", "content-length": str(len(content))})
+        await self._write(content)
+
+    async def _stream(self, answer: Answer) -> None:
+        await self._start(STREAM_HEADERS)
+        try:
+            async with aclosing(self._service.engine.run(answer.requests, stream=True)) as steps:
+                async for deltas in steps:
+                    if answer.has_long_chunks:
+                        await self._write(await asyncio.to_thread(answer.chunks, deltas))
+                    else:
+                        await self._write(answer.chunks(deltas))
+        except PolyrailError as error:
+            await self._write(event(as_api_error(error).body()))
+        else:
+            await self._write(answer.ending())
+
+    async def _start(self, headers: dict[str, str]) -> None:
+        raw = [(name.encode(), value.encode()) for name, value in headers.items()]
+        await self._put({"type": "http.response.start", "status": 200, "headers": raw})
+
+    async def _write(self, content: bytes) -> None:
+        for start in range(0, len(content), PIECE):
+            piece = content[start : start + PIECE]
+            await self._put({"type": "http.response.body", "body": piece, "more_body": True})
+
+    async def _put(self, message: Message) -> None:
+        try:
+            async with asyncio.timeout(seconds := self._service.options.client_timeout):
+                await self._send(message)
+        except TimeoutError:
+            logger.warning("Dropping a client that has not read for %g seconds.", seconds)
+            raise
