@@ -57,7 +57,7 @@ class Linear(ops.Linear):
 
 
 class Attention(ops.Attention):
-    def step(self, q: Tensor, *_: Any) -> Tensor:  # type: ignore[override]
+    def step(self, q: Tensor, *_: Any) -> Tensor:
         return q
 
 
