@@ -11,12 +11,19 @@ from typing import Any
 
 from polyrail.errors import OptionError
 from polyrail.models.files import ADAPTER_CONFIG, CONFIG
-from polyrail.models.loading.hub.files import SMALL_FILES
+from polyrail.models.loading.hub.files import EXTRA_TEMPLATES, SMALL_FILES
 from polyrail.train.files import flush, write_json
 from polyrail.train.settings import NOT_STORED, Settings
 
 SETTINGS, METRICS, PLOT, CHECKPOINTS = "settings.json", "metrics.jsonl", "loss.png", "checkpoints"
-RESULT = (CONFIG, ADAPTER_CONFIG, "model*.safetensors*", "adapter_model.safetensors", *SMALL_FILES)
+RESULT = (
+    CONFIG,
+    ADAPTER_CONFIG,
+    "model*.safetensors*",
+    "adapter_model.safetensors",
+    *SMALL_FILES,
+    EXTRA_TEMPLATES,
+)
 """The configs are deleted first and written last, so a partial result never looks like a model."""
 
 

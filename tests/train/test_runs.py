@@ -110,6 +110,17 @@ def test_a_full_disk_leaves_the_last_checkpoint(tiny, data, out, monkeypatch):
     assert curve(found) == pytest.approx(curve(expected), abs=1e-5)
 
 
+def test_named_chat_templates_go_with_the_tuned_model(tiny, data, out, tmp_path):
+    original = shutil.copytree(tiny, tmp_path / "original")
+    template = "additional_chat_templates/tool_use.jinja"
+    (original / template).parent.mkdir()
+    (original / template).write_text("{{ tools }}")
+    (original / "chat_template.jinja").write_text(CHAT_TEMPLATE)
+    for overwrite in (False, True):
+        train(original, data, out, max_steps=1, overwrite=overwrite)
+        assert (out / template).read_text() == "{{ tools }}"
+
+
 def test_a_folder_is_never_overwritten_unasked(tiny, data, out):
     train(tiny, data, out, max_steps=2)
     (out / "notes.txt").write_text("mine")

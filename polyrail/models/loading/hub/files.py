@@ -18,6 +18,7 @@ VOCABULARIES = (
     "spm.model",
     "*.tiktoken",
 )
+EXTRA_TEMPLATES = "additional_chat_templates/*.jinja"
 SMALL_FILES = (
     *VOCABULARIES,
     "merges.txt",
