@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from typing import Any, ClassVar
 
 from polyrail import Delta, Request
-from polyrail.server.bodies import Generation
+from polyrail.server.bodies import GenerationBody
 from polyrail.server.errors import as_json
 
 Json = dict[str, Any]
@@ -25,7 +25,7 @@ class Answer(ABC):
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
 
-    def __init__(self, body: Generation, model: str, requests: list[Request]) -> None:
+    def __init__(self, body: GenerationBody, model: str, requests: list[Request]) -> None:
         self.requests, self.streamed = requests, bool(body.stream)
         self.prompt_tokens = sum(len(request.prompt_token_ids) for request in requests)
         self.completion_tokens = 0

@@ -18,7 +18,7 @@ from polyrail.server.bodies import (
     ChatBody,
     CompletionBody,
     DetokenizeBody,
-    Generation,
+    GenerationBody,
     TokenizeBody,
 )
 from polyrail.server.chat import ChatCompletion
@@ -58,7 +58,7 @@ def create_app(service: Service) -> FastAPI:
             )
 
     async def generate(
-        answer: Callable[[Service, Any], Answer], body: Generation, http: Request, prompts: int
+        answer: Callable[[Service, Any], Answer], body: GenerationBody, http: Request, prompts: int
     ) -> Response:
         service.check_model(body.model)
         begin = partial(

@@ -123,7 +123,7 @@ else:  # The body has every field of SamplingParams, which validates them itself
     )
 
 
-class Generation(Sampling):
+class GenerationBody(Sampling):
     stream: bool | None = None
     stream_options: StreamOptions | None = None
     response_format: Object | None = None
@@ -161,14 +161,14 @@ class Generation(Sampling):
             raise
 
 
-class ChatBody(Generation, WithTools):
+class ChatBody(GenerationBody, WithTools):
     messages: Messages
     max_completion_tokens: Annotated[int, Field(ge=1)] | None = None
     logprobs: bool | None = None
     top_logprobs: NumLogprobs | None = None
 
 
-class CompletionBody(Generation):
+class CompletionBody(GenerationBody):
     prompt: Prompts
     max_tokens: Annotated[int, Field(ge=0)] | None = None
     echo: bool | None = None

@@ -17,12 +17,12 @@ from polyrail.models.weight_names import Part
 class Pair(nn.Module):
     """LoRA's A and B, sharded like their matrix: A if row parallel, B if column parallel."""
 
-    def __init__(self, part: Part, cut: ShardSpec, rank: int) -> None:
+    def __init__(self, part: Part, spec: ShardSpec, rank: int) -> None:
         super().__init__()
         self.names = dict(zip("ab", pair_names(part), strict=True))
         self.shard_specs = {
-            "a": ShardSpec((rank, cut.whole[1]), (range(rank),), cut.columns),
-            "b": ShardSpec((cut.whole[0], rank), cut.rows, range(rank)),
+            "a": ShardSpec((rank, spec.whole[1]), (range(rank),), spec.columns),
+            "b": ShardSpec((spec.whole[0], rank), spec.rows, range(rank)),
         }
         self.a, self.b = (parameter(*self.shard_specs[kind].shape) for kind in "ab")
 
@@ -75,13 +75,13 @@ def choose(model: Decoder, parts: Mapping[str, list[Part]], targets: Sequence[st
 def attach(layer: Linear, parts: list[Part], chosen: set[str], rank: int, alpha: float) -> None:
     """Adds LoRA to a layer that has already been sharded and has its op bound."""
     whole = layer.shard_specs.get("weight") or ShardSpec.all_of(layer.weight.shape)
-    cuts = list(whole.among(part.shape[0] for part in parts))
+    shard_specs = list(whole.among(part.shape[0] for part in parts))
     with torch.device("meta"):
         pairs = {
-            str(at): Pair(part, cut, rank)
-            for at, (part, cut) in enumerate(zip(parts, cuts, strict=True))
+            str(at): Pair(part, spec, rank)
+            for at, (part, spec) in enumerate(zip(parts, shard_specs, strict=True))
             if part.name in chosen
         }
     if pairs:
-        layer.lora = lora = Lora(pairs, [cut.shape[0] for cut in cuts], alpha / rank)
+        layer.lora = lora = Lora(pairs, [spec.shape[0] for spec in shard_specs], alpha / rank)
         layer.op = replace(layer.op, adapter=lora.forward)  # type: ignore[call-arg]

@@ -138,8 +138,8 @@ def _load(model: Decoder, plan: Plan, ranks: ParallelContext) -> list[ParamShard
             assert isinstance(module, Layer | lora.Pair)
             spec = module.shard_specs.get(kind) or ShardSpec.all_of(parameter.shape)
             param_shard = ParamShard(name, parameter, chunk_of(spec, ranks.fsdp_rank, ranks.fsdp))
-            if param_shard.cut.shape[0]:
-                plan.fill(name, param_shard.local(), param_shard.cut)
+            if param_shard.spec.shape[0]:
+                plan.fill(name, param_shard.local(), param_shard.spec)
             if parameter.requires_grad:
                 trained.append(param_shard)
     if ranks.any(not trained):

@@ -31,33 +31,33 @@ class Piece(NamedTuple):
 class ParamShard:
     name: str
     parameter: nn.Parameter
-    cut: ShardSpec
+    spec: ShardSpec
     owned: list[Piece] = field(default_factory=list)
 
     def local(self, like: Tensor | None = None) -> Tensor:
         """The local shard of the parameter, or of its gradient or moment `like`, as a matrix."""
         tensor = (self.parameter if like is None else like).detach()
-        return (tensor.to_local() if isinstance(tensor, DTensor) else tensor).view(self.cut.shape)
+        return (tensor.to_local() if isinstance(tensor, DTensor) else tensor).view(self.spec.shape)
 
     def pieces(self, keep: Tensor | slice = slice(None)) -> list[Piece]:
         """Splits the local rows that `keep` selects into pieces."""
-        rows = self.cut.row_numbers()
+        rows = self.spec.row_numbers()
         kept = torch.arange(len(rows))[keep]
         breaks = ((rows[kept].diff() != 1) | (kept.diff() != 1)).nonzero().flatten() + 1
         runs = (
             range(int(run[0]), int(run[-1]) + 1) for run in kept.tensor_split(breaks) if len(run)
         )
-        left = self.cut.columns.start
+        left = self.spec.columns.start
         return [Piece(torch.Size([int(rows[x[0]]), left]), slice(x.start, x.stop)) for x in runs]
 
 
-def chunk_of(cut: ShardSpec, shard: int, shards: int) -> ShardSpec:
+def chunk_of(spec: ShardSpec, shard: int, shards: int) -> ShardSpec:
     """FSDP divides rows as `torch.chunk` does, so the last ranks may have fewer, or none."""
-    size, top, runs = -(-cut.shape[0] // shards), 0, []
-    for run in cut.rows:
+    size, top, runs = -(-spec.shape[0] // shards), 0, []
+    for run in spec.rows:
         runs.append(run[max(shard * size - top, 0) : max((shard + 1) * size - top, 0)])
         top += len(run)
-    return replace(cut, rows=tuple(filter(None, runs)) or (range(0),))
+    return replace(spec, rows=tuple(filter(None, runs)) or (range(0),))
 
 
 class SharedRows:
@@ -70,24 +70,26 @@ class SharedRows:
         self._shards, self._ranks = shards, ranks
         mine = {one.name: one for one in shards}
         specs: dict[tuple[str, int], dict[int, ShardSpec]] = defaultdict(dict)
-        for rank, cuts in enumerate(ranks.all_gather_in_replica({x.name: x.cut for x in shards})):
-            for name, cut in cuts.items():
-                specs[name, cut.columns.start][rank] = cut
+        for rank, shard_specs in enumerate(
+            ranks.all_gather_in_replica({x.name: x.spec for x in shards})
+        ):
+            for name, spec in shard_specs.items():
+                specs[name, spec.columns.start][rank] = spec
         self._size = 0
         self._shared: list[tuple[ParamShard, Tensor, slice, Tensor]] = []
         """A shard, its shared rows, its span of the all-reduce buffer, and their rows there."""
         for (name, _), by_rank in specs.items():
-            cut = next(iter(by_rank.values()))
-            count = torch.zeros(cut.whole[0], dtype=torch.int64)
+            spec = next(iter(by_rank.values()))
+            count = torch.zeros(spec.whole[0], dtype=torch.int64)
             for rank, theirs in by_rank.items():
                 if rank == ranks.rank_in_replica:
                     mine[name].owned = mine[name].pieces(count[theirs.row_numbers()] == 0)
                 count[theirs.row_numbers()] += 1
             is_shared = count > 1
-            span = slice(self._size, self._size + int(is_shared.sum()) * len(cut.columns))
+            span = slice(self._size, self._size + int(is_shared.sum()) * len(spec.columns))
             self._size = span.stop
             if ranks.rank_in_replica in by_rank:
-                rows = mine[name].cut.row_numbers()
+                rows = mine[name].spec.row_numbers()
                 if len(local := is_shared[rows].nonzero().flatten()):
                     slots = is_shared.cumsum(0)[rows[local]] - 1
                     local, slots = local.to(ranks.torch_device), slots.to(ranks.torch_device)
@@ -101,7 +103,7 @@ class SharedRows:
             return
         buffer = torch.zeros(self._size, device=self._ranks.torch_device)
         views = [
-            (one.local(one.parameter.grad), local, buffer[span].view(-1, one.cut.shape[1]), slots)
+            (one.local(one.parameter.grad), local, buffer[span].view(-1, one.spec.shape[1]), slots)
             for one, local, span, slots in self._shared
         ]
         for gradient, local, sums, slots in views:

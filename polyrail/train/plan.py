@@ -60,11 +60,11 @@ class Plan:
         parts = self.parts[name]
         return ShardSpec.all_of([sum(part.shape[0] for part in parts), *parts[0].shape[1:]])
 
-    def fill(self, name: str, target: Tensor, cut: ShardSpec) -> None:
+    def fill(self, name: str, target: Tensor, spec: ShardSpec) -> None:
         if self._stored and name in self.parts:
-            self._stored.fill(name, target, cut)
+            self._stored.fill(name, target, spec)
         else:
-            target.copy_(cut.of(self._initial_values(name, cut.whole)))
+            target.copy_(spec.of(self._initial_values(name, spec.whole)))
 
     def checksum(self) -> int:
         """A checksum of the config and of one row of each parameter in the first block."""

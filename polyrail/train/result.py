@@ -67,15 +67,15 @@ def write_model(plan: Plan, checkpoint: Path, target: Path, dtype: torch.dtype) 
     parts = [part for name in plan.trained for part in plan.parts[name]]
     with staged_folder(
         target, sum(math.prod(part.shape) for part in parts) * dtype.itemsize
-    ) as draft:
+    ) as staged:
         for name, values in _trained(plan, checkpoint):
-            draft.add([(spelt.get(name) or names.in_full(name), values.to(dtype))])
+            staged.add([(spelt.get(name) or names.in_full(name), values.to(dtype))])
         if original:
             # A checkpoint's duplicate of a tied head is left out, since it would now be stale.
             done = {part.name for part in parts} | set(names.embedding_copies)
             done |= {"lm_head.weight"} if "head.weight" in plan.trained else set()
-            draft.add((spelt[name], original.read(spelt[name])) for name in spelt.keys() - done)
-        draft.describe(source.folder, _config(plan, dtype))
+            staged.add((spelt[name], original.read(spelt[name])) for name in spelt.keys() - done)
+        staged.describe(source.folder, _config(plan, dtype))
 
 
 def _trained(plan: Plan, checkpoint: Path) -> Tensors:

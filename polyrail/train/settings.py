@@ -25,7 +25,7 @@ check = Checks(OptionError)
 @dataclass(frozen=True, kw_only=True)
 class Settings:
     model: str = ""
-    """The model to train: its name on the hub, or a folder."""
+    """The model to train: a folder, or its name on the hub, which may end in @REVISION."""
     data: str = ""
     """The training data: a file, or a folder with train.jsonl and optionally dev.jsonl."""
     output_dir: str = ""

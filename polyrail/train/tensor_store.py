@@ -38,7 +38,7 @@ def write(folder: Path, shards: NamedShards) -> None:
     pieces: Pieces = {}
     full_shapes = {}
     for name, shard, values in shards:
-        full_shapes[name] = torch.Size(shard.cut.whole)
+        full_shapes[name] = torch.Size(shard.spec.whole)
         pieces |= {MetadataIndex(name, offset): values[rows] for offset, rows in shard.owned}
     with _failing(f"{folder} cannot be written", "Make room, and resume."):
         # Copying ahead would take streams of whichever accelerator torch finds first.
