@@ -1,31 +1,15 @@
 """Reads the arguments of `generate`, `chat` and `stream`, which both engines take alike."""
 
-import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
-from weakref import WeakSet
 
 from polyrail.checks import is_integer
-from polyrail.core.engine.startup import Loop, start_loop
-from polyrail.core.options import EngineOptions
 from polyrail.core.params import SamplingParams
 from polyrail.core.requests.builder import Prompt, is_conversation
 from polyrail.core.requests.request import Request
-from polyrail.errors import OptionError, RequestError
+from polyrail.errors import PolyrailError, RequestError
 
 Params = SamplingParams | Sequence[SamplingParams] | None
-
-
-def start(
-    model: str | os.PathLike[str], options: EngineOptions | None, overrides: Mapping[str, Any]
-) -> Loop:
-    if not isinstance(model, str | os.PathLike):
-        raise OptionError(f"model must be a hub name or a folder, not {model!r:.60}.")
-    if not isinstance(options, EngineOptions | None):
-        raise OptionError(f"options must be an EngineOptions, not {options!r:.60}.")
-    given = {**(vars(options) if options else {}), **overrides}
-    return start_loop(os.fspath(model), EngineOptions.named(given))
 
 
 def as_prompts(one_or_many: Any) -> list[Any]:
@@ -58,8 +42,10 @@ def prepare_all(
         )
     requests = []
     for index, (prompt, its_params) in enumerate(zip(prompts, each, strict=True)):
-        with naming_prompt(index, len(prompts)):
+        try:
             requests.append(prepare(prompt, its_params))
+        except RequestError as error:
+            raise naming_prompt(error, index, len(prompts)) from error.__cause__
     return requests
 
 
@@ -69,21 +55,11 @@ def streamable(request: Request) -> Request:
     return request
 
 
-def claim(prepared: WeakSet[Request], request: Request) -> None:
-    """Takes a request out of those that an engine has prepared and not yet run."""
-    if request not in prepared:
-        raise RequestError("run takes requests from this engine's prepare, and each only once.")
-    prepared.remove(request)
-
-
-@contextmanager
-def naming_prompt(index: int, count: int) -> Iterator[None]:
-    try:
-        yield
-    except RequestError as error:
-        if count == 1:
-            raise
-        raise RequestError(f"Prompt {index}: {error}") from None
+def naming_prompt(error: PolyrailError, index: int, count: int) -> PolyrailError:
+    """Makes a request's error say which of `count` prompts it is about, if there are several."""
+    if count > 1 and isinstance(error, RequestError):
+        return RequestError(f"Prompt {index}: {error}")
+    return error
 
 
 def _listed(given: Any) -> list[Any]:

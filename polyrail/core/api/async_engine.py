@@ -1,62 +1,39 @@
 """The engine for asyncio programs."""
 
 import asyncio
-import os
 import weakref
 from collections.abc import AsyncGenerator, Callable, Iterable, Sequence
 from contextlib import aclosing
-from typing import Any, Self, Unpack
+from typing import Any, Self
 
 from polyrail.core.api.arguments import (
     Params,
     as_conversations,
     as_prompts,
-    claim,
     prepare_all,
-    start,
     streamable,
 )
+from polyrail.core.api.base import BaseEngine
 from polyrail.core.api.engine_thread import Deltas, EngineThread
-from polyrail.core.options import EngineKeywords, EngineOptions
-from polyrail.core.outputs import Delta, EngineInfo, RequestOutput, Stats
+from polyrail.core.outputs import Delta, RequestOutput, Stats
 from polyrail.core.params import SamplingParams
 from polyrail.core.requests.builder import Prompt
 from polyrail.core.requests.request import Request
 from polyrail.errors import PolyrailError
 from polyrail.text.chat import Chat
 from polyrail.text.messages import Conversation
-from polyrail.text.tokenizer import Tokenizer
 
 
-class AsyncEngine:
+class AsyncEngine(BaseEngine):
     """`Engine` for asyncio. The model runs on its own thread, and all tasks share its steps.
 
     Cancelling a call aborts its requests. Only the constructor blocks, while the model loads.
     """
 
-    def __init__(
-        self,
-        model: str | os.PathLike[str],
-        options: EngineOptions | None = None,
-        **overrides: Unpack[EngineKeywords],
-    ) -> None:
-        self._loop = start(model, options, overrides)
-        self._prepared: weakref.WeakSet[Request] = weakref.WeakSet()
+    def _start(self) -> None:
         self._thread = EngineThread(self._loop)
         # Also runs at exit, when a thread that is still inside torch would abort the process.
         weakref.finalize(self, self._thread.stop, wait=True)
-
-    @property
-    def info(self) -> EngineInfo:
-        return self._loop.info
-
-    @property
-    def tokenizer(self) -> Tokenizer | None:
-        return self._loop.tokenizer
-
-    @property
-    def max_length(self) -> int:
-        return self._loop.max_length
 
     async def generate(
         self, prompts: str | Sequence[int] | Iterable[str | Sequence[int]], params: Params = None
@@ -91,9 +68,7 @@ class AsyncEngine:
         With `sample`, an unset temperature means sampling, as in OpenAI's API, and not greedy.
         """
         params = params or SamplingParams()
-        params = self._loop.defaults.sampling(params) if sample else params
-        self._prepared.add(request := self._loop.prepare(prompt, params))
-        return request
+        return super().prepare(prompt, self._loop.defaults.sampling(params) if sample else params)
 
     def run(
         self, requests: Iterable[Request], stream: bool = False
@@ -103,7 +78,7 @@ class AsyncEngine:
         Without `stream`, each output comes whole, in one delta. A request that fails raises.
         """
         for request in (requests := list(requests)):
-            claim(self._prepared, request)
+            self._claim(request)
         return self._thread.run(requests, stream)
 
     def stats(self) -> Stats:
@@ -113,7 +88,7 @@ class AsyncEngine:
 
     def count_requests(self) -> tuple[int, int]:
         """How many unfinished requests have had a token, and how many wait for their first."""
-        return self._thread.running, self._thread.waiting
+        return self._thread.count_requests()
 
     def on_token(self, callback: Callable[[float, bool], None]) -> None:
         """The callback gets each request's wait for a token, in seconds, and whether it is the

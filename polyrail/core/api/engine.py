@@ -2,11 +2,10 @@
 
 import os
 import threading
-import weakref
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
-from typing import Any, Self, Unpack
+from typing import Any, Self
 
 import torch
 
@@ -14,15 +13,13 @@ from polyrail.core.api.arguments import (
     Params,
     as_conversations,
     as_prompts,
-    claim,
     naming_prompt,
     prepare_all,
-    start,
     streamable,
 )
+from polyrail.core.api.base import FORKED, BaseEngine
 from polyrail.core.engine.loop import CLOSED
-from polyrail.core.options import EngineKeywords, EngineOptions
-from polyrail.core.outputs import Delta, EngineInfo, RequestOutput, Stats
+from polyrail.core.outputs import Delta, RequestOutput, Stats
 from polyrail.core.params import SamplingParams
 from polyrail.core.requests.builder import Prompt
 from polyrail.core.requests.request import Request
@@ -30,47 +27,22 @@ from polyrail.errors import PolyrailError
 from polyrail.interrupts import deferred_interrupt
 from polyrail.text.chat import Chat
 from polyrail.text.messages import Conversation
-from polyrail.text.tokenizer import Tokenizer
 
 
-class Engine:
+class Engine(BaseEngine):
     """A loaded model. Calls from several threads are batched into the same steps.
 
     `model` is a hub name or a folder. Give options as keywords, as an `EngineOptions`, or as both,
     in which case the keywords win.
     """
 
-    def __init__(
-        self,
-        model: str | os.PathLike[str],
-        options: EngineOptions | None = None,
-        **overrides: Unpack[EngineKeywords],
-    ) -> None:
-        self._loop = start(model, options, overrides)
-        self._prepared: weakref.WeakSet[Request] = weakref.WeakSet()
+    def _start(self) -> None:
         self._lock, self._next_in_line = threading.Lock(), threading.Lock()
         self._abandoned: deque[Request] = deque()
         self._inboxes: dict[Request, dict[Request, None]] = {}
         """For each request of a `run`: where to note that a step, on any thread, has served it."""
         self._closed = False
         self._process = os.getpid()
-
-    @property
-    def info(self) -> EngineInfo:
-        return self._loop.info
-
-    @property
-    def tokenizer(self) -> Tokenizer | None:
-        """For `encode(text).ids`, `encode_chat(messages).ids` and `decode(ids)`."""
-        return self._loop.tokenizer
-
-    @property
-    def max_length(self) -> int:
-        """The most tokens that a prompt and its output can have together.
-
-        An encoder-decoder has as many for each, if the cache holds both.
-        """
-        return self._loop.max_length
 
     def generate(
         self, prompts: str | Sequence[int] | Iterable[str | Sequence[int]], params: Params = None
@@ -95,11 +67,6 @@ class Engine:
         """Yields the answer to a prompt or a conversation as it comes. Closing this aborts it."""
         return self._stream(streamable(self.prepare(prompt, params)))
 
-    def prepare(self, prompt: Prompt, params: SamplingParams | None = None) -> Request:
-        """Tokenises and validates a prompt or a conversation, for `run`. It starts nothing."""
-        self._prepared.add(request := self._loop.prepare(prompt, params or SamplingParams()))
-        return request
-
     def run(
         self, requests: Iterable[Request | None], stream: bool = False
     ) -> Generator[dict[Request, list[Delta]], None, None]:
@@ -116,7 +83,7 @@ class Engine:
                     return
                 with self._turn():
                     for request in arrivals:
-                        claim(self._prepared, request)
+                        self._claim(request)
                         unfinished.add(request)
                         self._inboxes[request] = inbox
                         self._loop.submit(request)
@@ -152,7 +119,7 @@ class Engine:
         self.close()
 
     def _run_to_end(self, prompts: list[Any], params: Params) -> list[RequestOutput]:
-        requests, results = prepare_all(self._loop.prepare, prompts, params), []
+        requests = prepare_all(self._loop.prepare, prompts, params)
         try:
             with self._turn():
                 for request in requests:
@@ -160,11 +127,11 @@ class Engine:
             for index, request in enumerate(requests):
                 while not self._step_until_finished(request):
                     pass
-                with naming_prompt(index, len(requests)):
-                    results.append(request.result())
+                if request.error is not None:
+                    raise naming_prompt(request.error, index, len(requests))
         finally:
             self._abandoned.extend(request for request in requests if not request.finished)
-        return results
+        return [request.result() for request in requests]
 
     def _step_until_finished(self, request: Request) -> bool:
         """Keeps the lock over many steps, and returns False early if anything else needs it."""
@@ -195,7 +162,7 @@ class Engine:
     def _turn(self) -> Iterator[list[Any]]:
         """Gives the loop to one thread, and defers Ctrl-C. Yields the interrupts that have come."""
         if os.getpid() != self._process:
-            raise PolyrailError("An engine does not survive a fork. Make one in this process.")
+            raise PolyrailError(FORKED)
         with deferred_interrupt() as interrupts, ExitStack() as held:
             with self._next_in_line:  # this outer lock keeps a busy thread from starving the others
                 held.enter_context(self._lock)

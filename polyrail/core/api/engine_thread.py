@@ -11,6 +11,7 @@ from functools import partial
 from queue import Empty, SimpleQueue
 
 from polyrail.core.api.arguments import naming_prompt
+from polyrail.core.api.base import FORKED
 from polyrail.core.engine.loop import CLOSED
 from polyrail.core.engine.startup import Loop
 from polyrail.core.outputs import Delta
@@ -59,20 +60,15 @@ class EngineThread:
         self._thread = threading.Thread(target=self._main, name="polyrail-engine", daemon=True)
         self._thread.start()
 
-    @property
-    def running(self) -> int:
-        """The requests that have had a token."""
-        return len(self._served_at)
-
-    @property
-    def waiting(self) -> int:
-        return max(0, len(self._job_of) - self.running)
+    def count_requests(self) -> tuple[int, int]:
+        running = len(self._served_at)
+        return running, max(0, len(self._job_of) - running)
 
     def check_health(self) -> None:
         if self._has_stopped:
             raise self._stopped_error()
         if not self._thread.is_alive():
-            raise PolyrailError("An engine does not survive a fork. Make one in this process.")
+            raise PolyrailError(FORKED)
 
     async def run(self, requests: list[Request], stream: bool) -> AsyncGenerator[Deltas, None]:
         """Unless `stream`, each output comes in one delta. Leaving early aborts the requests."""
@@ -163,12 +159,8 @@ class EngineThread:
             self._forget(request)
         elif not job.stream:
             return None
-        try:
-            with naming_prompt(index, len(job.requests)):
-                if request.error is not None:
-                    raise request.error
-        except PolyrailError as error:
-            job.error = error
+        if request.error is not None:
+            job.error = naming_prompt(request.error, index, len(job.requests))
             return job
         job.deltas.extend([(index, delta) for delta in request.take_deltas()])
         job.unfinished -= finished  # last, since a reader leaves when it sees 0 and no deltas

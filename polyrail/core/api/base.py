@@ -1,0 +1,66 @@
+"""What `Engine` and `AsyncEngine` share: loading a model, describing it and preparing requests."""
+
+import os
+from abc import ABC, abstractmethod
+from typing import Unpack
+from weakref import WeakSet
+
+from polyrail.core.engine.startup import start_loop
+from polyrail.core.options import EngineKeywords, EngineOptions
+from polyrail.core.outputs import EngineInfo
+from polyrail.core.params import SamplingParams
+from polyrail.core.requests.builder import Prompt
+from polyrail.core.requests.request import Request
+from polyrail.errors import OptionError, RequestError
+from polyrail.text.tokenizer import Tokenizer
+
+FORKED = "An engine does not survive a fork. Make one in this process."
+
+
+class BaseEngine(ABC):
+    def __init__(
+        self,
+        model: str | os.PathLike[str],
+        options: EngineOptions | None = None,
+        **overrides: Unpack[EngineKeywords],
+    ) -> None:
+        if not isinstance(model, str | os.PathLike):
+            raise OptionError(f"model must be a hub name or a folder, not {model!r:.60}.")
+        if not isinstance(options, EngineOptions | None):
+            raise OptionError(f"options must be an EngineOptions, not {options!r:.60}.")
+        given = {**(vars(options) if options else {}), **overrides}
+        self._loop = start_loop(os.fspath(model), EngineOptions.named(given))
+        self._prepared: WeakSet[Request] = WeakSet()
+        self._start()
+
+    @property
+    def info(self) -> EngineInfo:
+        return self._loop.info
+
+    @property
+    def tokenizer(self) -> Tokenizer | None:
+        """For `encode(text).ids`, `encode_chat(messages).ids` and `decode(ids)`."""
+        return self._loop.tokenizer
+
+    @property
+    def max_length(self) -> int:
+        """The most tokens that a prompt and its output can have together.
+
+        An encoder-decoder has as many for each, if the cache holds both.
+        """
+        return self._loop.max_length
+
+    def prepare(self, prompt: Prompt, params: SamplingParams | None = None) -> Request:
+        """Tokenises and validates a prompt or a conversation, for `run`. It starts nothing."""
+        self._prepared.add(request := self._loop.prepare(prompt, params or SamplingParams()))
+        return request
+
+    @abstractmethod
+    def _start(self) -> None:
+        """Sets up whatever will step the loop, once the model has loaded."""
+
+    def _claim(self, request: Request) -> None:
+        """Takes a request out of those that this engine has prepared and not yet run."""
+        if request not in self._prepared:
+            raise RequestError("run takes requests from this engine's prepare, and each only once.")
+        self._prepared.remove(request)
