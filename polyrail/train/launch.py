@@ -48,7 +48,7 @@ def launch(kind: Kind, settings: Settings, progress: Progress = no_progress) -> 
             world.start(f"{__name__}:train_in_worker", job)
             return train_here(world) if topology.launched else _supervise(world)
         except BaseException as error:
-            raise world.monitor.explain(error)  # noqa: B904 (it may be the same exception)
+            world.monitor.abort(error)
 
 
 def train_in_worker(world: World, job: dict[str, Any]) -> None:

@@ -12,8 +12,10 @@ from dataclasses import replace
 from pkgutil import resolve_name
 from typing import Any
 
-from polyrail.core.distributed.topology import SUPERVISOR, Topology
-from polyrail.core.distributed.world import JOB, World, launcher_store, local_store
+from torch._C._distributed_c10d import Store, TCPStore
+
+from polyrail.core.distributed.topology import LOOPBACK, SUPERVISOR, Topology
+from polyrail.core.distributed.world import JOB, JOINING, World, launcher_store
 from polyrail.core.options import EngineOptions
 from polyrail.errors import DeviceError, PolyrailError, first_line
 from polyrail.gc_pause import gc_paused
@@ -33,7 +35,7 @@ def run_local(entry_point: str, rank: int, port: int) -> None:
 
     if rank > 0:
         logging.getLogger("polyrail").setLevel(logging.ERROR)  # Rank 0 gives the same warnings.
-    store = local_store(port)
+    store = TCPStore(LOOPBACK, port, timeout=JOINING)
     record = json.loads(store.get(JOB))
     options = EngineOptions(**record["options"])
     _run(load_and_run, World(Topology.local(options, rank), options), store, record)
@@ -57,7 +59,7 @@ def run_launched(function: EntryPoint, topology: Topology, options: EngineOption
     _run(function, World(topology, options), store, record)
 
 
-def _run(function: EntryPoint, world: World, store: Any, record: dict[str, Any]) -> None:
+def _run(function: EntryPoint, world: World, store: Store, record: dict[str, Any]) -> None:
     world.join(store, record["monitor_rank"])
     with closing(world), closing(Lifeline(world)) as lifeline:
         try:
@@ -79,7 +81,7 @@ class Lifeline:
         threading.Thread(target=self._listen, name="polyrail-lifeline", daemon=True).start()
 
     def report(self, error: Exception) -> None:
-        """Raises the job's first failure. An error that a normal shutdown caused is none."""
+        """Sends the error to the monitor. Raises the job's first failure, if the job failed."""
         expected = isinstance(error, PolyrailError)
         message = str(error) if expected else f"{type(error).__name__}: {first_line(error)}"
         self._link.send(json.dumps({"message": message, "expected": expected}).encode())

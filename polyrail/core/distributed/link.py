@@ -10,7 +10,6 @@ import socket
 import struct
 import threading
 import time
-from collections.abc import Iterable
 from contextlib import suppress
 from queue import Queue
 
@@ -89,10 +88,3 @@ class Link:
             for data in iter(unsent.get, None):
                 self._socket.sendall(data)
                 unsent.task_done()
-
-
-def wait_for_any(links: Iterable[Link], seconds: float) -> None:
-    incoming = select.poll()
-    for link in links:
-        incoming.register(link, select.POLLIN)
-    incoming.poll(1000 * seconds)

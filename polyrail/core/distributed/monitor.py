@@ -13,7 +13,7 @@ import sys
 import threading
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
+from typing import Any, NoReturn
 
 from polyrail.core.distributed.link import Link
 from polyrail.errors import DeviceError, PolyrailError, first_line
@@ -60,14 +60,14 @@ class WorkerMonitor:
     def fail_as_hung(self, who: str) -> None:
         self.fail(f"{who} hangs: a step has taken over {self._timeout:g} s (rank_timeout).")
 
-    def explain(self, error: BaseException) -> BaseException:
-        """Ends the job after an error in this process, and returns the exception to raise."""
+    def abort(self, error: BaseException) -> NoReturn:
+        """Ends the job after an error in this process. Raises it, or the failure that caused it."""
         if isinstance(error, Exception) and not isinstance(error, PolyrailError) and self._thread:
             self._ended.wait(10 * TICK)  # A collective usually fails because another rank died.
             if self.failure is not None:
-                return self.failure
+                raise self.failure from error
         self.fail(f"Rank 0 was stopped by {type(error).__name__} ({first_line(error)}).")
-        return error
+        raise error
 
     def sound_alarms(self) -> None:
         for alarm in self.alarms:

@@ -80,10 +80,8 @@ class World:
         routes = {(rank, "link"): topology.controller_of(rank) for rank in range(1, topology.ranks)}
         for rank in range(monitor_rank + 1, topology.ranks):
             routes[rank, "lifeline"] = monitor_rank
-        family = _family(self._address)
-        with socket.create_server(
-            (self._address, 0), family=family, backlog=2 * topology.ranks
-        ) as listener:
+        family, backlog = _family(self._address), 2 * topology.ranks
+        with socket.create_server((self._address, 0), family=family, backlog=backlog) as listener:
             auth_token = secrets.token_hex(16)
             endpoint = [self._address, listener.getsockname()[1], auth_token]
             self._endpoints = self.gather(endpoint, JOINING)
@@ -92,9 +90,7 @@ class World:
             if (controller := routes.get((topology.rank, "link"))) is not None:
                 self.links[controller] = self._connect(controller, "link")
             clients = {client for client, server in routes.items() if server == topology.rank}
-            accepted = self._accept(listener, auth_token, clients)
-        self.monitor.lifelines = {rank: one for (rank, use), one in accepted if use == "lifeline"}
-        self.links |= {rank: one for (rank, use), one in accepted if use == "link"}
+            self._accept(listener, auth_token, clients)
         self.monitor.alarms += [link.cut for link in self.links.values()]
         for lifeline in filter(None, [self.lifeline, *self.monitor.lifelines.values()]):
             lifeline.keep_alive()
@@ -155,14 +151,13 @@ class World:
     def _connect(self, rank: int, use: str) -> Link:
         address, port, auth_token = self._endpoints[rank]
         connection = socket.create_connection((address, port), JOINING.total_seconds())
-        connection.sendall(
-            f"{auth_token} {self.topology.rank} {use}".ljust(HANDSHAKE_BYTES).encode()
-        )
+        handshake = f"{auth_token} {self.topology.rank} {use}"
+        connection.sendall(handshake.ljust(HANDSHAKE_BYTES).encode())
         return Link(connection)
 
     def _accept(
         self, listener: socket.socket, auth_token: str, clients: set[tuple[int, str]]
-    ) -> list[tuple[tuple[int, str], Link]]:
+    ) -> None:
         """Accepts the `clients`, and drops any connection without the auth token from the store."""
         awaited = {f"{auth_token} {rank} {use}".encode(): (rank, use) for rank, use in clients}
         accepted, deadline = [], time.monotonic() + JOINING.total_seconds()
@@ -182,7 +177,8 @@ class World:
                     accepted.append((awaited.pop(handshake), Link(connection)))
                 else:
                     connection.close()
-        return accepted
+        self.monitor.lifelines = {rank: one for (rank, use), one in accepted if use == "lifeline"}
+        self.links |= {rank: one for (rank, use), one in accepted if use == "link"}
 
 
 def open_rank_device(topology: Topology, options: EngineOptions, uses_collectives: bool) -> Device:
@@ -201,21 +197,17 @@ def new_local_store(port: int = 0) -> tuple[Store, int]:
     """Returns a store on the loopback, and its port. torch would listen on every interface."""
     listener = socket.create_server((LOOPBACK, port))
     port = listener.getsockname()[1]
-    listening = listener.detach()
-    return TCPStore(
-        LOOPBACK, port, is_master=True, timeout=JOINING, master_listen_fd=listening
-    ), port
-
-
-def local_store(port: int) -> Store:
-    return TCPStore(LOOPBACK, port, timeout=JOINING)
+    descriptor = listener.detach()
+    store = TCPStore(LOOPBACK, port, is_master=True, timeout=JOINING, master_listen_fd=descriptor)
+    return store, port
 
 
 def launcher_store(topology: Topology) -> Store:
     host, port = topology.master_address()
     url = f"tcp://[{host}]:{port}" if ":" in host else f"tcp://{host}:{port}"
+    launcher_has_store = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
     try:
-        if topology.rank == 0 and host in (LOOPBACK, "localhost") and not _launcher_has_a_store():
+        if topology.rank == 0 and host in (LOOPBACK, "localhost") and not launcher_has_store:
             store, _ = new_local_store(port)
         else:
             store, _, _ = next(rendezvous(url, topology.rank, topology.ranks, timeout=JOINING))
@@ -226,10 +218,6 @@ def launcher_store(topology: Topology) -> Store:
         ) from None
     attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")  # torchrun keeps its store
     return PrefixStore(f"polyrail {attempt}", store)
-
-
-def _launcher_has_a_store() -> bool:
-    return os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
 
 
 def _family(address: str) -> socket.AddressFamily:

@@ -9,9 +9,10 @@ from collections import deque
 from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import count
+from multiprocessing.connection import wait
 from weakref import WeakKeyDictionary
 
-from polyrail.core.distributed.link import Link, wait_for_any
+from polyrail.core.distributed.link import Link
 from polyrail.core.distributed.world import World
 from polyrail.core.engine.loop import EngineLoop
 from polyrail.core.engine.relay import Update, apply_update, serialize_request
@@ -43,7 +44,7 @@ class RemoteReplica:
 
 
 class DataParallelRouter:
-    """It has the methods of an `EngineLoop`."""
+    """Stands in for an `EngineLoop`, so the engines step it as they would a single replica."""
 
     def __init__(self, local: EngineLoop, world: World) -> None:
         self.local, self._monitor = local, world.monitor
@@ -87,7 +88,7 @@ class DataParallelRouter:
     def step(self) -> list[Request]:
         try:
             if self._sent and not self.local.busy and not any(r.updates for r in self._remotes):
-                wait_for_any((remote.link for remote in self._remotes), POLL_SECONDS)
+                wait([remote.link.fileno() for remote in self._remotes], POLL_SECONDS)
             served = self.local.step()
             with self.local.executor.stepping():
                 return list(dict.fromkeys(served + self._apply_updates()))

@@ -8,6 +8,7 @@ import json
 from collections.abc import Mapping, Sequence
 from dataclasses import fields
 from typing import Any
+from weakref import WeakKeyDictionary, WeakValueDictionary
 
 from polyrail.core.distributed.link import Link
 from polyrail.core.engine.loop import EngineLoop
@@ -24,10 +25,7 @@ Update = dict[str, Any]
 
 def serialize_request(request: Request, prompt: Prompt, params: SamplingParams) -> str:
     """The prompt goes as token ids, since JSON could change what a chat template is given."""
-    serialized = {
-        "encoded": vars(request.encoded),
-        "params": _fields(SamplingParams, params),
-    }
+    serialized = {"encoded": vars(request.encoded), "params": _fields(SamplingParams, params)}
     if isinstance(prompt, Chat):  # its tools constrain the reply
         serialized["chat"] = _fields(Chat, prompt) | {"messages": [], "template_kwargs": None}
     try:
@@ -38,21 +36,15 @@ def serialize_request(request: Request, prompt: Prompt, params: SamplingParams) 
 
 def serve_replica(loop: EngineLoop, link: Link) -> None:
     """Runs rank 0's requests, until the link ends. A report follows each step."""
-    requests: dict[int, Request] = {}
-    request_ids: dict[Request, int] = {}
-    scored: set[int] = set()
-
-    def forget(request_id: int) -> None:
-        del request_ids[requests.pop(request_id)]
-        scored.discard(request_id)
-
+    # Both are weak: the loop holds a request for as long as it is unfinished.
+    requests: WeakValueDictionary[int, Request] = WeakValueDictionary()
+    request_ids: WeakKeyDictionary[Request, int] = WeakKeyDictionary()
     while True:
         updates: list[Update] = []
         for request_id, serialized in _messages(link, wait=not loop.busy):
             if serialized is None:
-                if request_id in requests:
-                    loop.abort(requests[request_id])
-                    forget(request_id)
+                if aborted := requests.get(request_id):
+                    loop.abort(aborted)
                 continue
             try:
                 request = _prepare(loop, serialized)
@@ -61,15 +53,7 @@ def serve_replica(loop: EngineLoop, link: Link) -> None:
             else:
                 requests[request_id], request_ids[request] = request, request_id
                 loop.submit(request)
-        for request in loop.step():
-            request_id = request_ids[request]
-            updates.append(
-                {"id": request_id} | _make_update(request, scores=request_id not in scored)
-            )
-            if len(request.prompt_logprobs or ()) == len(request.prompt_token_ids):
-                scored.add(request_id)
-            if request.finished:
-                forget(request_id)
+        updates += [{"id": request_ids[one]} | _take_update(one) for one in loop.step()]
         link.send(json.dumps({"updates": updates, "stats": vars(loop.stats())}).encode())
 
 
@@ -106,15 +90,13 @@ def _prepare(loop: EngineLoop, serialized: dict[str, Any]) -> Request:
     return loop.builder.build(prompt, SamplingParams(**serialized["params"]), encoded)
 
 
-def _make_update(request: Request, scores: bool) -> Update:
+def _take_update(request: Request) -> Update:
     if request.error is not None:
         return {"error": str(request.error)}
-    update: Update = {
-        "deltas": list(map(vars, request.take_deltas())),
-        "outputs": len(request.choices),
-    }
-    if scores and request.prompt_logprobs:
-        update["prompt_logprobs"] = request.prompt_logprobs
+    deltas = request.take_deltas()
+    update: Update = {"deltas": list(map(vars, deltas)), "outputs": len(request.choices)}
+    if deltas and request.prompt_logprobs:  # they are complete by now, and are sent only once
+        update["prompt_logprobs"], request.prompt_logprobs = request.prompt_logprobs, None
         update["prompt_top_logprobs"] = request.prompt_top_logprobs
     return update
 

@@ -1,5 +1,7 @@
 """Starts what an engine steps: one loop, or with data parallelism a router over several."""
 
+from contextlib import closing
+
 from polyrail.core.distributed.topology import Topology
 from polyrail.core.distributed.world import World
 from polyrail.core.engine.data_parallel import DataParallelRouter
@@ -19,9 +21,6 @@ def start_loop(model: str, options: EngineOptions) -> Loop:
     try:
         loop = load_loop(model, options, world)
     except BaseException as error:
-        cause = world.monitor.explain(error)
-        world.close()
-        if cause is error:
-            raise
-        raise cause from error
+        with closing(world):
+            world.monitor.abort(error)
     return DataParallelRouter(loop, world) if options.dp > 1 else loop

@@ -72,9 +72,7 @@ class DistributedExecutor(Executor):
             with self.runner.device.confined():
                 yield
         except BaseException as error:
-            if (cause := self._monitor.explain(error)) is error:
-                raise
-            raise cause from error
+            self._monitor.abort(error)
         finally:
             self._monitor.step = None
 
