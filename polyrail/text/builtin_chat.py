@@ -1,10 +1,11 @@
 """Prepares messages for the built-in chat formats, which are Python instead of Jinja."""
 
-from collections.abc import Collection, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Collection
+from typing import NamedTuple
 
 from polyrail.errors import RequestError
 from polyrail.text.messages import Message, check_characters
+from polyrail.text.spec import ChatOptions
 
 ROLES = ("system", "user", "assistant")
 SYNONYMS = {"developer": "system", "tool": "observation"}
@@ -18,7 +19,7 @@ class TextMessage(NamedTuple):
 
 
 def text_messages(
-    messages: list[Message], options: Mapping[str, Any], roles: Collection[str] = ROLES
+    messages: list[Message], options: ChatOptions, roles: Collection[str] = ROLES
 ) -> list[TextMessage]:
     """Raises for tools and roles that the format cannot express, instead of dropping them."""
     if options.get("tools") or any(message.get("tool_calls") for message in messages):

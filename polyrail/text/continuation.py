@@ -8,7 +8,6 @@ from polyrail.text.chat import Chat
 from polyrail.text.reasoning import END_THINK, THINK
 from polyrail.text.tokenizer import Tokenizer
 from polyrail.text.tool_formats import FORMATS
-from polyrail.text.vocabularies.visible import WithVisibleTokens, special_token_ids
 
 _VARIANTS: WeakKeyDictionary[Tokenizer, dict[object, Tokenizer]] = WeakKeyDictionary()
 
@@ -38,13 +37,16 @@ def reply_tokenizer(tokenizer: Tokenizer, chat: Chat | None, literal: bool = Fal
     if chat and chat.functions:
         markers += FORMATS[chat.tool_format or tokenizer.tool_format].markers
         header = None  # The header holds the function's name, so it must not be stripped.
-    visible = special_token_ids(spec.vocabulary, markers)
+    visible = {}
+    for marker in markers:
+        ids = [one for one in tokenizer.encode_plain(marker) if tokenizer.token_bytes(one) != b" "]
+        if len(ids) == 1 and tokenizer.token_bytes(ids[0]) is None:  # It is one special token.
+            visible[ids[0]] = marker.encode()
     if not visible and (header, joins_words) == (spec.reply_header, spec.joins_words):
         return tokenizer
     variants = _VARIANTS.setdefault(tokenizer, {})
     if (key := (*visible, header, joins_words)) not in variants:
-        vocabulary = WithVisibleTokens(spec.vocabulary, visible)
         variants[key] = Tokenizer(
-            replace(spec, vocabulary=vocabulary, reply_header=header, joins_words=joins_words)
+            replace(spec, visible_tokens=visible, reply_header=header, joins_words=joins_words)
         )
     return variants[key]

@@ -6,7 +6,7 @@ from copy import copy
 from functools import cache
 
 from polyrail.text.chinese import WordJoiner
-from polyrail.text.vocabularies.base import REPLACEMENT, Vocabulary
+from polyrail.text.spec import REPLACEMENT, TokenizerSpec
 
 ESCAPES_TO_REPLACEMENT = dict.fromkeys(range(0xDC80, 0xDD00), REPLACEMENT)
 MAX_PENDING_BYTES = 3
@@ -15,10 +15,14 @@ MAX_PENDING_BYTES = 3
 class TokenCache:
     """The bytes and text of the tokens seen so far. All detokenizers of a tokenizer share it."""
 
-    def __init__(self, vocabulary: Vocabulary, joins_words: bool = False) -> None:
-        self.joins_words = joins_words
-        self.byte_level = vocabulary.byte_level
-        self.token_bytes = cache(vocabulary.token_bytes)
+    def __init__(self, spec: TokenizerSpec) -> None:
+        self.joins_words, self.byte_level = spec.joins_words, spec.vocabulary.byte_level
+
+        @cache
+        def token_bytes(token: int, starts_text: bool) -> bytes | None:
+            return spec.visible_tokens.get(token) or spec.vocabulary.token_bytes(token, starts_text)
+
+        self.token_bytes = token_bytes
         self.texts: dict[int, str] = {}
         """What a token adds in the middle of a text, if it does not end inside a character."""
 
@@ -72,8 +76,7 @@ class Detokenizer:
         """Decode UTF-8, and keep the bytes of an incomplete last character for the next call."""
         data, byte_level = self._pending + data, self._cache.byte_level
         # Tokenizers with byte fallback show a U+FFFD for each bad byte, not for each bad sequence.
-        text, used = codecs.utf_8_decode(
-            data, "replace" if byte_level else "surrogateescape", final
-        )
+        errors = "replace" if byte_level else "surrogateescape"
+        text, used = codecs.utf_8_decode(data, errors, final)
         self._pending = data[used:]
         return text if byte_level else text.translate(ESCAPES_TO_REPLACEMENT)

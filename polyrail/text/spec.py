@@ -1,13 +1,25 @@
 """What a loader returns: a vocabulary, and the format of the model's prompts and replies."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 from polyrail.errors import RequestError, suggest
 from polyrail.text.messages import Message
-from polyrail.text.vocabularies.base import Vocabulary
+
+REPLACEMENT = "\ufffd"
+
+
+class Vocabulary(Protocol):
+    byte_level: bool
+    """Whether any token may hold part of a character, and not only byte-fallback tokens."""
+
+    def encode(self, text: str) -> list[int]:
+        """Special tokens written in the text become their ids, but none are added around it."""
+
+    def token_bytes(self, token: int, starts_text: bool) -> bytes | None:
+        """Returns None for a special or unknown id. A text's first token may lose its space."""
 
 
 @dataclass(frozen=True)
@@ -18,9 +30,10 @@ class Encoded:
     """Extra model inputs with one value for each token, such as PLATO's speaker roles."""
 
 
-class ChatFormat(Protocol):
-    def encode(self, messages: list[Message], options: Mapping[str, Any]) -> Encoded:
-        """Return a prompt that starts an assistant turn, or continues a final assistant message."""
+ChatOptions = Mapping[str, Any]
+"""The tools, and the user's variables for the chat template."""
+ChatFormat = Callable[[list[Message], ChatOptions], Encoded]
+"""Returns a prompt that starts an assistant turn, or continues a final assistant message."""
 
 
 class ReplyHeader(NamedTuple):
@@ -66,6 +79,8 @@ class TokenizerSpec:
     """Whether a reply may start with a `<think>` block."""
     joins_words: bool = False
     """Whether every word decodes with a space before it, which `WordJoiner` may have to remove."""
+    visible_tokens: Mapping[int, bytes] = field(default_factory=dict)
+    """Special tokens that are decoded as text, so that the reply parser can find them."""
     reply_header: ReplyHeader | None = None
     special_tokens_map: Mapping[str, str] = field(default_factory=dict)
     """The text of `bos_token`, `eos_token` and so on, for chat templates."""

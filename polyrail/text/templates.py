@@ -2,8 +2,9 @@
 
 import json
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from datetime import datetime
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -18,7 +19,7 @@ from polyrail.models.files import blaming, read_text
 from polyrail.text.files import read_optional
 from polyrail.text.messages import Message, check_characters
 from polyrail.text.reasoning import END_THINK, THINK
-from polyrail.text.spec import Encoded, TokenizerSpec, ToolSupport
+from polyrail.text.spec import ChatOptions, Encoded, TokenizerSpec, ToolSupport
 from polyrail.text.tool_formats import detect_tool_format
 
 END_MARK = "POLYRAIL_END_OF_CONTENT"
@@ -55,53 +56,47 @@ def check_options(options: object) -> None:
         )
 
 
-class ChatTemplates:
-    """The chat format of a checkpoint's templates. It overrides the built-in format of `spec`."""
+def with_templates(spec: TokenizerSpec, sources: Mapping[str, str]) -> TokenizerSpec:
+    """Makes a checkpoint's templates the chat format, in place of any built-in one."""
+    source, encode = "".join(map(str, sources.values())), partial(_encode, spec, sources)
+    written = [spec.vocabulary.encode(text) for text in END_OF_TURN_TOKENS if text in source]
 
-    def __init__(self, sources: Mapping[str, str], spec: TokenizerSpec) -> None:
-        self._sources = sources
-        self._special_tokens_map = spec.special_tokens_map
-        self._vocabulary = spec.vocabulary
-        self._built_in, self._built_in_format = spec.chat_format, spec.tool_support.format
-        self._source = "".join(map(str, sources.values()))
-
-    def end_of_turn_ids(self) -> list[int]:
-        written = [
-            self._vocabulary.encode(text) for text in END_OF_TURN_TOKENS if text in self._source
-        ]
-        return [ids[0] for ids in written if len(ids) == 1]
-
-    def thinks(self) -> bool:
-        return THINK in self._source or END_THINK in self._source
-
-    def tool_support(self) -> ToolSupport:
-        """Renders samples, because a template may mention tools and yet ignore those we pass."""
-        return ToolSupport(
-            detect_tool_format(self._source) or self._built_in_format,
-            takes_tools="tool_use" in self._sources or self._renders("tools", _tools_sample),
-            takes_calls=self._renders("tool_calls", _calls_sample),
-        )
-
-    def _renders(self, word: str, sample: Callable[[str], Sample]) -> bool:
+    def renders(word: str, sample: Callable[[str], Sample]) -> bool:
+        """Tries a sample, because a template may mention tools and yet ignore those we pass."""
         try:
-            return word in self._source and self.encode(*sample("a")) != self.encode(*sample("b"))
+            return word in source and encode(*sample("a")) != encode(*sample("b"))
         except RequestError:
             return True  # The error is reported later, to the request that uses tools.
 
-    def encode(self, messages: list[Message], options: Mapping[str, Any]) -> Encoded:
-        name = "tool_use" if options.get("tools") and "tool_use" in self._sources else "default"
-        if name not in self._sources:
-            if self._built_in:
-                return self._built_in.encode(messages, options)
-            raise RequestError(
-                f"This model has no default chat template, only {', '.join(self._sources)}. "
-                "Give it a plain prompt, or put a chat_template.jinja beside it."
-            )
-        variables = {"tools": None, "documents": None, **self._special_tokens_map, **options}
-        text = Template(self._sources[name], variables).prompt(messages)
-        check_characters(text)
-        # The template writes the special tokens itself. Adding them would double the BOS.
-        return Encoded(self._vocabulary.encode(text))
+    return replace(
+        spec,
+        chat_format=encode,
+        end_of_turn_ids=[*spec.end_of_turn_ids, *(ids[0] for ids in written if len(ids) == 1)],
+        tool_support=ToolSupport(
+            detect_tool_format(source) or spec.tool_support.format,
+            takes_tools="tool_use" in sources or renders("tools", _tools_sample),
+            takes_calls=renders("tool_calls", _calls_sample),
+        ),
+        thinks=THINK in source or END_THINK in source,
+    )
+
+
+def _encode(
+    spec: TokenizerSpec, sources: Mapping[str, str], messages: list[Message], options: ChatOptions
+) -> Encoded:
+    name = "tool_use" if options.get("tools") and "tool_use" in sources else "default"
+    if name not in sources:
+        if spec.chat_format:
+            return spec.chat_format(messages, options)
+        raise RequestError(
+            f"This model has no default chat template, only {', '.join(sources)}. "
+            "Give it a plain prompt, or put a chat_template.jinja beside it."
+        )
+    variables = {"tools": None, "documents": None, **spec.special_tokens_map, **options}
+    text = _render_prompt(_compile(sources[name]), variables, messages)
+    check_characters(text)
+    # The template writes the special tokens itself. Adding them would double the BOS.
+    return Encoded(spec.vocabulary.encode(text))
 
 
 def _tools_sample(name: str) -> Sample:
@@ -115,40 +110,30 @@ def _calls_sample(name: str) -> Sample:
     return [QUESTION, turn, {"role": "tool", "content": "", "tool_call_id": call["id"]}], {}
 
 
-class Template:
-    """One template, with the variables that it may read."""
-
-    def __init__(self, source: str, variables: Mapping[str, Any]) -> None:
-        self._template = _compile(source)
-        self._variables = variables
-
-    def prompt(self, messages: list[Message]) -> str:
-        """Render a prompt that starts an assistant turn, or continues a final assistant message."""
-        *earlier, last = messages
-        if last["role"] != "assistant" or last.get("tool_calls"):
-            return self._render(messages, add_generation_prompt=True)
+def _render_prompt(template: jinja2.Template, options: ChatOptions, messages: list[Message]) -> str:
+    """Render a prompt that starts an assistant turn, or continues a final assistant message."""
+    *earlier, last = messages
+    starts_turn = last["role"] != "assistant" or bool(last.get("tool_calls"))
+    if not starts_turn:
         # Cut the rendered text at a mark. The space after it shows whether content is trimmed.
-        marked = {**last, "content": f"{last['content']}{END_MARK} "}
-        text = self._render([*earlier, marked], add_generation_prompt=False)
-        prompt, mark, closing = text.rpartition(END_MARK)
-        if not mark:
-            raise RequestError(
-                "The chat template leaves out the final assistant message, so it cannot be "
-                "continued. End the conversation with a user message."
-            )
-        trims = not closing.startswith(" ")
-        return prompt.rstrip() if trims and last["content"].strip() else prompt
-
-    def _render(self, messages: list[Message], add_generation_prompt: bool) -> str:
-        try:
-            return self._template.render(
-                self._variables, messages=messages, add_generation_prompt=add_generation_prompt
-            )
-        except Exception as error:  # A template is a program, and can fail in any way.
-            raise RequestError(
-                f"The chat template refused this conversation ({first_line(error)}). "
-                "Change the messages to suit it, or give a plain prompt."
-            ) from error
+        messages = [*earlier, {**last, "content": f"{last['content']}{END_MARK} "}]
+    try:
+        text = template.render(options, messages=messages, add_generation_prompt=starts_turn)
+    except Exception as error:  # A template is a program, and can fail in any way.
+        raise RequestError(
+            f"The chat template refused this conversation ({first_line(error)}). "
+            "Change the messages to suit it, or give a plain prompt."
+        ) from error
+    if starts_turn:
+        return text
+    prompt, mark, closing = text.rpartition(END_MARK)
+    if not mark:
+        raise RequestError(
+            "The chat template leaves out the final assistant message, so it cannot be "
+            "continued. End the conversation with a user message."
+        )
+    trims = not closing.startswith(" ")
+    return prompt.rstrip() if trims and last["content"].strip() else prompt
 
 
 class GenerationTag(Extension):

@@ -25,7 +25,7 @@ class Tokenizer:
     """A checkpoint's tokenizer and chat template. Get one from `engine.tokenizer` or `load`."""
 
     def __init__(self, spec: TokenizerSpec) -> None:
-        self.spec, self.token_cache = spec, TokenCache(spec.vocabulary, spec.joins_words)
+        self.spec, self.token_cache = spec, TokenCache(spec)
         """These two are for the engine's own use, and may change in any release."""
         self.eos_token_id = spec.eos_token_id
         self.stop_token_ids = frozenset(
@@ -106,7 +106,7 @@ class Tokenizer:
                 messages = tool_format.with_calls_as_text(messages)
             if tools and not support.takes_tools:
                 messages = tool_format.with_tools(messages, [tool["function"] for tool in tools])
-            return chat_format.encode(messages, options)
+            return chat_format(messages, options)
 
         whole = encode(messages)
         if truncate is None or limit is None or len(whole.ids) <= limit:

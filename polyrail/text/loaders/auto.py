@@ -5,7 +5,6 @@ this folder. Any other checkpoint is read as transformers reads it.
 """
 
 from collections.abc import Callable
-from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,7 +14,7 @@ from polyrail.text.files import read_config, read_optional
 from polyrail.text.loaders import baichuan, chatglm, cpm, qwen, standard
 from polyrail.text.loaders.unified_transformer import load_plato, load_unimo
 from polyrail.text.spec import TokenizerSpec
-from polyrail.text.templates import ChatTemplates, read_stored_templates, read_template_files
+from polyrail.text.templates import read_stored_templates, read_template_files, with_templates
 
 
 class Loader(NamedTuple):
@@ -47,7 +46,7 @@ def load_spec(folder: Path) -> TokenizerSpec | None:
     sources = read_template_files(folder)
     if not sources and spec.reads_stored_template:
         sources = read_stored_templates(folder)
-    return _with_templates(spec, sources) if sources else spec
+    return with_templates(spec, sources) if sources else spec
 
 
 def _load_custom(folder: Path) -> TokenizerSpec | None:
@@ -64,10 +63,3 @@ def _load_custom(folder: Path) -> TokenizerSpec | None:
                     f"{folder} has {named_in} but no {loader.file}. Download that too."
                 )
     return None
-
-
-def _with_templates(spec: TokenizerSpec, sources: dict[str, str]) -> TokenizerSpec:
-    chat = ChatTemplates(sources, spec)
-    ends = [*spec.end_of_turn_ids, *chat.end_of_turn_ids()]
-    tools, thinks = chat.tool_support(), chat.thinks()
-    return replace(spec, chat_format=chat, end_of_turn_ids=ends, tool_support=tools, thinks=thinks)

@@ -1,14 +1,12 @@
 """Baichuan and Baichuan2: SentencePiece, and a chat format with a role token before each turn."""
 
-from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 from polyrail.errors import ModelError
 from polyrail.text.builtin_chat import continues_final_message, text_messages
 from polyrail.text.files import read_optional
 from polyrail.text.messages import Message
-from polyrail.text.spec import Encoded, TokenizerSpec
+from polyrail.text.spec import ChatFormat, ChatOptions, Encoded, TokenizerSpec
 from polyrail.text.vocabularies.added import WithAddedTokens
 from polyrail.text.vocabularies.sentencepiece import SentencePieceVocabulary
 
@@ -23,12 +21,12 @@ def load(path: Path) -> TokenizerSpec:
         prefix_ids=vocabulary.encode("<s>") if settings.get("add_bos_token") else (),
         suffix_ids=[base.eos] if settings.get("add_eos_token") else (),
         eos_token_id=base.eos,
-        chat_format=_chat(base, folder / "generation_config.json"),
+        chat_format=_chat_format(base, folder / "generation_config.json"),
         special_tokens_map={"bos_token": "<s>", "eos_token": "</s>"},
     )
 
 
-def _chat(base: SentencePieceVocabulary, path: Path) -> "BaichuanChatFormat | None":
+def _chat_format(base: SentencePieceVocabulary, path: Path) -> ChatFormat | None:
     generation = read_optional(path)
     user, assistant = generation.get("user_token_id"), generation.get("assistant_token_id")
     if user is None:  # A base model.
@@ -38,17 +36,13 @@ def _chat(base: SentencePieceVocabulary, path: Path) -> "BaichuanChatFormat | No
             f"{path}: user_token_id and assistant_token_id must be integers, and are {user!r} and "
             f"{assistant!r}. The published models have 195 and 196."
         )
-    return BaichuanChatFormat(base, user, assistant)
+    role_ids = {"system": [], "user": [user], "assistant": [assistant]}
 
-
-class BaichuanChatFormat:
-    def __init__(self, base: SentencePieceVocabulary, user: int, assistant: int) -> None:
-        self._encode = base.encode
-        self._role_ids = {"system": [], "user": [user], "assistant": [assistant]}
-
-    def encode(self, messages: list[Message], options: Mapping[str, Any]) -> Encoded:
+    def encode(messages: list[Message], options: ChatOptions) -> Encoded:
         turns = text_messages(messages, options)
         ids: list[int] = []
         for turn in turns:
-            ids += self._role_ids[turn.role] + self._encode(turn.text)
-        return Encoded(ids if continues_final_message(turns) else ids + self._role_ids["assistant"])
+            ids += role_ids[turn.role] + base.encode(turn.text)
+        return Encoded(ids if continues_final_message(turns) else [*ids, assistant])
+
+    return encode

@@ -1,22 +1,27 @@
 """ChatGLM2, ChatGLM3 and glm-4-9b-chat, which share a `model_type` and a file name."""
 
 import re
-from collections.abc import Mapping
 from itertools import count
 from pathlib import Path
-from typing import Any
 
 from polyrail.models.files import blaming, config_path, read_bytes
 from polyrail.text.builtin_chat import continues_final_message, text_messages
 from polyrail.text.files import read_config, read_optional
 from polyrail.text.messages import Message
-from polyrail.text.spec import Encoded, ReplyHeader, TokenizerSpec, ToolSupport
+from polyrail.text.spec import (
+    ChatFormat,
+    ChatOptions,
+    Encoded,
+    ReplyHeader,
+    TokenizerSpec,
+    ToolSupport,
+    Vocabulary,
+)
 from polyrail.text.vocabularies.added import WithAddedTokens
-from polyrail.text.vocabularies.base import Vocabulary
 from polyrail.text.vocabularies.sentencepiece import SentencePieceVocabulary
 from polyrail.text.vocabularies.tiktoken import TiktokenVocabulary, is_tiktoken_file, word_pattern
 
-ROLES = ("system", "user", "assistant", "observation")
+ROLE_TOKENS = {role: f"<|{role}|>" for role in ("system", "user", "assistant", "observation")}
 MASKS = ("[MASK]", "[gMASK]", "[sMASK]")
 MEDIA = ("<|begin_of_image|>", "<|end_of_image|>", "<|begin_of_video|>", "<|end_of_video|>")
 GLM4_VOCAB_SIZE = 151_329
@@ -50,67 +55,9 @@ def _chatglm2(path: Path) -> TokenizerSpec:
     base = SentencePieceVocabulary(path)
     special = dict(zip([*MASKS, *BARE_TOKENS], count(base.size)))
     prefix_ids = [special["[gMASK]"], special["sop"]]
-    return TokenizerSpec(
-        WithAddedTokens(base, base.special | special, path.parent, BARE_TOKENS),
-        prefix_ids=prefix_ids,
-        eos_token_id=base.eos,
-        chat_format=ChatGlm2ChatFormat(base, prefix_ids),
-        special_tokens_map={"eos_token": "</s>"},
-    )
 
-
-def _chatglm3(path: Path) -> TokenizerSpec:
-    base = SentencePieceVocabulary(path)
-    special = dict(zip([*MASKS, *BARE_TOKENS, *map(_role_token, ROLES)], count(base.size)))
-    prefix_ids = [special["[gMASK]"], special["sop"]]
-    # SentencePiece puts a space before the text.
-    header, undecided = re.compile(rf"({METADATA}\n)? ?"), re.compile(rf"{METADATA}\n?")
-    return TokenizerSpec(
-        WithAddedTokens(base, base.special | special, path.parent, BARE_TOKENS),
-        prefix_ids=prefix_ids,
-        eos_token_id=base.eos,
-        end_of_turn_ids=[special["<|user|>"], special["<|observation|>"]],
-        chat_format=GlmChatFormat(base, prefix_ids, special),
-        tool_support=ToolSupport("chatglm3", takes_tools=False, takes_calls=False),
-        reply_header=ReplyHeader(special["<|assistant|>"], header, undecided),
-        special_tokens_map={"eos_token": "</s>"},
-        reads_stored_template=False,  # That template gives other ids than training used.
-    )
-
-
-def _glm4(path: Path) -> TokenizerSpec:
-    with blaming(config_path(path.parent)):
-        full_size = read_config(path.parent).get("padded_vocab_size", 0) > GLM4_VOCAB_SIZE
-    base = TiktokenVocabulary(
-        path, word_pattern(r"\p{N}{1,3}"), GLM4_VOCAB_SIZE if full_size else 0
-    )
-    names = ["<|endoftext|>", *MASKS, "<sop>", "<eop>", *map(_role_token, ROLES), *MEDIA]
-    special = dict(zip(names, count(base.size)))
-    prefix_ids = [special["[gMASK]"], special["<sop>"]]
-    return TokenizerSpec(
-        WithAddedTokens(base, special, path.parent),
-        prefix_ids=prefix_ids,
-        eos_token_id=special["<|endoftext|>"],
-        end_of_turn_ids=[special["<|user|>"], special["<|observation|>"]],
-        chat_format=GlmChatFormat(base, prefix_ids, special),
-        tool_support=ToolSupport("glm4", takes_tools=False, takes_calls=False),
-        reply_header=ReplyHeader(special["<|assistant|>"], re.compile(r"\n?"), re.compile("")),
-        special_tokens_map={"eos_token": "<|endoftext|>"},
-        reads_stored_template=False,  # That template drops empty messages.
-    )
-
-
-def _role_token(role: str) -> str:
-    return f"<|{role}|>"
-
-
-class ChatGlm2ChatFormat:
-    """One text of numbered questions and answers, in which a system message is a paragraph."""
-
-    def __init__(self, base: SentencePieceVocabulary, prefix_ids: list[int]) -> None:
-        self._encode, self._prefix_ids = base.encode, prefix_ids
-
-    def encode(self, messages: list[Message], options: Mapping[str, Any]) -> Encoded:
+    def encode_chat(messages: list[Message], options: ChatOptions) -> Encoded:
+        """One text of numbered questions and answers, in which a system message is a paragraph."""
         turns = text_messages(messages, options)
         rounds = count(1)
         paragraphs = []
@@ -121,19 +68,65 @@ class ChatGlm2ChatFormat:
                 paragraphs.append(f"答：{text}" if role == "assistant" else text)  # noqa: RUF001
         if not continues_final_message(turns):
             paragraphs.append("答：")  # noqa: RUF001
-        return Encoded(self._prefix_ids + self._encode("\n\n".join(paragraphs)))
+        return Encoded(prefix_ids + base.encode("\n\n".join(paragraphs)))
+
+    return TokenizerSpec(
+        WithAddedTokens(base, base.special | special, path.parent, BARE_TOKENS),
+        prefix_ids=prefix_ids,
+        eos_token_id=base.eos,
+        chat_format=encode_chat,
+        special_tokens_map={"eos_token": "</s>"},
+    )
 
 
-class GlmChatFormat:
+def _chatglm3(path: Path) -> TokenizerSpec:
+    base = SentencePieceVocabulary(path)
+    special = dict(zip([*MASKS, *BARE_TOKENS, *ROLE_TOKENS.values()], count(base.size)))
+    prefix_ids = [special["[gMASK]"], special["sop"]]
+    # SentencePiece puts a space before the text.
+    header, undecided = re.compile(rf"({METADATA}\n)? ?"), re.compile(rf"{METADATA}\n?")
+    return TokenizerSpec(
+        WithAddedTokens(base, base.special | special, path.parent, BARE_TOKENS),
+        prefix_ids=prefix_ids,
+        eos_token_id=base.eos,
+        end_of_turn_ids=[special["<|user|>"], special["<|observation|>"]],
+        chat_format=_role_format(base, prefix_ids, special),
+        tool_support=ToolSupport("chatglm3", takes_tools=False, takes_calls=False),
+        reply_header=ReplyHeader(special["<|assistant|>"], header, undecided),
+        special_tokens_map={"eos_token": "</s>"},
+        reads_stored_template=False,  # That template gives other ids than training used.
+    )
+
+
+def _glm4(path: Path) -> TokenizerSpec:
+    with blaming(config_path(path.parent)):
+        full_size = read_config(path.parent).get("padded_vocab_size", 0) > GLM4_VOCAB_SIZE
+    at_least = GLM4_VOCAB_SIZE if full_size else 0
+    base = TiktokenVocabulary(path, word_pattern(r"\p{N}{1,3}"), at_least)
+    names = ["<|endoftext|>", *MASKS, "<sop>", "<eop>", *ROLE_TOKENS.values(), *MEDIA]
+    special = dict(zip(names, count(base.size)))
+    prefix_ids = [special["[gMASK]"], special["<sop>"]]
+    return TokenizerSpec(
+        WithAddedTokens(base, special, path.parent),
+        prefix_ids=prefix_ids,
+        eos_token_id=special["<|endoftext|>"],
+        end_of_turn_ids=[special["<|user|>"], special["<|observation|>"]],
+        chat_format=_role_format(base, prefix_ids, special),
+        tool_support=ToolSupport("glm4", takes_tools=False, takes_calls=False),
+        reply_header=ReplyHeader(special["<|assistant|>"], re.compile(r"\n?"), re.compile("")),
+        special_tokens_map={"eos_token": "<|endoftext|>"},
+        reads_stored_template=False,  # That template drops empty messages.
+    )
+
+
+def _role_format(base: Vocabulary, prefix_ids: list[int], special: dict[str, int]) -> ChatFormat:
     """Each message is a role token, a line of metadata that is usually empty, and the text."""
 
-    def __init__(self, base: Vocabulary, prefix_ids: list[int], special: Mapping[str, int]) -> None:
-        self._encode, self._prefix_ids = base.encode, prefix_ids
-        self._roles = {role: special[_role_token(role)] for role in ROLES}
-
-    def encode(self, messages: list[Message], options: Mapping[str, Any]) -> Encoded:
-        turns = text_messages(messages, options, ROLES)
-        ids = list(self._prefix_ids)
+    def encode(messages: list[Message], options: ChatOptions) -> Encoded:
+        turns = text_messages(messages, options, ROLE_TOKENS)
+        ids = list(prefix_ids)
         for role, text, metadata in turns:
-            ids += [self._roles[role], *self._encode(f"{metadata}\n"), *self._encode(text)]
-        return Encoded(ids if continues_final_message(turns) else [*ids, self._roles["assistant"]])
+            ids += [special[ROLE_TOKENS[role]], *base.encode(f"{metadata}\n"), *base.encode(text)]
+        return Encoded(ids if continues_final_message(turns) else [*ids, special["<|assistant|>"]])
+
+    return encode

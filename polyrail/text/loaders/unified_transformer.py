@@ -2,15 +2,13 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 from polyrail.errors import RequestError, suggest
 from polyrail.text.builtin_chat import TextMessage, continues_final_message, text_messages
 from polyrail.text.files import read_optional
 from polyrail.text.messages import Message
-from polyrail.text.spec import Encoded, TokenizerSpec
+from polyrail.text.spec import ChatOptions, Encoded, TokenizerSpec, Vocabulary
 from polyrail.text.vocabularies.added import WithAddedTokens
-from polyrail.text.vocabularies.base import Vocabulary
 from polyrail.text.vocabularies.sentencepiece import SentencePieceVocabulary
 from polyrail.text.vocabularies.vocab_txt import PlatoVocabulary, VocabTxt, WordPieceVocabulary
 
@@ -31,9 +29,8 @@ def load_plato(path: Path) -> TokenizerSpec:
 def load_unimo(path: Path) -> TokenizerSpec:
     tokens = VocabTxt(path, (*NEEDED, "[MASK]"))
     lower_case = read_optional(path.parent / "tokenizer_config.json").get("do_lower_case", True)
-    return _spec(
-        WordPieceVocabulary(tokens, bool(lower_case)), tokens.special, "[MASK]", path.parent
-    )
+    base = WordPieceVocabulary(tokens, bool(lower_case))
+    return _spec(base, tokens.special, "[MASK]", path.parent)
 
 
 def _spec(base: Vocabulary, special: Mapping[str, int], end: str, folder: Path) -> TokenizerSpec:
@@ -55,12 +52,10 @@ class PlatoChatFormat:
         self._encode, self._cls, self._sep = base.encode, special["[CLS]"], special["[SEP]"]
         self._tasks = {task: special[token] for task, token in TASKS.items() if token in special}
 
-    def encode(self, messages: list[Message], options: Mapping[str, Any]) -> Encoded:
+    def __call__(self, messages: list[Message], options: ChatOptions) -> Encoded:
         turns = text_messages(messages, options)
-        reply = [
-            self._cls,
-            *self._encode(turns.pop().text if continues_final_message(turns) else ""),
-        ]
+        continued = turns.pop().text if continues_final_message(turns) else ""
+        reply = [self._cls, *self._encode(continued)]
         system = [turn for turn in turns if turn.role == "system"]
         ids = [self._cls, *self._task(system, options)]
         if knowledge := self._encode(" ".join(turn.text for turn in system)):
@@ -73,7 +68,7 @@ class PlatoChatFormat:
         roles += [0] * len(reply)
         return Encoded(ids + reply, len(knowledge) > MAX_KNOWLEDGE_TOKENS, {"roles": roles})
 
-    def _task(self, system: list[TextMessage], options: Mapping[str, Any]) -> list[int]:
+    def _task(self, system: list[TextMessage], options: ChatOptions) -> list[int]:
         named = [options.get("task_type"), *(turn.metadata for turn in system)]
         if not (task := str(next(filter(None, named), ""))):
             return []

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from polyrail.models.files import blaming
 from polyrail.text.files import read_optional
-from polyrail.text.vocabularies.base import Vocabulary
+from polyrail.text.spec import Vocabulary
 
 
 class WithAddedTokens:

@@ -4,7 +4,7 @@ import re
 
 import tokenizers
 
-from polyrail.text.vocabularies.base import REPLACEMENT
+from polyrail.text.spec import REPLACEMENT
 
 BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
