@@ -1,6 +1,8 @@
 """Truncates a prompt to a number of tokens, and keeps its template and special tokens."""
 
+from bisect import bisect_left
 from collections.abc import Callable
+from functools import partial
 from typing import Literal
 
 from polyrail.errors import RequestError
@@ -41,37 +43,31 @@ def truncate_chat(
     longest = max(len(message.get("content") or "") for message in messages)
 
     def since(start: int, shortened: set[int], length: int) -> Encoded:
-        return encode(
-            [
-                _shorten(message, length, side) if at in shortened else message
-                for at, message in enumerate(messages)
-                if at >= start or at in instructions
-            ]
-        )
+        kept = [
+            _shorten(message, length, side) if at in shortened else message
+            for at, message in enumerate(messages)
+            if at >= start or at in instructions
+        ]
+        return encode(kept)
 
-    whole, recent = _bisect(len(starts) - 1, lambda count: since(starts[-count], set(), 0), limit)
+    whole = _most_that_fits(len(starts) - 1, lambda count: since(starts[-count], set(), 0), limit)
     start = starts[-whole - 1]
     if whole:  # Fill the room that is left with a part of the previous exchange.
         shortened = set(range(start, starts[-whole])) - instructions
     else:
         shortened = set(range(len(messages)))
     # All messages get the same maximum length, so a long document is cut before a short question.
-    _, fuller = _bisect(longest, lambda length: since(start, shortened, length), limit)
-    if best := fuller or recent:
-        return best
+    if length := _most_that_fits(longest, partial(since, start, shortened), limit):
+        return since(start, shortened, length)
+    if whole:
+        return since(starts[-whole], set(), 0)
     raise _no_room("chat template alone takes", len(since(start, shortened, 0).ids), limit)
 
 
-def _bisect(high: int, encode: Callable[[int], Encoded], limit: int) -> tuple[int, Encoded | None]:
+def _most_that_fits(high: int, encode: Callable[[int], Encoded], limit: int) -> int:
     """Return the largest amount from 1 to `high` whose ids fit, or 0 if there is none."""
-    best: tuple[int, Encoded | None] = (0, None)
-    while best[0] < high:
-        middle = (best[0] + high + 1) // 2
-        if len((encoded := encode(middle)).ids) <= limit:
-            best = (middle, encoded)
-        else:
-            high = middle - 1
-    return best
+    amounts = range(high, 0, -1)
+    return high - bisect_left(amounts, True, key=lambda amount: len(encode(amount).ids) <= limit)
 
 
 def _shorten(message: Message, length: int, side: Side) -> Message:

@@ -40,14 +40,15 @@ def apply_class(
     backend: tokenizers.Tokenizer, settings: Mapping[str, Any], model_config: Mapping[str, Any]
 ) -> dict[str, str]:
     """Sets `backend` up as its class would, and returns that class's default special tokens."""
+    add_prefix_space = bool(settings.get("add_prefix_space"))
     # A class is applied only if it suits the vocabulary: many checkpoints name the wrong one.
     match class_name(settings, model_config), backend.model, is_byte_level(backend):
         case "GPT2Tokenizer" | "CodeGenTokenizer", models.BPE(), True:
-            return _gpt2(backend, settings)
+            return _gpt2(backend, add_prefix_space)
         case "RobertaTokenizer" | "BartTokenizer", models.BPE(), True:
-            return _roberta(backend, settings)
+            return _gpt2(backend, add_prefix_space) | FAIRSEQ_TOKENS
         case "Qwen2Tokenizer", models.BPE(), True:
-            return _qwen2(backend, settings)
+            return _qwen2(backend, add_prefix_space)
         case "LlamaTokenizer", models.BPE(), False:
             return _llama(backend, settings)
         case "GemmaTokenizer", models.BPE(), False:
@@ -70,24 +71,15 @@ def class_name(settings: Mapping[str, Any], model_config: Mapping[str, Any]) -> 
     return str(declared or implied).removesuffix("Fast")
 
 
-def _gpt2(backend: tokenizers.Tokenizer, settings: Mapping[str, Any]) -> dict[str, str]:
+def _gpt2(backend: tokenizers.Tokenizer, add_prefix_space: bool) -> dict[str, str]:
     backend.normalizer = None
-    backend.pre_tokenizer = pre_tokenizers.ByteLevel(
-        add_prefix_space=bool(settings.get("add_prefix_space"))
-    )
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=add_prefix_space)
     return dict.fromkeys(("bos_token", "eos_token", "unk_token"), "<|endoftext|>")
 
 
-def _roberta(backend: tokenizers.Tokenizer, settings: Mapping[str, Any]) -> dict[str, str]:
-    _gpt2(backend, settings)
-    return dict(FAIRSEQ_TOKENS)
-
-
-def _qwen2(backend: tokenizers.Tokenizer, settings: Mapping[str, Any]) -> dict[str, str]:
+def _qwen2(backend: tokenizers.Tokenizer, add_prefix_space: bool) -> dict[str, str]:
     words = pre_tokenizers.Split(tokenizers.Regex(word_pattern(r"\p{N}")), "isolated")
-    to_bytes = pre_tokenizers.ByteLevel(
-        add_prefix_space=bool(settings.get("add_prefix_space")), use_regex=False
-    )
+    to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=add_prefix_space, use_regex=False)
     backend.normalizer = normalizers.NFC()
     backend.pre_tokenizer = pre_tokenizers.Sequence([words, to_bytes])
     return dict.fromkeys(("eos_token", "unk_token", "pad_token"), "<|endoftext|>")

@@ -4,7 +4,7 @@ import codecs
 from collections.abc import Mapping
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any, NamedTuple
+from typing import Any
 
 import tokenizers
 
@@ -27,34 +27,31 @@ OTHER_VOCABULARY_FILES = (
 )
 TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
-
-class Loaded(NamedTuple):
-    backend: tokenizers.Tokenizer
-    special_tokens_map: dict[str, str]
-    """The text of `bos_token`, `eos_token` and so on."""
+Loaded = tuple[tokenizers.Tokenizer, dict[str, str]]
+"""A tokenizer, and the text of its `bos_token`, `eos_token` and so on."""
 
 
 def load(folder: Path) -> TokenizerSpec | None:
     """Returns None if the folder has no tokenizer files."""
     if (folder / "tokenizer.json").exists():
-        loaded = _from_tokenizer_json(folder)
+        backend, special_tokens = _from_tokenizer_json(folder)
     elif files := _present(folder, OTHER_VOCABULARY_FILES):
-        loaded = _through_transformers(folder, files)
+        backend, special_tokens = _through_transformers(folder, files)
     elif settings := _present(folder, SETTINGS_FILES):
         raise ModelError(f"{folder} has {settings[0]} but no tokenizer.json. Download that too.")
     else:
         return None
-    vocabulary = HuggingFaceVocabulary(loaded.backend)
-    eos = loaded.special_tokens_map.get("eos_token")
+    vocabulary = HuggingFaceVocabulary(backend)
+    eos = special_tokens.get("eos_token")
     spec = TokenizerSpec(
         vocabulary,
         *vocabulary.special_ids_around_text(),
-        eos_token_id=loaded.backend.token_to_id(eos) if eos else None,
-        special_tokens_map=loaded.special_tokens_map,
+        eos_token_id=backend.token_to_id(eos) if eos else None,
+        special_tokens_map=special_tokens,
     )
     stated = read_optional(folder / "tokenizer_config.json")
     name = class_name(stated, read_config(folder))
-    if name in mbart.CLASSES and (codes := mbart.language_codes(loaded.backend)):
+    if name in mbart.CLASSES and (codes := mbart.language_codes(backend)):
         return mbart.with_languages(spec, codes, name, stated)
     return spec
 
@@ -81,7 +78,7 @@ def _from_tokenizer_json(folder: Path) -> Loaded:
         known = {token.content for token in backend.get_added_tokens_decoder().values()}
         special = [*named.values(), *unnamed]
         backend.add_special_tokens([token for token in special if token.content not in known])
-    return Loaded(backend, {name: token.content for name, token in named.items()})
+    return backend, {name: token.content for name, token in named.items()}
 
 
 def _older_added_tokens(folder: Path, settings: Mapping[str, Any]) -> dict[int, Any]:
@@ -131,7 +128,7 @@ def _through_transformers(folder: Path, vocabulary: list[str]) -> Loaded:
             converted: Any = AutoTokenizer.from_pretrained(
                 copy, local_files_only=True, trust_remote_code=False
             )
-            return Loaded(converted.backend_tokenizer, dict(converted.special_tokens_map))
+            return converted.backend_tokenizer, dict(converted.special_tokens_map)
         except Exception as error:
             raise ModelError(
                 f"No tokenizer can be built from {' and '.join(vocabulary)} in {folder} "

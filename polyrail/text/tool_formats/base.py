@@ -1,7 +1,6 @@
 """What a tool-call format defines, with defaults for the formats whose calls are JSON objects."""
 
 import json
-import re
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
 from itertools import groupby
@@ -90,13 +89,6 @@ class ToolFormat(ABC):
                 return []
             calls.append((name, arguments))
         return calls
-
-
-def text_before(marker: str, quotes: str = '"') -> re.Pattern[str]:
-    """Return a pattern that matches everything before the first marker outside a quoted string."""
-    strings = "|".join(rf"{quote}(?:[^{quote}\\]|\\.)*+{quote}" for quote in quotes)
-    ahead = re.escape(marker)
-    return re.compile(rf"(?:(?!{ahead})[^{quotes}]|{strings})*+(?={ahead})", re.DOTALL)
 
 
 def to_json(value: object, indent: int | None = None) -> str:

@@ -6,16 +6,10 @@ The system prompts are the ones that the models were trained with.
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
+from polyrail.text.markers import find_unquoted
 from polyrail.text.messages import Message
 from polyrail.text.tool_formats.arguments import dump_arguments, from_json, from_python
-from polyrail.text.tool_formats.base import (
-    Call,
-    Function,
-    ParsedCall,
-    ToolFormat,
-    text_before,
-    to_json,
-)
+from polyrail.text.tool_formats.base import Call, Function, ParsedCall, ToolFormat, to_json
 
 NEW_TURN = "<|assistant|>"
 
@@ -24,7 +18,7 @@ class Glm4(ToolFormat):
     opening, closing = "NAME\n", ""
     between = NEW_TURN
     markers, has_header = (NEW_TURN,), True
-    BODY = text_before(NEW_TURN)
+    quotes = '"'
 
     def with_tools(self, messages: list[Message], functions: Sequence[Function]) -> list[Message]:
         return [{"role": "system", "content": self._system_prompt(functions)}, *messages]
@@ -56,8 +50,7 @@ class Glm4(ToolFormat):
         return any(name.startswith(line.rstrip()) for name in names)
 
     def find_end(self, text: str) -> int | None:
-        body = NEW_TURN in text and self.BODY.match(text)
-        return body.end() if body else None
+        return find_unquoted(text, NEW_TURN, self.quotes)
 
     def parse(self, text: str, names: Collection[str]) -> list[ParsedCall]:
         line, _, body = text.lstrip().partition("\n")
@@ -72,7 +65,7 @@ class ChatGlm3(Glm4):
     """Arguments are Python keywords. A forced call is `**{...}`, so that a JSON schema applies."""
 
     opening, closing = "NAME\n ```python\ntool_call(**", ")\n```"
-    BODY = text_before(NEW_TURN, quotes="\"'")
+    quotes = "\"'"
 
     def _system_prompt(self, functions: Sequence[Function]) -> str:
         return (

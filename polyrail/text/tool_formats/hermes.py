@@ -2,10 +2,10 @@
 
 from collections.abc import Collection
 
-from polyrail.text.tool_formats.base import ParsedCall, ToolFormat, text_before
+from polyrail.text.markers import find_unquoted
+from polyrail.text.tool_formats.base import ParsedCall, ToolFormat
 
 START, END = "<tool_call>", "</tool_call>"
-BODY = text_before(END)
 
 
 class Hermes(ToolFormat):
@@ -17,8 +17,8 @@ class Hermes(ToolFormat):
         return text.lstrip()[:1] in ("", "{")
 
     def find_end(self, text: str) -> int | None:
-        body = END in text and BODY.match(text)
-        return body.end() + len(END) if body else None
+        start = find_unquoted(text, END)
+        return None if start is None else start + len(END)
 
     def parse(self, text: str, names: Collection[str]) -> list[ParsedCall]:
         return super().parse(text.removesuffix(END), names)

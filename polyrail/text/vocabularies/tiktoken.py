@@ -13,17 +13,9 @@ LINE = re.compile(r"([A-Za-z0-9+/]+=*) (\d+)")
 
 def word_pattern(number: str) -> str:
     """Return GPT-4's pre-tokenization regex. Models differ only in the pattern for a number."""
-    return "|".join(
-        [
-            r"(?i:'s|'t|'re|'ve|'m|'ll|'d)",
-            r"[^\r\n\p{L}\p{N}]?\p{L}+",
-            number,
-            r" ?[^\s\p{L}\p{N}]+[\r\n]*",
-            r"\s*[\r\n]+",
-            r"\s+(?!\S)",
-            r"\s+",
-        ]
-    )
+    contraction, word = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)", r"[^\r\n\p{L}\p{N}]?\p{L}+"
+    punctuation, whitespace = r" ?[^\s\p{L}\p{N}]+[\r\n]*", r"\s*[\r\n]+|\s+(?!\S)|\s+"
+    return "|".join([contraction, word, number, punctuation, whitespace])
 
 
 def is_tiktoken_file(path: Path) -> bool:
