@@ -3,11 +3,12 @@
 import math
 from collections.abc import Collection
 from numbers import Integral, Real
+from typing import TypeGuard
 
 from polyrail.errors import PolyrailError, suggest
 
 
-def is_integer(value: object) -> bool:
+def is_integer(value: object) -> TypeGuard[int]:
     return isinstance(value, Integral) and not isinstance(value, bool)
 
 
@@ -26,12 +27,9 @@ class Checks:
         self.error = error
 
     def integer(self, name: str, value: object, low: float = -math.inf) -> None:
-        if value is None or (
-            isinstance(value, Integral) and is_integer(value) and int(value) >= low
-        ):
-            return
-        wanted = "an integer" if low == -math.inf else f"an integer of at least {low}"
-        raise self.error(f"{name} must be {wanted}, not {value!r}.")
+        if value is not None and not (is_integer(value) and int(value) >= low):
+            wanted = "an integer" if low == -math.inf else f"an integer of at least {low}"
+            raise self.error(f"{name} must be {wanted}, not {value!r}.")
 
     def number(self, name: str, value: object, low: float, high: float) -> None:
         if value is None:

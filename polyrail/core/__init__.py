@@ -1,1 +1,1 @@
-"""The engine: requests, scheduling, the step runner, sampling and text. It names no device."""
+"""The engine: its API, requests, scheduling, execution and sampling. It names no vendor."""

@@ -86,8 +86,7 @@ class EngineOptions:
 
     def __post_init__(self) -> None:
         make_numbers_plain(self)
-        sizes = ("threads", "num_blocks", "block_size", "max_batch_size", "max_batch_tokens")
-        for name in sizes:
+        for name in ("threads", "num_blocks", "block_size", "max_batch_size", "max_batch_tokens"):
             check.integer(name, getattr(self, name), low=1)
         check.number("threads", self.threads, 1, MOST_THREADS)
         check.integer("max_model_len", self.max_model_len, low=2)
@@ -101,31 +100,26 @@ class EngineOptions:
                 )
             object.__setattr__(self, "model_format", self.quantization)
             object.__setattr__(self, "quantization", None)
-        if self.quantization is not None:
-            check.choice("quantization", self.quantization, ("int8", "int4"))
+        check.choice("quantization", self.quantization, ("int8", "int4"))
         self._check_source("draft_model")
         self._check_source("lora")
         if self.lora and self.random_weights:
             raise OptionError("Give lora or random_weights, not both.")
-        self._check_speculation()
+        check.choice("speculate", self.speculate, ("ngram",))
+        if self.speculate and self.draft_model:
+            raise OptionError("Give speculate or draft_model, not both.")
         self._check_ranks()
         check.choice("hub", self.hub, ("huggingface", "modelscope"))
         if not isinstance(self.revision, str | None):
             raise OptionError(f"revision must be a string, not {self.revision!r:.60}.")
-        check.flag("prefix_caching", self.prefix_caching)
-        check.flag("graphs", self.graphs)
-        check.flag("random_weights", self.random_weights)
+        for name in ("prefix_caching", "graphs", "random_weights"):
+            check.flag(name, getattr(self, name))
         dtype = str(self.dtype).removeprefix("torch.")
         object.__setattr__(self, "dtype", DTYPE_SPELLINGS.get(dtype, dtype))
         check.choice("dtype", self.dtype, ("auto", *DTYPES))
         object.__setattr__(self, "kv_cache_dtype", _kv_cache_dtype(self.kv_cache_dtype))
         if self.kv_cache_bytes is not None and self.num_blocks is not None:
             raise OptionError("Give kv_cache_memory or num_blocks, not both.")
-
-    def _check_speculation(self) -> None:
-        check.choice("speculate", self.speculate, ("ngram",))
-        if self.speculate and self.draft_model:
-            raise OptionError("Give speculate or draft_model, not both.")
 
     def _check_source(self, name: str) -> None:
         if (source := getattr(self, name)) is None:

@@ -13,7 +13,7 @@ from polyrail.errors import RequestError
 
 
 class OutputProcessor:
-    """A group that is no longer among `requests` ended while the step was in flight."""
+    """Skips the rows of any group that left `requests` while the step was in flight."""
 
     def __init__(self, scheduler: Scheduler, requests: Mapping[SequenceGroup, Request]) -> None:
         self._scheduler, self._requests = scheduler, requests
@@ -22,11 +22,9 @@ class OutputProcessor:
         self, owners: RowOwners, output: ModelOutput
     ) -> tuple[list[Request], list[SequenceGroup]]:
         """Returns the requests that advanced, and the groups in which something ended or failed."""
-        served: dict[Request, None] = {}
-        ending: list[SequenceGroup] = []
         if output.prompt_logprobs:
             self._add_prompt_logprobs(owners, output.prompt_logprobs)
-        self._add_tokens(owners, output, served, ending)
+        served, ending = self._add_tokens(owners, output)
         first_row = 0
         for group, num_beams in owners.searches:
             if request := self._requests.get(group):
@@ -41,12 +39,10 @@ class OutputProcessor:
         return list(served), ending
 
     def _add_tokens(
-        self,
-        owners: RowOwners,
-        output: ModelOutput,
-        served: dict[Request, None],
-        ending: list[SequenceGroup],
-    ) -> None:
+        self, owners: RowOwners, output: ModelOutput
+    ) -> tuple[dict[Request, None], list[SequenceGroup]]:
+        served: dict[Request, None] = {}
+        ending: list[SequenceGroup] = []
         tokens, logprobs, is_valid = output.token_ids, output.logprobs, True
         for row, ((choice, draft), group) in enumerate(
             zip(owners.sampled, owners.sampled_groups, strict=True)
@@ -66,6 +62,7 @@ class OutputProcessor:
                 request.error = error
             if choice.finish_reason or request.error:
                 ending.append(group)
+        return served, ending
 
     def _advance_search(self, request: Request, output: ModelOutput, rows: range) -> None:
         search, count = request.search, request.params.asked.logprobs
@@ -73,12 +70,11 @@ class OutputProcessor:
         # Each row is cut to what its own search asked for, so that no other request can affect it.
         kept, rankings = slice(search.num_candidates), []
         for row in rows:
-            ranking = Ranking(output.candidate_ids[row][kept], output.candidate_scores[row][kept])
+            ids, scores = output.candidate_ids[row][kept], output.candidate_scores[row][kept]
+            chosen = best_tokens = None
             if count is not None and (logprobs := output.beam_logprobs):
-                ranking = ranking._replace(
-                    logprobs=logprobs.chosen[row], best=logprobs.top(row, count)
-                )
-            rankings.append(ranking)
+                chosen, best_tokens = logprobs.chosen[row], logprobs.top(row, count)
+            rankings.append(Ranking(ids, scores, chosen, best_tokens))
         search.advance(rankings, partial(self._scheduler.fork_sequences, request.groups[0]))
         if not search.beams:
             best, request.search = search.best(), None

@@ -1,9 +1,8 @@
 """Puts a `ModelInput` on the device as the model's batch, always in the same buffers."""
 
-from collections.abc import Sequence
+from functools import partial
 
 import torch
-from torch import Tensor
 
 from polyrail.core.execution.buffers import BlockTableBuffer, Buffer
 from polyrail.core.execution.kv_cache import KVCache
@@ -68,10 +67,7 @@ class InputBuilder:
 
     def build_sources(self, sources: ModelInput) -> Batch:
         """An encoder's batch. It is never captured, so it needs no persistent buffers."""
-
-        def upload(values: Sequence[int]) -> Tensor:
-            return self._device.upload(values, torch.int32)
-
+        upload = partial(self._device.upload, dtype=torch.int32)
         starts, lengths, (slots,) = sources.query_starts, sources.seq_lens, sources.slots
         metadata = AttentionMetadata(upload(starts), upload(lengths), starts, lengths)
         metadata.slots = upload(slots)

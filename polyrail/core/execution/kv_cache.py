@@ -38,10 +38,7 @@ def plan_cache_groups(
         trial.logs_fallbacks = False
         paged = {replace(layer.op, block_size=block_size, int8_cache=int8) for layer in layers}
         if len({_layout(trial.bind(op)) for op in paged}) > 1:
-            return (
-                FULL,
-                *cross,
-            )  # different kernels cannot share a tensor, so nothing would be saved
+            return FULL, *cross  # different kernels cannot share a tensor, so groups save nothing
 
     def padding(size: int) -> float:
         return sum(-count % size for count in counts.values()) / counts.total()
@@ -65,10 +62,8 @@ class KVCache:
         taken: Counter[tuple[int, Hashable]] = Counter()
         layers = [layer for block in model.cached_layers() for layer in block]
         for layer in layers:
-            spec, layout = (
-                layer.cache_spec if layer.cache_spec in groups else FULL,
-                _layout(layer.op),
-            )
+            spec = layer.cache_spec if layer.cache_spec in groups else FULL
+            layout = _layout(layer.op)
             _, group = min((taken[at, layout], at) for at, one in enumerate(groups) if one == spec)
             self._tensor_keys[layer] = key = layout, taken[group, layout]
             self._ops[key] = layer.op

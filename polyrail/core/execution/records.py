@@ -27,26 +27,21 @@ class PenaltyInput:
 
 
 @dataclass
-class LogitsProcessorInput:
+class SamplingInput:
+    num_candidates: int = 0
+    """For beams: how many of the best next tokens to return, in place of drawing one."""
+    settings: list[tuple[float, ...]] = field(default_factory=list)
+    """A row for `ops.Sample`. For a beam, only its temperature."""
+    forced_tokens: list[int] | None = None
+    """The token that each row must give, or -1."""
+    num_logprobs: int | None = None
+    """How many of the best tokens to report. With None, no log-probabilities are computed."""
     edit_places: list[tuple[int, int]] = field(default_factory=list)
     edits: list[tuple[float, ...]] = field(default_factory=list)
     """With `edit_places`, the arguments of `ops.EditLogits`: biases and bans."""
     penalties: PenaltyInput | None = None
     grammar_bans: dict[int, NDArray[np.bool_]] = field(default_factory=dict)
     """By row: whether its grammar forbids each token."""
-
-
-@dataclass
-class SamplingInput:
-    processors: LogitsProcessorInput
-    settings: list[tuple[float, ...]]
-    """A row for `ops.Sample`. For a beam, only its temperature."""
-    forced_tokens: list[int] | None
-    """The token that each row must give, or -1."""
-    num_logprobs: int | None
-    """How many of the best tokens to report. With None, no log-probabilities are computed."""
-    num_candidates: int = 0
-    """For beams: how many of the best next tokens to return, in place of drawing one."""
 
 
 @dataclass

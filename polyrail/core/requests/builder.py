@@ -58,9 +58,8 @@ class RequestBuilder:
         if not ids or (isinstance(prompt, str) and not prompt):
             raise RequestError("The prompt is empty. Give at least one token.")
         self._check_ids("The prompt", ids)
-        inputs, params = self._with_decoder_start(
-            self.model.layout(ids, encoded.annotations), params
-        )
+        inputs = self.model.layout(ids, encoded.annotations)
+        inputs, params = self._with_decoder_start(inputs, params)
         if params.prompt_logprobs and (inputs.source or inputs.bidirectional):
             raise RequestError(
                 "This model reads its prompt all at once and does not predict it. "
@@ -131,9 +130,8 @@ class RequestBuilder:
         if beams > 1:
             self.capacity.check_beams(inputs, beams, wanted)
         most = self.capacity.output_length(inputs, wanted)
-        if (
-            room := min(most, self.capacity.max_output(inputs, beams))
-        ) < 1:  # a family may add tokens
+        room = min(most, self.capacity.max_output(inputs, beams))
+        if room < 1:  # a family may have added tokens since the prompt's length was checked
             raise RequestError("The prompt leaves no room for an output. Shorten it.")
         params = defaults.complete(asked, length, most)
 
@@ -174,11 +172,8 @@ class RequestBuilder:
         if params.truncate:
             wanted = self.defaults.max_tokens(params, 1 if capacity.encodes else None)
             wanted = wanted and min(wanted, capacity.context_length)
-            if (
-                0
-                < (limit := capacity.truncated_length(length, wanted, params.num_beams or 1))
-                < length
-            ):
+            limit = capacity.truncated_length(length, wanted, params.num_beams or 1)
+            if 0 < limit < length:
                 return self._encode(prompt, params, limit)
         capacity.check_prompt(length)
         return whole

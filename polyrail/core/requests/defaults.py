@@ -40,7 +40,7 @@ NOT_APPLIED = {
     "exponential_decay_length_penalty": [],
     "renormalize_logits": False,
 }
-"""Each with the value at which it does nothing."""
+"""The settings that Polyrail ignores, each with the value at which it would do nothing anyway."""
 
 check = Checks(RequestError)
 
@@ -55,7 +55,9 @@ class GenerationDefaults:
         stored = {key: value for key, value in stored.items() if value is not None}
         ignored = [key for key, idle in NOT_APPLIED.items() if stored.get(key, idle) != idle]
         try:
-            self._read_tokens(stored, config, tokenizer_stops, ignored)
+            eos = stored.get("eos_token_id", config.get("eos_token_id"))
+            self.eos_token_ids = _ids("eos_token_id", eos).union(tokenizer_stops)
+            self._read_tokens(stored, ignored)
             self._read_fields(stored)
         except RequestError as error:
             raise ModelError(f"{path}: {error}") from None
@@ -66,8 +68,7 @@ class GenerationDefaults:
         """Chooses between beam search and sampling. A default yields to what a request sets."""
         beams = params.num_beams or (1 if self._asks_to_sample(params) else self._beams(params))
         if beams == 1:
-            unset = ("temperature", *FILTERS)
-            return replace(params, num_beams=1, **self._filled(params, unset))
+            return replace(params, num_beams=1, **self._filled(params, ("temperature", *FILTERS)))
 
         groups, rate = params.num_beam_groups, params.diversity_rate
         if rate is None and groups != 1:
@@ -145,15 +146,7 @@ class GenerationDefaults:
         check.integer("max_length", self._max_length, low=1)
         check.integer("min_length", self._min_length)
 
-    def _read_tokens(
-        self,
-        stored: dict[str, Any],
-        config: dict[str, Any],
-        tokenizer_stops: Iterable[int],
-        ignored: list[str],
-    ) -> None:
-        eos = stored.get("eos_token_id", config.get("eos_token_id"))
-        self.eos_token_ids = _ids("eos_token_id", eos).union(tokenizer_stops)
+    def _read_tokens(self, stored: dict[str, Any], ignored: list[str]) -> None:
         self.start_token_id: int | None = stored.get("decoder_start_token_id")
         check.integer("decoder_start_token_id", self.start_token_id, low=0)
 

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from polyrail.core.execution.records import LogitsProcessorInput, SamplingInput
+from polyrail.core.execution.records import SamplingInput
 from polyrail.core.sampling.penalties import PenaltyTracker
 from polyrail.core.sampling.state import Row, SamplingState
 
@@ -20,7 +20,7 @@ class SamplingInputBuilder:
 
     def build(self, rows: Sequence[Row], num_candidates: int = 0) -> SamplingInput:
         """With `num_candidates`, the rows are beams."""
-        step = SamplingInput(LogitsProcessorInput(), [], None, None, num_candidates)
+        step = SamplingInput(num_candidates)
         settings, has_penalties = step.settings, False
         for state, draft in rows:
             params = state.params
@@ -44,7 +44,7 @@ class SamplingInputBuilder:
             if params.penalties:
                 has_penalties = True
         if has_penalties:
-            step.processors.penalties = self._penalties.update(rows)
+            step.penalties = self._penalties.update(rows)
         return step
 
 
@@ -60,8 +60,8 @@ def _constrain(
         bans.update(state.ngrams.banned(tokens, draft))
     biases = params.asked.logit_bias or {}
     for token in bans.union(biases):
-        step.processors.edit_places.append((row, token))
-        step.processors.edits.append((biases.get(token, 0), 1, math.inf if token in bans else 0))
+        step.edit_places.append((row, token))
+        step.edits.append((biases.get(token, 0), 1, math.inf if token in bans else 0))
     if state.matcher:
         generated = [*tokens[params.prompt_length :], *draft]
-        step.processors.grammar_bans[row] = state.matcher.banned(generated)
+        step.grammar_bans[row] = state.matcher.banned(generated)

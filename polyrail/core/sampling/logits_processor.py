@@ -9,16 +9,14 @@ from torch import Tensor
 from polyrail import ops
 from polyrail.core.execution.buffers import GrowingBuffer, resolve_placeholders
 from polyrail.core.execution.graphs import GraphCache
-from polyrail.core.execution.records import LogitsProcessorInput, PenaltyInput
+from polyrail.core.execution.records import PenaltyInput, SamplingInput
 
 
 class LogitsProcessor:
     def __init__(self, registry: ops.OpRegistry, graphs: GraphCache) -> None:
         self._device = device = registry.device
-        edit, self._penalty_op = (
-            registry.bind(ops.EditLogits()),
-            registry.bind(ops.ApplyPenalties()),
-        )
+        edit = registry.bind(ops.EditLogits())
+        self._penalty_op = registry.bind(ops.ApplyPenalties())
         self._edit = graphs.replayed(edit, [edit])
         self._add_counts = graphs.replayed(self._penalty_op.add_counts, [self._penalty_op])
         self._penalize = graphs.replayed(self._penalty_op, [self._penalty_op])
@@ -29,9 +27,7 @@ class LogitsProcessor:
         self._penalty_settings = GrowingBuffer(4, device, self._penalty_op.settings_dtype)
         self._counts: Tensor | None = None
 
-    def __call__(
-        self, logits: Tensor, step: LogitsProcessorInput, last_sampled: Tensor | None
-    ) -> Tensor:
+    def __call__(self, logits: Tensor, step: SamplingInput, last_sampled: Tensor | None) -> Tensor:
         if step.edits:
             places = self._edit_places.upload_rows(step.edit_places)
             logits = self._edit(logits, places, self._edits.upload_rows(step.edits))

@@ -24,11 +24,9 @@ class NgramIndex:
     def branch(self) -> Self:
         """An index that goes on from this one, which must not change while the branch is in use."""
         child = copy(self)
+        child._inherited = *self._inherited, self._followers
         # Frozen sets are replaced and not edited, so that a fork can share them.
-        child._inherited, child._followers = (
-            (*self._inherited, self._followers),
-            defaultdict(frozenset),
-        )
+        child._followers = defaultdict(frozenset)
         return child
 
     def fork(self) -> Self:

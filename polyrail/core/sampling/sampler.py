@@ -67,7 +67,7 @@ class Sampler:
         return OutputFuture(result)
 
     def sample(self, logits: Tensor, step: SamplingInput) -> Results:
-        processed = self._process(logits, step.processors, self.last_sampled)
+        processed = self._process(logits, step, self.last_sampled)
         tokens = self._sample(processed, self._settings.upload_rows(step.settings))
         if step.forced_tokens:
             forced = self._device.upload(step.forced_tokens, torch.int32)
@@ -83,7 +83,7 @@ class Sampler:
         upload, temperatures = self._device.upload, [row[0] for row in step.settings]
         log_probs = self._log_softmax(logits, upload(temperatures, torch.float32))
         # As in transformers, a search's penalties apply to log-probabilities, not to logits.
-        processed = self._process(log_probs, step.processors, None)
+        processed = self._process(log_probs, step, None)
         ids, scores = self._top_k(processed, step.num_candidates)
         results: Results = {"candidate_ids": (ids,), "candidate_scores": (scores,)}
         if step.num_logprobs is None:
