@@ -5,7 +5,8 @@ from abc import ABC, abstractmethod
 from typing import Unpack
 from weakref import WeakSet
 
-from polyrail.core.engine.startup import start_loop
+from polyrail.core.engine.launcher import follow_if_launched
+from polyrail.core.engine.loading import start_loop
 from polyrail.core.options import EngineKeywords, EngineOptions
 from polyrail.core.outputs import EngineInfo
 from polyrail.core.params import SamplingParams
@@ -28,8 +29,9 @@ class BaseEngine(ABC):
             raise OptionError(f"model must be a hub name or a folder, not {model!r:.60}.")
         if not isinstance(options, EngineOptions | None):
             raise OptionError(f"options must be an EngineOptions, not {options!r:.60}.")
-        given = {**(vars(options) if options else {}), **overrides}
-        self._loop = start_loop(os.fspath(model), EngineOptions.named(given))
+        options = EngineOptions.named({**(vars(options) if options else {}), **overrides})
+        follow_if_launched(os.fspath(model), options)
+        self._loop = start_loop(os.fspath(model), options)
         self._prepared: WeakSet[Request] = WeakSet()
         self._start()
 

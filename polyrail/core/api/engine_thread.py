@@ -12,8 +12,8 @@ from queue import Empty, SimpleQueue
 
 from polyrail.core.api.arguments import naming_prompt
 from polyrail.core.api.base import FORKED
+from polyrail.core.engine.loading import Loop
 from polyrail.core.engine.loop import CLOSED
-from polyrail.core.engine.startup import Loop
 from polyrail.core.outputs import Delta
 from polyrail.core.requests.request import Request
 from polyrail.errors import PolyrailError, first_line

@@ -17,7 +17,7 @@ def follow_if_launched(model: str, options: EngineOptions) -> bool:
         return topology.launched
     # These import torch, which a command should not wait for before it has checked its arguments.
     from polyrail.core.distributed.job import run_launched
-    from polyrail.core.engine.worker import run_worker
+    from polyrail.core.engine.loading import run_worker
 
     run_launched(lambda world, job: run_worker(world, job | {"model": model}), topology, options)
     sys.exit(0)

@@ -1,15 +1,20 @@
-"""Loads a model, and a draft model if there is one, and builds an engine loop around them."""
+"""Loads a model on every rank, with any draft model, and builds the engine loop around them."""
 
+import json
 import logging
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 
+from polyrail.core.distributed.topology import Topology
 from polyrail.core.distributed.world import World
+from polyrail.core.engine.data_parallel import DataParallelRouter
 from polyrail.core.engine.loop import EngineLoop
+from polyrail.core.engine.relay import serve_replica
 from polyrail.core.execution.distributed import DistributedExecutor, StageRunner
 from polyrail.core.execution.executor import Executor
 from polyrail.core.execution.model_runner import ModelRunner, allocate_caches, context_length
@@ -23,7 +28,7 @@ from polyrail.core.sampling.speculation.draft_model import DraftModel, check_dra
 from polyrail.core.sampling.speculation.drafter import Drafter
 from polyrail.core.sampling.speculation.ngram import NgramDrafter
 from polyrail.devices import Device, open_device
-from polyrail.errors import ModelError
+from polyrail.errors import ModelError, OptionError
 from polyrail.gc_pause import gc_paused
 from polyrail.models.decoder import EncoderDecoder
 from polyrail.models.loading.loader import ModelSource
@@ -33,9 +38,20 @@ from polyrail.text.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
 
+Loop = EngineLoop | DataParallelRouter
 
-def open_source(model: str, options: EngineOptions) -> ModelSource:
-    return ModelSource(model, options.hub, options.model_format, options.lora, options.revision)
+
+def start_loop(model: str, options: EngineOptions) -> Loop:
+    """Returns what an engine steps: one loop, or with data parallelism a router over several."""
+    if options.ranks == 1:
+        return load_loop(model, options)
+    world = World(Topology.find(options), options)
+    try:
+        loop = load_loop(model, options, world)
+    except BaseException as error:
+        with closing(world):
+            world.monitor.abort(error)
+    return DataParallelRouter(loop, world) if options.dp > 1 else loop
 
 
 @gc_paused()
@@ -48,7 +64,7 @@ def load_loop(model: str, options: EngineOptions, world: World | None = None) ->
         else:
             device = open_device(options.device, options.threads, options.device_ids)
         on_failure.callback(device.close)
-        source = open_source(model, options)
+        source = _open_source(model, options)
         tokenizer = _load_tokenizer(source.folder, options)
         stop_ids = tokenizer.stop_token_ids if tokenizer else ()
         defaults = GenerationDefaults(source.folder, source.config.values, stop_ids)
@@ -82,6 +98,28 @@ def load_loop(model: str, options: EngineOptions, world: World | None = None) ->
     return EngineLoop(executor, builder, _describe(runners), new_drafter)
 
 
+@torch.inference_mode()
+def run_worker(world: World, job: dict[str, Any]) -> None:
+    """Every rank but 0 runs this. It loads its shard, and serves until rank 0 closes."""
+    model, topology = job["model"], world.topology
+    source = _open_source(model, world.options)
+    if json.dumps(source.config.values) != json.dumps(job["config"]):
+        raise OptionError(f"{model} is not the model that rank 0 has. Give all ranks the same.")
+    link = world.links[topology.controller_of(topology.rank)]
+    if topology.rank in topology.leaders:
+        serve_replica(load_loop(model, world.options, world), link)
+        return
+    device = world.open_device()
+    with device.confined():
+        allocate_caches([runner := StageRunner(source, device, world)])
+        world.gather()
+        runner.follow(link)
+
+
+def _open_source(model: str, options: EngineOptions) -> ModelSource:
+    return ModelSource(model, options.hub, options.model_format, options.lora, options.revision)
+
+
 def _start_ranks(source: ModelSource, device: Device, world: World) -> None:
     """First finds, in one process, the faults that every rank would report."""
     options = world.options
@@ -90,7 +128,7 @@ def _start_ranks(source: ModelSource, device: Device, world: World) -> None:
     if not world.topology.launched and not options.random_weights:
         source.stored_weights()  # which also downloads them once for all
     job = {"model": str(source.folder.absolute()), "config": source.config.values}
-    world.start("polyrail.core.engine.worker:run_worker", job, device.name)
+    world.start(f"{__name__}:run_worker", job, device.name)
 
 
 def _load_tokenizer(folder: Path, options: EngineOptions) -> Tokenizer | None:
