@@ -4,13 +4,16 @@ For these classes transformers takes only the vocabulary, the merges and the pos
 `tokenizer.json`, and splits text its own way. Ids would differ if the file were followed instead.
 """
 
+import re
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import tokenizers
 from tokenizers import decoders, models, normalizers, pre_tokenizers
 
-from polyrail.text.loaders.mbart import language_codes
+from polyrail.errors import ModelError, suggest
+from polyrail.text.spec import Language, TokenizerSpec
 from polyrail.text.vocabularies.huggingface import is_byte_level
 from polyrail.text.vocabularies.tiktoken import word_pattern
 
@@ -25,6 +28,7 @@ DEFAULT_CLASSES = {
 """For each class, the model types that use it when their checkpoint names no class."""
 FORCED_CLASSES = {"qwen2": "Qwen2Tokenizer", "glm": "", "glm4": "", "mistral": "", "mixtral": ""}
 """These override the checkpoint's class. With "", `tokenizer.json` is used unchanged."""
+LANGUAGE_CODE = re.compile(r"[a-z]{2}_[A-Z]{2}")
 FAIRSEQ_TOKENS = {
     "bos_token": "<s>",
     "cls_token": "<s>",
@@ -69,6 +73,34 @@ def class_name(settings: Mapping[str, Any], model_config: Mapping[str, Any]) -> 
     declared = settings.get("tokenizer_class") or model_config.get("tokenizer_class")
     implied = next((name for name, types in DEFAULT_CLASSES.items() if model_type in types), "")
     return str(declared or implied).removesuffix("Fast")
+
+
+def with_languages(
+    spec: TokenizerSpec, backend: tokenizers.Tokenizer, name: str, settings: Mapping[str, Any]
+) -> TokenizerSpec:
+    """The classes of mBART and mBART-50 add a language code to the source text."""
+    codes = _language_codes(backend) if name in ("MBartTokenizer", "MBart50Tokenizer") else {}
+    if not codes:
+        return spec
+    end = [] if spec.eos_token_id is None else [spec.eos_token_id]
+    code_first = name == "MBart50Tokenizer"
+    languages = {
+        code: Language(id_, [id_], end) if code_first else Language(id_, [], [*end, id_])
+        for code, id_ in sorted(codes.items())
+    }
+    default = str(settings.get("src_lang") or "en_XX")
+    if default not in languages:
+        raise ModelError(
+            f"The vocabulary has no code for the source language {default!r}. "
+            f"Set src_lang in tokenizer_config.json. {suggest(default, languages)}"
+        )
+    _, prefix_ids, suffix_ids = languages[default]
+    return replace(spec, prefix_ids=prefix_ids, suffix_ids=suffix_ids, languages=languages)
+
+
+def _language_codes(backend: tokenizers.Tokenizer) -> dict[str, int]:
+    """Read from the vocabulary, so that a language which a fine-tune has added counts too."""
+    return {text: id_ for text, id_ in backend.get_vocab().items() if LANGUAGE_CODE.fullmatch(text)}
 
 
 def _gpt2(backend: tokenizers.Tokenizer, add_prefix_space: bool) -> dict[str, str]:
@@ -122,7 +154,7 @@ def _mbart(backend: tokenizers.Tokenizer, many_spaces: str, splits: list[Any]) -
     )
     backend.pre_tokenizer = pre_tokenizers.Sequence([*splits, pre_tokenizers.Metaspace()])
     backend.decoder = decoders.Metaspace()
-    backend.add_special_tokens(list(language_codes(backend)))
+    backend.add_special_tokens(list(_language_codes(backend)))
     return dict(FAIRSEQ_TOKENS)
 
 

@@ -11,8 +11,7 @@ import tokenizers
 from polyrail.errors import ModelError, first_line
 from polyrail.models.files import blaming, read_bytes, read_text
 from polyrail.text.files import read_config, read_optional
-from polyrail.text.loaders import mbart
-from polyrail.text.loaders.classes import apply_class, class_name
+from polyrail.text.loaders.classes import apply_class, class_name, with_languages
 from polyrail.text.spec import TokenizerSpec
 from polyrail.text.vocabularies.huggingface import HuggingFaceVocabulary
 
@@ -50,10 +49,7 @@ def load(folder: Path) -> TokenizerSpec | None:
         special_tokens_map=special_tokens,
     )
     stated = read_optional(folder / "tokenizer_config.json")
-    name = class_name(stated, read_config(folder))
-    if name in mbart.CLASSES and (codes := mbart.language_codes(backend)):
-        return mbart.with_languages(spec, codes, name, stated)
-    return spec
+    return with_languages(spec, backend, class_name(stated, read_config(folder)), stated)
 
 
 def _present(folder: Path, names: tuple[str, ...]) -> list[str]:
