@@ -117,7 +117,13 @@ class EngineOptions:
         dtype = str(self.dtype).removeprefix("torch.")
         object.__setattr__(self, "dtype", DTYPE_SPELLINGS.get(dtype, dtype))
         check.choice("dtype", self.dtype, ("auto", *DTYPES))
-        object.__setattr__(self, "kv_cache_dtype", _kv_cache_dtype(self.kv_cache_dtype))
+        kv_dtype = str(self.kv_cache_dtype).removeprefix("torch.")
+        if kv_dtype.startswith(("fp8", "float8")):
+            raise OptionError(
+                f"There is no {kv_dtype} KV cache. Use kv_cache_dtype int8, of the same size."
+            )
+        check.choice("kv_cache_dtype", kv_dtype, ("auto", "int8"))
+        object.__setattr__(self, "kv_cache_dtype", kv_dtype)
         if self.kv_cache_bytes is not None and self.num_blocks is not None:
             raise OptionError("Give kv_cache_memory or num_blocks, not both.")
 
@@ -188,13 +194,3 @@ class EngineKeywords(TypedDict, total=False):
     hub: str | None
     revision: str | None
     random_weights: bool | None
-
-
-def _kv_cache_dtype(given: object) -> str:
-    name = str(given).removeprefix("torch.")
-    if name.startswith(("fp8", "float8")):
-        raise OptionError(
-            f"There is no {name} KV cache. Use kv_cache_dtype int8, of the same size."
-        )
-    check.choice("kv_cache_dtype", name, ("auto", "int8"))
-    return name

@@ -83,7 +83,7 @@ class EngineInfo:
     context_length: int
     block_size: int
     weight_bytes: int
-    """Of the weights that a decoding step reads."""
+    """The size of the weights that a decoding step reads."""
     kv_bytes_per_token: int
     kv_cache_bytes: int
-    """Of the KV cache's tensors on the first rank, a draft model's included."""
+    """The size of the KV cache's tensors on the first rank, a draft model's included."""

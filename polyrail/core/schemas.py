@@ -7,7 +7,7 @@ from typing import Any
 from polyrail.errors import RequestError, first_line
 
 LONGEST = 100_000
-"""Characters."""
+"""The most characters that a schema may have."""
 DEEPEST = 64
 
 

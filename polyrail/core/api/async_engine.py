@@ -82,7 +82,7 @@ class AsyncEngine(BaseEngine):
         return self._thread.run(requests, stream)
 
     def stats(self) -> Stats:
-        """As of the last step, so it does not wait."""
+        """Returns the statistics as of the last step, without waiting for the one under way."""
         self.check_health()
         return self._thread.stats
 

@@ -176,7 +176,7 @@ class Engine(BaseEngine):
 
 
 def _take_until_none(requests: Iterator[Request | None]) -> tuple[list[Request], bool]:
-    """Also returns whether the iterator is exhausted."""
+    """Returns the requests before the next None, and whether the iterator is exhausted."""
     taken: list[Request] = []
     for request in requests:
         if request is None:

@@ -41,12 +41,12 @@ class Job:
 
 
 class EngineThread:
-    """Other threads send it commands. It never waits for a reader."""
+    """The thread that steps the loop. Others send it commands, and it never waits for a reader."""
 
     def __init__(self, loop: Loop) -> None:
         self.loop = loop
         self.stats = loop.stats()
-        """As of the last step."""
+        """The statistics as of the last step."""
         self.on_token: Callable[[float, bool], None] = lambda seconds, first: None
         self.stopped: Future[PolyrailError | None] = Future()
         """Is done once the loop is closed. It holds the error that killed the engine, if any."""

@@ -23,7 +23,7 @@ from polyrail.core.requests.request import Request
 from polyrail.errors import PolyrailError, RequestError
 
 POLL_SECONDS = 0.02
-"""A step that waits for another replica returns after so long, so that new requests get in."""
+"""A step that waits for another replica returns after this long, so that new requests get in."""
 
 
 @dataclass(eq=False)

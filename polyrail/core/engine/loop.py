@@ -35,7 +35,7 @@ class InFlightStep(NamedTuple):
 
 
 class EngineLoop:
-    """Only it changes a request. One thread may use it at a time, except where a method says so."""
+    """Nothing else changes a request. One thread may use it at a time, unless a method says so."""
 
     def __init__(
         self,
@@ -57,7 +57,7 @@ class EngineLoop:
 
     @property
     def num_groups(self) -> int:
-        """Running or waiting."""
+        """The number of sequence groups that are running or waiting."""
         return len(self._requests)
 
     def check_health(self) -> None:

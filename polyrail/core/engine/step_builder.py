@@ -1,4 +1,4 @@
-"""Turns a scheduled step into a `ModelInput`, and notes whose each row of the output will be."""
+"""Turns a scheduled step into a `ModelInput`, and notes who owns each row of the output."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
@@ -21,9 +21,9 @@ class RowOwners:
     sampled_groups: list[SequenceGroup] = field(default_factory=list)
     """The group of each of `sampled`."""
     searches: list[tuple[SequenceGroup, int]] = field(default_factory=list)
-    """Each with its number of beams."""
+    """The groups that are beam searches, each with its number of beams."""
     scored: list[tuple[SequenceGroup, int]] = field(default_factory=list)
-    """Each with its number of prompt positions."""
+    """The groups that want prompt log-probabilities, each with its number of rows."""
 
 
 class StepBuilder:

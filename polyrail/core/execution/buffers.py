@@ -49,7 +49,7 @@ class Buffer:
 
 
 class BlockTableBuffer(Buffer):
-    """Is updated in place. A decoding sequence's row changes only once in a block of tokens."""
+    """Block tables, updated in place: a decoding sequence's row changes only once a block."""
 
     _tables: Sequence[Sequence[int]] = ()
 

@@ -1,4 +1,4 @@
-"""Runs the engine loop's steps. This one does so in the loop's own process."""
+"""The local executor, which runs the engine loop's steps in the loop's own process."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -24,7 +24,7 @@ class Executor:
     def __init__(self, runner: ModelRunner, sampler: StepSampler) -> None:
         self.runner, self.sampler = runner, sampler
         self.num_stages = runner.options.pp
-        """So many steps can be in flight, each with sequences of its own."""
+        """This many steps can be in flight, each with sequences of its own."""
         self.can_run_ahead = runner.device.has_queue and self.num_stages == 1
         """Whether a step can be submitted before the host has the tokens of the one before it."""
 

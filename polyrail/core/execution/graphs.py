@@ -1,8 +1,8 @@
 """Graph capture: records a forward pass once, then replays it without the model's Python.
 
-On an accelerator these are CUDA graphs or the vendor's like. On the CPU they are lists of kernel
-calls. Capture is piecewise: an op that the device cannot record runs between two segments on every
-replay. Whatever cannot be captured correctly runs eagerly, after one warning.
+On an accelerator these are CUDA graphs or the vendor's equivalent. On the CPU they are lists of
+kernel calls. Capture is piecewise: an op that the device cannot record runs between two segments on
+every replay. Whatever cannot be captured correctly runs eagerly, after one warning.
 """
 
 import logging
@@ -127,7 +127,7 @@ class Graph:
         self._batch, self._recorder = batch, recorder
         self.segments: list[Callable[[], None]] = []
         self.results: list[Any] = []
-        """Of the calls between segments. Later segments read these tensors."""
+        """What the calls between segments returned. Later segments read these tensors."""
         self.is_executing = self._is_recording = False
 
     def capture(self, model: Decoder, uncaptured: list[Layer[Any]]) -> None:

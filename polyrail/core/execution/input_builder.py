@@ -17,7 +17,7 @@ class InputBuilder:
     def __init__(
         self, model: Decoder, cache: KVCache, device: Device, tokens: int, seqs: int, blocks: int
     ) -> None:
-        """Makes room for so many tokens and sequences, and for so many blocks in a table."""
+        """The sizes are the most tokens and sequences in a step, and blocks in a block table."""
         self._model, self._cache, self._device, self._max_tokens = model, cache, device, tokens
         self._ids, self._positions = Buffer((tokens,), device), Buffer((tokens,), device)
         self._query_starts, self._seq_lens, self._prefix_lens, self._source_lens = (

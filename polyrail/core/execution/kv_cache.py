@@ -10,7 +10,7 @@ from collections.abc import Hashable
 from dataclasses import replace
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from polyrail import ops
 from polyrail.core.options import EngineOptions
@@ -74,11 +74,9 @@ class KVCache:
         self.has_prefixes, self.block_size = layers[0].op.prefixed, layers[0].op.block_size or 0
         self.num_self_groups = len(groups) - groups.count(CROSS)
         self.block_bytes = self.num_self_groups * sum(map(_block_bytes, self._ops.values()))
-        """Of a block as users count them: `block_size` tokens in every group."""
+        """The size of a block as users count them: `block_size` tokens in every group."""
         in_use = sum(_block_bytes(layer.op) for layer in layers if layer.cache_spec != CROSS)
         self.bytes_per_token = in_use // self.block_size
-        self.num_blocks = 0
-        self.tensors: dict[nn.Module, Tensor] = {}
 
     def allocate(self, num_blocks: int) -> None:
         """Takes the number of blocks as users count them."""

@@ -46,7 +46,7 @@ class RequestBuilder:
     def build(
         self, prompt: Prompt, params: SamplingParams, encoded: Encoded | None = None
     ) -> Request:
-        """Is thread-safe. `encoded` is given if another replica has tokenised the prompt."""
+        """Any thread may call it. `encoded` is given if rank 0 has tokenised the prompt."""
         self._check_params(params)
         chat = prompt if isinstance(prompt, Chat) else None
         if structured := params.json_schema is not None or bool(chat and chat.must_call):

@@ -32,13 +32,13 @@ class Capacity:
         return self._most(most, lambda output: needed(length + output, beams, length, source))
 
     def max_parallel(self, prompt: PromptInputs, output: int) -> int:
-        """The most samples of so long an output that can run together."""
+        """The most samples of `output` tokens each that can run together."""
         length, source, needed = len(prompt.tokens), len(prompt.source), self.cache.blocks_needed
         shared = length - 1  # each runs the prompt's last token itself
         return self._most(self.max_num_seqs, lambda n: needed(length + output, n, shared, source))
 
     def longest_prompt(self, output: int, beams: int = 1) -> int:
-        """The longest that is sure to leave room for so long an output."""
+        """The longest prompt that is sure to leave room for `output` tokens in each beam."""
         context, needed = self.context_length, self.cache.blocks_needed
         if self.encodes:
             decoded = min(1 + output, context)
@@ -80,7 +80,7 @@ class Capacity:
         )
 
     def output_length(self, prompt: PromptInputs, wanted: int | None) -> int:
-        """Only the context bounds it. If the cache did too, its size would change answers."""
+        """Only the context caps an output. If the cache did too, its size would change answers."""
         left = self.context_length - len(prompt.tokens)
         return min(wanted or left, left)
 

@@ -13,7 +13,7 @@ LOWEST_TEMPERATURE = 1e-6
 
 
 class SamplingInputBuilder:
-    """Each serves one `Sampler`, since it knows what that sampler's token counts hold."""
+    """A builder serves one `Sampler`, since it knows what that sampler's token counts hold."""
 
     def __init__(self) -> None:
         self._penalties = PenaltyTracker()

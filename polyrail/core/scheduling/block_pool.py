@@ -8,7 +8,7 @@ class BlockPool:
     def __init__(self, num_blocks: int) -> None:
         self.num_blocks = num_blocks
         self.ref_counts: dict[int, int] = {}
-        """Only of the blocks that are in use."""
+        """Only the blocks that are in use have an entry."""
         self._first_untouched = 0
         self._uncached: list[int] = []
         self._evictable: OrderedDict[int, None] = OrderedDict()  # least recently used first

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from polyrail.models.prompt_inputs import PromptInputs
 
 BlockTable = tuple[int, ...]
-"""It is replaced and never edited, so a step's record can share it with the sequence."""
+"""A table is replaced and never edited, so a step's record can share it with the sequence."""
 
 
 @dataclass(eq=False, slots=True, weakref_slot=True)
@@ -18,7 +18,7 @@ class Sequence:
     num_computed: int = 0
     """The tokens whose KV was computed by steps that have finished."""
     num_scheduled: int = 0
-    """Those, and the tokens of steps that are still in flight."""
+    """The computed tokens, and those of steps that are still in flight."""
     block_tables: list[BlockTable] = field(default_factory=list)
     """One for each KV cache group. The list is empty while the sequence holds no blocks."""
     num_writable: int = 0
@@ -94,7 +94,7 @@ class ScheduledStep:
     to_encode: list[SequenceGroup] = field(default_factory=list)
     """Newly admitted groups whose sources go through the encoder first."""
     num_tokens: int = 0
-    """Those of the chunks and of the sources."""
+    """The tokens of the chunks and of the sources together."""
     draft_tokens: dict[Sequence, list[int]] = field(default_factory=dict)
     """Speculation adds these after the chunks of their sequences."""
 

@@ -27,7 +27,7 @@ class DraftLength:
     next_pause: int = 0
 
     def wanted(self) -> int:
-        """Is called once a step."""
+        """Returns this step's draft length, and counts down a pause. Call it once a step."""
         if self.pause:
             self.pause -= 1
             return 0

@@ -21,7 +21,7 @@ HIDDEN = b"\xff<hidden>"
 
 
 class GrammarCompiler:
-    """It is thread-safe, and llguidance releases the GIL while it compiles."""
+    """Any thread may use the compiler, and llguidance releases the GIL while it compiles."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()

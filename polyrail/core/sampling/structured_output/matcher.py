@@ -32,7 +32,7 @@ class GrammarMatcher:
         """Why every token was banned, if it was."""
 
     def banned(self, generated: list[int]) -> NDArray[np.bool_]:
-        """Whether each token is banned. A stop id is, until the text is valid as it stands."""
+        """Whether each token is banned. Stop ids are banned until the text so far is valid."""
         if (matcher := self._after(generated)) is None:  # a wrong draft, so this row is not used
             return np.zeros(self._size, np.bool_)
         banned = self._off_grammar(matcher)
