@@ -3,7 +3,6 @@
 import threading
 from collections.abc import Callable, Collection
 from functools import partial
-from types import ModuleType
 from typing import TYPE_CHECKING
 
 from polyrail.core.sampling.structured_output.cost_check import check_cost
@@ -43,14 +42,20 @@ class GrammarCompiler:
                 "The forced first token has text, which a grammar cannot allow for. "
                 "Set forced_bos_token_id to -1."
             )
-        library = _llguidance()
+        try:
+            import llguidance
+        except ImportError:
+            raise RequestError(
+                "Structured output needs the llguidance package. "
+                "Install it: pip install llguidance."
+            ) from None
         check_cost(grammar)
         with self._lock:
             if tokenizer not in self._tables:
-                vocabulary = library.TokenizerWrapper(GrammarVocabulary(tokenizer, vocab_size))
-                self._tables[tokenizer] = library.LLTokenizer(vocabulary)
-        limits = library.LLParserLimits(verbose_errors=False)
-        start = library.LLMatcher(self._tables[tokenizer], grammar, log_level=0, limits=limits)
+                vocabulary = llguidance.TokenizerWrapper(GrammarVocabulary(tokenizer, vocab_size))
+                self._tables[tokenizer] = llguidance.LLTokenizer(vocabulary)
+        limits = llguidance.LLParserLimits(verbose_errors=False)
+        start = llguidance.LLMatcher(self._tables[tokenizer], grammar, log_level=0, limits=limits)
         if start.is_error():
             raise RequestError(
                 f"The JSON schema cannot be enforced ({_reason(start.get_error())}). "
@@ -76,16 +81,6 @@ class GrammarVocabulary:
 
     def __call__(self, text: str) -> list[int]:
         return self._tokenizer.encode_plain(text)
-
-
-def _llguidance() -> ModuleType:
-    try:
-        import llguidance
-    except ImportError:
-        raise RequestError(
-            "Structured output needs the llguidance package. Install it: pip install llguidance."
-        ) from None
-    return llguidance
 
 
 def _reason(error: str) -> str:
