@@ -108,7 +108,7 @@ class StagedFolder:
                 self._write_json(
                     INDEX, {"metadata": {"total_size": self.bytes}, "weight_map": places}
                 )
-            for path in self._folder.iterdir():
+            for path in filter(Path.is_file, self._folder.rglob("*")):
                 with path.open("rb+") as written:
                     os.fsync(written.fileno())
 

@@ -70,7 +70,7 @@ def test_a_step_that_a_failure_overtook_finishes_no_request(tiny, monkeypatch):
         loop.submit(request := loop.prepare([1], greedy(1)))
         with pytest.raises(DeviceError, match="Rank 1 died"):
             loop.step()
-        assert request.error is loop.failure
+        assert request.error is loop.executor.failure
 
 
 @pytest.mark.parametrize("ending", ["return", "sigkill", "sigkill while starting"])
