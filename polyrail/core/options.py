@@ -15,7 +15,7 @@ DTYPE_SPELLINGS |= {"fp16": "float16", "half": "float16"}
 MODEL_FORMATS = ("awq", "gptq", "compressed-tensors")
 UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12}
 UNITS |= {"ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
-MOST_THREADS = 4096
+MAX_THREADS = 4096
 A_WEEK = 7 * 24 * 3600
 
 check = Checks(OptionError)
@@ -88,7 +88,7 @@ class EngineOptions:
         make_numbers_plain(self)
         for name in ("threads", "num_blocks", "block_size", "max_batch_size", "max_batch_tokens"):
             check.integer(name, getattr(self, name), low=1)
-        check.number("threads", self.threads, 1, MOST_THREADS)
+        check.number("threads", self.threads, 1, MAX_THREADS)
         check.integer("max_model_len", self.max_model_len, low=2)
         check.choice("ops", self.ops, ("auto", "reference"))
         check.choice("model_format", self.model_format, ("auto", *MODEL_FORMATS))

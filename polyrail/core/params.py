@@ -9,10 +9,10 @@ from polyrail.checks import Checks, is_integer, make_numbers_plain
 from polyrail.core.schemas import plain_schema
 from polyrail.errors import RequestError
 
-LARGEST = 1e6
+MAX_MAGNITUDE = 1e6
 """Bounds temperatures, penalties and biases, so that float32 logits stay finite."""
-MOST_OUTPUTS = 65536
-STEEPEST = 30
+MAX_OUTPUTS = 65536
+MAX_LENGTH_PENALTY = 30
 """Bounds the length penalty, so that a length to its power stays finite."""
 OFF = -1
 """For a forced token: there is none, whatever the checkpoint says."""
@@ -100,17 +100,18 @@ class SamplingParams:
         for name in ("min_tokens", "no_repeat_ngram_size", "logprobs"):
             check.integer(name, getattr(self, name), low=0)
         check.integer("max_tokens", self.max_tokens, low=1)
-        if not (is_integer(self.n) and 1 <= self.n <= MOST_OUTPUTS):
-            raise RequestError(f"n must be an integer from 1 to {MOST_OUTPUTS}, not {self.n!r}.")
+        if not (is_integer(self.n) and 1 <= self.n <= MAX_OUTPUTS):
+            raise RequestError(f"n must be an integer from 1 to {MAX_OUTPUTS}, not {self.n!r}.")
         check.integer("top_k", self.top_k, low=-1)
         check.integer("seed", self.seed)
         check.integer("priority", self.priority)
-        check.number("temperature", self.temperature, 0, LARGEST)
+        check.number("temperature", self.temperature, 0, MAX_MAGNITUDE)
         check.number("top_p", self.top_p, 0, 1)
         check.number("min_p", self.min_p, 0, 1)
-        check.number("repetition_penalty", self.repetition_penalty, 1 / LARGEST, LARGEST)
-        check.number("presence_penalty", self.presence_penalty, -LARGEST, LARGEST)
-        check.number("frequency_penalty", self.frequency_penalty, -LARGEST, LARGEST)
+        penalty = self.repetition_penalty
+        check.number("repetition_penalty", penalty, 1 / MAX_MAGNITUDE, MAX_MAGNITUDE)
+        check.number("presence_penalty", self.presence_penalty, -MAX_MAGNITUDE, MAX_MAGNITUDE)
+        check.number("frequency_penalty", self.frequency_penalty, -MAX_MAGNITUDE, MAX_MAGNITUDE)
         check.flag("ignore_eos", self.ignore_eos)
         check.flag("prompt_logprobs", self.prompt_logprobs)
         check.choice("truncate", self.truncate, ("left", "right"))
@@ -140,8 +141,8 @@ class SamplingParams:
     def _check_search(self) -> None:
         check.integer("num_beams", self.num_beams, low=1)
         check.integer("num_beam_groups", self.num_beam_groups, low=1)
-        check.number("diversity_rate", self.diversity_rate, 0, LARGEST)
-        check.number("length_penalty", self.length_penalty, -STEEPEST, STEEPEST)
+        check.number("diversity_rate", self.diversity_rate, 0, MAX_MAGNITUDE)
+        check.number("length_penalty", self.length_penalty, -MAX_LENGTH_PENALTY, MAX_LENGTH_PENALTY)
         check.choice("length_penalty_form", self.length_penalty_form, ("plain", "gnmt"))
         stopping = self.early_stopping
         if not (isinstance(stopping, bool | None) or stopping == "never"):
@@ -172,6 +173,10 @@ class SamplingParams:
             raise RequestError(
                 "target_language and forced_bos_token_id both set the first token. Give one."
             )
+
+
+Params = SamplingParams | Sequence[SamplingParams] | None
+"""For many prompts: one for all, or one for each."""
 
 
 def _prefix(prefix: object) -> str | tuple[int, ...] | None:
@@ -209,7 +214,6 @@ def _biases(biases: object) -> dict[int, float] | None:
         if not (is_integer(token) or (isinstance(token, str) and token.isdecimal())):
             raise RequestError(f"logit_bias must have token ids as keys, not {token!r}.")
         if bias != -math.inf:
-            check.number(
-                f"logit_bias[{token}]", math.nan if bias is None else bias, -LARGEST, LARGEST
-            )
+            value = math.nan if bias is None else bias
+            check.number(f"logit_bias[{token}]", value, -MAX_MAGNITUDE, MAX_MAGNITUDE)
     return {int(token): float(bias) for token, bias in biases.items()}

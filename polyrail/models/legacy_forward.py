@@ -2,7 +2,7 @@
 
 Such a family loops over its blocks itself, so it cannot be told to run only some of them, or to
 checkpoint them. The functions here get the same effects by replacing and patching its blocks.
-No built-in family uses this module.
+No built-in family needs this module.
 """
 
 from functools import partial
@@ -21,6 +21,12 @@ from polyrail.models.layers.parallel import Localize
 
 def has_own_forward(model: Decoder) -> bool:
     return getattr(model.forward, "__func__", None) is not Decoder.forward
+
+
+def may_assume_one_block_table(model: Decoder) -> bool:
+    """Whether any `forward` is a plugin's, which may use `batch.rows` for every attention layer."""
+    homes = (type(module).forward.__module__.partition(".")[0] for module in model.modules())
+    return any(home not in ("polyrail", "torch") for home in homes)
 
 
 def stand_in_for_other_stages(model: Decoder, indices: range, embedding_width: int) -> None:

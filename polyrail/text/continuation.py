@@ -46,7 +46,6 @@ def reply_tokenizer(tokenizer: Tokenizer, chat: Chat | None, literal: bool = Fal
         return tokenizer
     variants = _VARIANTS.setdefault(tokenizer, {})
     if (key := (*visible, header, joins_words)) not in variants:
-        variants[key] = Tokenizer(
-            replace(spec, visible_tokens=visible, reply_header=header, joins_words=joins_words)
-        )
+        spec = replace(spec, visible_tokens=visible, reply_header=header, joins_words=joins_words)
+        variants[key] = Tokenizer(spec)
     return variants[key]

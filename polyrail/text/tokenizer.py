@@ -28,9 +28,8 @@ class Tokenizer:
         self.spec, self.token_cache = spec, TokenCache(spec)
         """These two are for the engine's own use, and may change in any release."""
         self.eos_token_id = spec.eos_token_id
-        self.stop_token_ids = frozenset(
-            token for token in (spec.eos_token_id, *spec.end_of_turn_ids) if token is not None
-        )
+        stop_ids = spec.eos_token_id, *spec.end_of_turn_ids
+        self.stop_token_ids = frozenset(token for token in stop_ids if token is not None)
         """The EOS token, and any other token that ends the assistant's turn."""
         self.has_chat_template = spec.chat_format is not None
         self.tool_format = spec.tool_support.format

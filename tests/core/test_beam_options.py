@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from polyrail import Engine, ModelError, RequestError, SamplingParams
-from polyrail.models.prompt_inputs import PromptInputs
+from polyrail.models.prompt_inputs import PromptInputs, listed
 from tests.internals import runner_of
 from tests.support import edit_json
 from tests.text.tokenizers_for_tests import write_sentencepiece_style
@@ -108,6 +108,14 @@ def test_a_layout_that_fills_the_context_is_refused(engine, monkeypatch):
     monkeypatch.setattr(runner_of(engine).model, "layout", lambda *_: filled)
     with pytest.raises(RequestError, match="no room"):
         engine.generate("Hi")
+
+
+def test_a_family_lays_out_only_real_prompts(engine, monkeypatch):
+    def layout(ids, _):
+        return PromptInputs(ids, marks={"after_separator": listed([ids.index(7)])})
+
+    monkeypatch.setattr(runner_of(engine).model, "layout", layout)
+    assert len(engine.generate([5, 7, 6], SamplingParams(max_tokens=3))[0].outputs) == 1
 
 
 def test_truncate_makes_room_for_every_beam(tiny):

@@ -2,6 +2,7 @@
 
 import random
 from collections import Counter, deque
+from unittest import mock
 
 import pytest
 from hypothesis import given, settings
@@ -265,6 +266,25 @@ def test_priority_decides_who_is_admitted_and_who_is_preempted():
     assert list(run_step(scheduler)) == [later, low]
     assert list(run_step(scheduler)) == [later]
     assert (scheduler.waiting, scheduler.num_preemptions) == ([low], 1)
+
+
+def test_an_urgent_prompt_that_does_not_fit_yet_holds_up_no_running_one():
+    scheduler = new_scheduler(8, 64, blocks=70)
+    running = add(scheduler, 250)
+    run_step(scheduler)
+    add(scheduler, 250, priority=-1), add(scheduler, 4)
+    assert run_step(scheduler) == {running: 64 - 4}  # less what it leaves to the short one
+
+
+def test_waiting_prompts_are_not_looked_up_again_in_every_step():
+    scheduler = new_scheduler(64, 8, caching=True)
+    for _ in range(30):
+        add(scheduler, 400)
+    cache = scheduler.cache
+    with mock.patch.object(cache, "find_prefix", wraps=cache.find_prefix) as find_prefix:
+        for _ in range(40):
+            run_step(scheduler)
+    assert find_prefix.call_count == 30 + 1
 
 
 def test_the_stages_get_even_shares():

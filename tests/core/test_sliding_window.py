@@ -7,7 +7,9 @@ import pytest
 from polyrail import Engine, RequestError, SamplingParams
 from polyrail.core.execution.kv_cache import FULL
 from polyrail.devices.cpu import kernels
-from tests.internals import is_idle
+from polyrail.models.families.gemma3 import Gemma3
+from polyrail.models.parts import Batch, Decoder
+from tests.internals import is_idle, runner_of
 from tests.models.oracles import assert_matches, whole
 from tests.support import oracle, random_ids
 from tests.tiny import write_tiny
@@ -42,11 +44,12 @@ def expected(gemma):
 
 @pytest.mark.parametrize("ops", ["auto", "reference"])
 def test_it_holds_over_three_times_the_context_in_the_same_memory(gemma, tmp_path, ops):
-    options = SMALL | {"kv_cache_memory": "400KiB", "ops": ops}
-    with Engine(write_gemma(tmp_path, ["full_attention"] * 6), **options) as engine:
-        without_windows = engine.max_length
-    with Engine(gemma, **options) as engine:
-        assert engine.info.kv_cache_bytes <= 400 * 1024
+    options = SMALL | {"ops": ops}
+    # A block's size in bytes depends on the CPU's vectors, so the budget is taken from here.
+    with Engine(write_gemma(tmp_path, ["full_attention"] * 6), num_blocks=16, **options) as engine:
+        without_windows, budget = engine.max_length, engine.info.kv_cache_bytes
+    with Engine(gemma, kv_cache_memory=budget, **options) as engine:
+        assert engine.info.kv_cache_bytes <= budget
         assert engine.max_length > 4 * without_windows
         prompt = random_ids(engine.max_length - 6)
         assert_matches(engine, whole(oracle(gemma, attn_implementation="eager")), [prompt], 6)
@@ -84,3 +87,18 @@ def test_layers_on_different_kernels_share_no_tensor(gemma, monkeypatch):
     with Engine(gemma, num_blocks=12, **SMALL) as engine:
         assert engine.max_length == 12 * 8
         assert_matches(engine, whole(oracle(gemma, attn_implementation="eager")), [STEM], 6)
+
+
+def test_a_plugins_forward_may_use_one_block_table_for_every_layer(gemma, expected, monkeypatch):
+    def forward(model, given):
+        fields = given.ids, given.positions, given.rows, given.caches, given.marks
+        return Decoder.forward(model, Batch(*fields))
+
+    monkeypatch.setattr(Gemma3, "forward", forward)
+    with Engine(gemma, **SMALL) as engine:
+        assert engine.generate(PROMPTS, PARAMS) == expected
+
+
+def test_a_window_as_long_as_the_context_needs_no_group(gemma):
+    with Engine(gemma, max_model_len=20) as engine:
+        assert runner_of(engine).cache.groups == (FULL,)

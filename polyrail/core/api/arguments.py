@@ -4,12 +4,10 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from polyrail.checks import is_integer
-from polyrail.core.params import SamplingParams
+from polyrail.core.params import Params, SamplingParams
 from polyrail.core.requests.builder import Prompt, is_conversation
 from polyrail.core.requests.request import Request
 from polyrail.errors import PolyrailError, RequestError
-
-Params = SamplingParams | Sequence[SamplingParams] | None
 
 
 def as_prompts(one_or_many: Any) -> list[Any]:

@@ -6,17 +6,11 @@ from collections.abc import AsyncGenerator, Callable, Iterable, Sequence
 from contextlib import aclosing
 from typing import Any, Self
 
-from polyrail.core.api.arguments import (
-    Params,
-    as_conversations,
-    as_prompts,
-    prepare_all,
-    streamable,
-)
+from polyrail.core.api import arguments
 from polyrail.core.api.base import BaseEngine
 from polyrail.core.api.engine_thread import Deltas, EngineThread
 from polyrail.core.outputs import Delta, RequestOutput, Stats
-from polyrail.core.params import SamplingParams
+from polyrail.core.params import Params, SamplingParams
 from polyrail.core.requests.builder import Prompt
 from polyrail.core.requests.request import Request
 from polyrail.errors import PolyrailError
@@ -39,7 +33,7 @@ class AsyncEngine(BaseEngine):
         self, prompts: str | Sequence[int] | Iterable[str | Sequence[int]], params: Params = None
     ) -> list[RequestOutput]:
         """Continues one prompt or many. A prompt is a string or a list of token ids."""
-        return await self._run_to_end(as_prompts(prompts), params)
+        return await self._run_to_end(arguments.as_prompts(prompts), params)
 
     async def chat(
         self,
@@ -47,14 +41,14 @@ class AsyncEngine(BaseEngine):
         params: Params = None,
     ) -> list[RequestOutput]:
         """Answers one conversation or many, through the model's chat template."""
-        return await self._run_to_end(as_conversations(conversations), params)
+        return await self._run_to_end(arguments.as_conversations(conversations), params)
 
     async def stream(
         self, prompt: Prompt, params: SamplingParams | None = None
     ) -> AsyncGenerator[Delta, None]:
         """Yields the answer to a prompt or a conversation as it comes. Closing this aborts it."""
         self.check_health()
-        request = streamable(await asyncio.to_thread(self.prepare, prompt, params))
+        request = arguments.streamable(await asyncio.to_thread(self.prepare, prompt, params))
         async with aclosing(self.run([request], stream=True)) as steps:
             async for deltas in steps:
                 for _, delta in deltas:
@@ -92,7 +86,7 @@ class AsyncEngine(BaseEngine):
 
     def on_token(self, callback: Callable[[float, bool], None]) -> None:
         """The callback gets each request's wait for a token, in seconds, and whether it is the
-        first. It runs on the engine's thread."""
+        first. It runs on the engine's thread, so it must be quick and must not raise."""
         self._thread.on_token = callback
 
     def check_health(self) -> None:
@@ -120,7 +114,7 @@ class AsyncEngine(BaseEngine):
 
     async def _run_to_end(self, prompts: list[Any], params: Params) -> list[RequestOutput]:
         self.check_health()
-        requests = await asyncio.to_thread(prepare_all, self.prepare, prompts, params)
+        requests = await asyncio.to_thread(arguments.prepare_all, self.prepare, prompts, params)
         async for _ in self.run(requests):
             pass
         return [request.result() for request in requests]

@@ -9,18 +9,11 @@ from typing import Any, Self
 
 import torch
 
-from polyrail.core.api.arguments import (
-    Params,
-    as_conversations,
-    as_prompts,
-    naming_prompt,
-    prepare_all,
-    streamable,
-)
+from polyrail.core.api import arguments
 from polyrail.core.api.base import FORKED, BaseEngine
 from polyrail.core.engine.loop import CLOSED
 from polyrail.core.outputs import Delta, RequestOutput, Stats
-from polyrail.core.params import SamplingParams
+from polyrail.core.params import Params, SamplingParams
 from polyrail.core.requests.builder import Prompt
 from polyrail.core.requests.request import Request
 from polyrail.errors import PolyrailError
@@ -37,7 +30,7 @@ class Engine(BaseEngine):
     """
 
     def _start(self) -> None:
-        self._lock, self._next_in_line = threading.Lock(), threading.Lock()
+        self._lock, self._fairness_lock = threading.Lock(), threading.Lock()
         self._abandoned: deque[Request] = deque()
         self._inboxes: dict[Request, dict[Request, None]] = {}
         """For each request of a `run`: where to note that a step, on any thread, has served it."""
@@ -48,7 +41,7 @@ class Engine(BaseEngine):
         self, prompts: str | Sequence[int] | Iterable[str | Sequence[int]], params: Params = None
     ) -> list[RequestOutput]:
         """Continues one prompt or many. A prompt is a string or a list of token ids."""
-        return self._run_to_end(as_prompts(prompts), params)
+        return self._run_to_end(arguments.as_prompts(prompts), params)
 
     def chat(
         self,
@@ -59,13 +52,13 @@ class Engine(BaseEngine):
 
         A `Chat` is a conversation with tools, or with arguments for the template.
         """
-        return self._run_to_end(as_conversations(conversations), params)
+        return self._run_to_end(arguments.as_conversations(conversations), params)
 
     def stream(
         self, prompt: Prompt, params: SamplingParams | None = None
     ) -> Generator[Delta, None, None]:
         """Yields the answer to a prompt or a conversation as it comes. Closing this aborts it."""
-        return self._stream(streamable(self.prepare(prompt, params)))
+        return self._stream(arguments.streamable(self.prepare(prompt, params)))
 
     def run(
         self, requests: Iterable[Request | None], stream: bool = False
@@ -81,7 +74,7 @@ class Engine(BaseEngine):
                 arrivals, is_exhausted = _take_until_none(pending)
                 if is_exhausted and not (arrivals or unfinished):
                     return
-                with self._turn():
+                with self._locked():
                     for request in arrivals:
                         self._claim(request)
                         unfinished.add(request)
@@ -99,7 +92,7 @@ class Engine(BaseEngine):
             self._abandoned.extend(unfinished)
 
     def stats(self) -> Stats:
-        with self._turn():
+        with self._locked():
             return self._loop.stats()
 
     def check_health(self) -> None:
@@ -108,7 +101,7 @@ class Engine(BaseEngine):
 
     def close(self) -> None:
         """Frees the model, the cache and the threads. Requests that are still running fail."""
-        with deferred_interrupt(), self._next_in_line, self._lock:
+        with deferred_interrupt(), self._fairness_lock, self._lock:
             self._closed = True
             self._loop.close()
 
@@ -119,26 +112,26 @@ class Engine(BaseEngine):
         self.close()
 
     def _run_to_end(self, prompts: list[Any], params: Params) -> list[RequestOutput]:
-        requests = prepare_all(self._loop.prepare, prompts, params)
+        requests = arguments.prepare_all(self._loop.prepare, prompts, params)
         try:
-            with self._turn():
+            with self._locked():
                 for request in requests:
                     self._loop.submit(request)
             for index, request in enumerate(requests):
                 while not self._step_until_finished(request):
                     pass
                 if request.error is not None:
-                    raise naming_prompt(request.error, index, len(requests))
+                    raise arguments.naming_prompt(request.error, index, len(requests))
         finally:
             self._abandoned.extend(request for request in requests if not request.finished)
         return [request.result() for request in requests]
 
     def _step_until_finished(self, request: Request) -> bool:
         """Keeps the lock over many steps, and returns False early if anything else needs it."""
-        with self._turn() as interrupts, torch.inference_mode():
+        with self._locked() as interrupts, torch.inference_mode():
             while not request.finished:
                 self._step()
-                if interrupts or self._abandoned or self._next_in_line.locked():
+                if interrupts or self._abandoned or self._fairness_lock.locked():
                     break
             return request.finished
 
@@ -159,16 +152,16 @@ class Engine(BaseEngine):
                     inbox[request] = None
 
     @contextmanager
-    def _turn(self) -> Iterator[list[Any]]:
+    def _locked(self) -> Iterator[list[Any]]:
         """Gives the loop to one thread, and defers Ctrl-C. Yields the interrupts that have come."""
         if os.getpid() != self._process:
             raise PolyrailError(FORKED)
         with deferred_interrupt() as interrupts, ExitStack() as held:
-            with self._next_in_line:  # this outer lock keeps a busy thread from starving the others
+            with self._fairness_lock:  # keeps a busy thread from starving the others
                 held.enter_context(self._lock)
             if self._closed:
                 raise PolyrailError(CLOSED)
-            # Their owners took no lock, since the garbage collector may close a stream at any time.
+            # Aborts wait until here, since the garbage collector may close a stream mid-step.
             while self._abandoned:
                 self._inboxes.pop(request := self._abandoned.popleft(), None)
                 self._loop.abort(request)

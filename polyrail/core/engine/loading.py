@@ -155,5 +155,5 @@ def _describe(runners: list[ModelRunner]) -> EngineInfo:
         block_size=runner.block_size,
         weight_bytes=runner.weight_bytes,
         kv_bytes_per_token=runner.kv_bytes_per_token,
-        kv_cache_bytes=sum(one.nbytes for each in runners for one in each.cache.distinct.values()),
+        kv_cache_bytes=sum(one.cache.nbytes for one in runners),
     )

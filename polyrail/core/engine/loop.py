@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 
 from polyrail.core.engine.output_processor import OutputProcessor
-from polyrail.core.engine.step_builder import RowOwners, StepBuilder, add_placeholders
+from polyrail.core.engine.step_builder import OutputRowMap, StepBuilder, add_placeholders
 from polyrail.core.execution.executor import Executor
 from polyrail.core.execution.records import OutputFuture
 from polyrail.core.outputs import EngineInfo, Stats
@@ -27,10 +27,10 @@ CLOSED = "The engine is closed. Make a new one."
 
 class InFlightStep(NamedTuple):
     scheduled: ScheduledStep
-    owners: RowOwners
+    owners: OutputRowMap
     drafts: list[Draft]
     output: OutputFuture
-    holds_back_next: bool
+    needs_sync: bool
     """Whether the next step must wait for this one's tokens."""
 
 
@@ -103,7 +103,7 @@ class EngineLoop:
 
     def stats(self) -> Stats:
         cache, speculator = self.scheduler.cache, self._speculator
-        num_groups = len(cache.config.lookbacks)  # users count a block of every group as one
+        num_groups = len(cache.config.window_blocks)  # Stats counts one block per group as one
         return Stats(
             total_blocks=cache.pool.num_blocks // num_groups,
             free_blocks=cache.pool.num_free // num_groups,
@@ -126,7 +126,7 @@ class EngineLoop:
         in_flight = self._in_flight
         if not in_flight:
             return bool(self._requests)
-        return len(in_flight) < self._max_in_flight and not in_flight[-1].holds_back_next
+        return len(in_flight) < self._max_in_flight and not in_flight[-1].needs_sync
 
     def _submit(self, step: ScheduledStep) -> InFlightStep:
         drafts: list[Draft] = []
@@ -134,8 +134,8 @@ class EngineLoop:
             drafts = self._speculator.add_drafts(step, self._steps.empty_drafts(step))
         model_input, owners = self._steps.build(step)
         output = self.executor.submit(model_input)
-        holds_back_next = self._runs_ahead and not add_placeholders(owners)
-        return InFlightStep(step, owners, drafts, output, holds_back_next)
+        needs_sync = self._async_scheduling and not add_placeholders(owners)
+        return InFlightStep(step, owners, drafts, output, needs_sync)
 
     def _finish(self, step: InFlightStep) -> list[Request]:
         output = step.output.result()
@@ -177,5 +177,5 @@ class EngineLoop:
             drafter = self._new_drafter()
             self._speculator = Speculator(drafter, self.scheduler, runner.device.cheap_rows)
         # A drafter needs each sequence's latest token on the host.
-        self._runs_ahead = executor.can_run_ahead and not self._speculator
-        self._max_in_flight = 2 if self._runs_ahead else executor.num_stages
+        self._async_scheduling = executor.async_scheduling and not self._speculator
+        self._max_in_flight = 2 if self._async_scheduling else executor.num_stages

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from functools import partial
 
-from polyrail.core.engine.step_builder import RowOwners
+from polyrail.core.engine.step_builder import OutputRowMap
 from polyrail.core.execution.records import Logprobs, ModelOutput
 from polyrail.core.requests.request import Request
 from polyrail.core.sampling.beam_search import Ranking
@@ -19,7 +19,7 @@ class OutputProcessor:
         self._scheduler, self._requests = scheduler, requests
 
     def process(
-        self, owners: RowOwners, output: ModelOutput
+        self, owners: OutputRowMap, output: ModelOutput
     ) -> tuple[list[Request], list[SequenceGroup]]:
         """Returns the requests that advanced, and the groups in which something ended or failed."""
         if output.prompt_logprobs:
@@ -39,14 +39,13 @@ class OutputProcessor:
         return list(served), ending
 
     def _add_tokens(
-        self, owners: RowOwners, output: ModelOutput
+        self, owners: OutputRowMap, output: ModelOutput
     ) -> tuple[dict[Request, None], list[SequenceGroup]]:
         served: dict[Request, None] = {}
         ending: list[SequenceGroup] = []
         tokens, logprobs, is_valid = output.token_ids, output.logprobs, True
-        for row, ((choice, draft), group) in enumerate(
-            zip(owners.sampled, owners.sampled_groups, strict=True)
-        ):
+        rows = zip(owners.sampled, owners.sampled_groups, strict=True)
+        for row, ((choice, draft), group) in enumerate(rows):
             # A draft's row counts only if the rows before it have sampled that draft.
             is_valid = not draft or (is_valid and tokens[row - 1] == draft[-1])
             request = self._requests.get(group)
@@ -82,14 +81,12 @@ class OutputProcessor:
             for choice, hypothesis in zip(request.choices, best, strict=True):
                 choice.copy_hypothesis(hypothesis)
 
-    def _add_prompt_logprobs(self, owners: RowOwners, logprobs: Logprobs) -> None:
+    def _add_prompt_logprobs(self, owners: OutputRowMap, logprobs: Logprobs) -> None:
         end = 0
         for group, num_rows in owners.scored:
-            start, end = end, end + num_rows
+            rows, end = range(end, end + num_rows), end + num_rows
             if (request := self._requests.get(group)) and request.prompt_logprobs is not None:
-                request.prompt_logprobs += logprobs.chosen[start:end]
+                request.prompt_logprobs += logprobs.chosen[rows.start : end]
                 if request.prompt_top_logprobs is not None:
                     count = request.params.asked.logprobs or 0
-                    request.prompt_top_logprobs += (
-                        logprobs.top(at, count) for at in range(start, end)
-                    )
+                    request.prompt_top_logprobs += [logprobs.top(row, count) for row in rows]

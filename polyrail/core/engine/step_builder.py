@@ -14,7 +14,7 @@ from polyrail.core.scheduling.sequence import Chunk, ScheduledStep, SequenceGrou
 
 
 @dataclass
-class RowOwners:
+class OutputRowMap:
     """For each part of a `ModelOutput`, what its rows belong to."""
 
     sampled: list[tuple[Choice, tuple[int, ...]]] = field(default_factory=list)
@@ -38,8 +38,8 @@ class StepBuilder:
             if request.search is None and end == len(sequence.tokens):
                 yield Draft(group, request.choice_of[sequence], request.encoded)
 
-    def build(self, step: ScheduledStep) -> tuple[ModelInput, RowOwners]:
-        model_input, owners = flatten_step(step, self._config), RowOwners()
+    def build(self, step: ScheduledStep) -> tuple[ModelInput, OutputRowMap]:
+        model_input, owners = flatten_step(step, self._config), OutputRowMap()
         sampled, logit_rows, drafts = owners.sampled, model_input.logit_rows, step.draft_tokens
         beams: list[Row] = []
         beam_rows, num_candidates = [], 0
@@ -72,7 +72,7 @@ class StepBuilder:
         return model_input, owners
 
 
-def add_placeholders(owners: RowOwners) -> bool:
+def add_placeholders(owners: OutputRowMap) -> bool:
     """Lets the sequences of a submitted step be scheduled again before their tokens are known.
 
     Returns False, and adds none, if the next step needs one of those tokens on the host.
@@ -81,21 +81,21 @@ def add_placeholders(owners: RowOwners) -> bool:
         return False
     for row, (choice, _) in enumerate(owners.sampled):
         tokens, params = choice.sequence.tokens, choice.params
-        if len(tokens) + 1 < params.prompt_length + params.max_output:  # or this token is its last
+        if len(tokens) + 1 < params.prompt_length + params.max_output:  # unless it is about to end
             tokens.append(-1 - row)
     return True
 
 
 def _score_prompt(
-    chunk: Chunk, first_row: int, request: Request, model_input: ModelInput, owners: RowOwners
+    chunk: Chunk, first_row: int, request: Request, model_input: ModelInput, owners: OutputRowMap
 ) -> None:
     group, _, start, end = chunk
     assert group.logits_from is not None
     prompt = request.prompt_token_ids
     positions = range(group.logits_from, min(end, len(prompt) - 1))
     if positions:
-        model_input.scored_rows += [first_row + position - start for position in positions]
-        model_input.scored_tokens += prompt[positions.start + 1 : positions.stop + 1]
+        model_input.prompt_logprob_rows += [first_row + position - start for position in positions]
+        model_input.prompt_logprob_tokens += prompt[positions.start + 1 : positions.stop + 1]
         count = request.params.asked.logprobs or 0
         model_input.num_prompt_logprobs = max(model_input.num_prompt_logprobs, count)
         owners.scored.append((group, len(positions)))

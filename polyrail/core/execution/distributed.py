@@ -133,18 +133,18 @@ class StageRunner(ModelRunner):
                 hidden = self.forward(step := ModelInput.from_bytes(message))
                 if self.topology.pp > 1:
                     continue
-            for rows in filter(None, [*step.scored_batches(), step.logit_rows]):
+            for rows in filter(None, [*step.prompt_logprob_batches(), step.logit_rows]):
                 self.logits(hidden, rows)
 
     def forward(self, step: ModelInput, last_sampled: Tensor | None = None) -> Tensor:
         """Runs this stage's blocks. The first stage waits for no other."""
         output = super().forward(step, last_sampled)
         if self.topology.pp > 1:
-            self._hand_on(output)
+            self._send_next(output)
             if self.topology.stage == 0:
                 # Posted now, so that the last stage never waits, however long the caller pauses.
                 hidden = self._empty(len(step.token_ids), self._hidden_width)
-                self._transfers.append((self._before.recv([hidden], SENDER, TAG), hidden))
+                self._transfers.append((self._previous_hop.recv([hidden], SENDER, TAG), hidden))
                 self.in_ring.append(StepInRing(step, hidden, self._transfers))
                 self._transfers = []
         return output
@@ -167,15 +167,15 @@ class StageRunner(ModelRunner):
         for stage in range(topology.pp if topology.pp > 1 else 0):
             sender, receiver = hop = topology.ring[stage], topology.ring[(stage + 1) % topology.pp]
             if topology.rank == sender:
-                self._after = world.group(self.device, hop)
+                self._next_hop = world.group(self.device, hop)
             elif topology.rank == receiver:
-                self._before = world.group(self.device, hop)
+                self._previous_hop = world.group(self.device, hop)
         shard(self.model, peers, topology.stage, topology.pp)
 
     def _build_batch(self, step: ModelInput, padding: int) -> Batch:
         batch = super()._build_batch(step, padding)
         if self.topology.stage > 0:
-            self._take(self._handed[: len(step.token_ids)])
+            self._receive_previous(self._handed[: len(step.token_ids)])
             batch.handed = self._handed[: len(step.token_ids) + padding]
         return batch
 
@@ -188,22 +188,22 @@ class StageRunner(ModelRunner):
 
     def _encode(self, sources: Batch) -> Tensor:
         if self.topology.stage > 0:
-            sources.handed = self._take(self._empty(len(sources.ids), self._stream_width))
+            sources.handed = self._empty(len(sources.ids), self._stream_width)
+            self._receive_previous(sources.handed)
         encoded = super()._encode(sources)
         if self.topology.stage + 1 < self.topology.pp:
-            self._hand_on(encoded)
+            self._send_next(encoded)
         return encoded
 
-    def _hand_on(self, values: Tensor) -> None:
+    def _send_next(self, values: Tensor) -> None:
         if self.topology.stage > 0:
-            self._after.send([values.contiguous()], RECEIVER, TAG).wait()
+            self._next_hop.send([values.contiguous()], RECEIVER, TAG).wait()
         else:  # the next step will overwrite them
             values = values.clone(memory_format=torch.contiguous_format)
-            self._transfers.append((self._after.send([values], RECEIVER, TAG), values))
+            self._transfers.append((self._next_hop.send([values], RECEIVER, TAG), values))
 
-    def _take(self, values: Tensor) -> Tensor:
-        self._before.recv([values], SENDER, TAG).wait()
-        return values
+    def _receive_previous(self, values: Tensor) -> None:
+        self._previous_hop.recv([values], SENDER, TAG).wait()
 
     def _empty(self, rows: int, width: int) -> Tensor:
         dtype = self.registry.activation_dtype

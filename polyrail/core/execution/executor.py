@@ -25,7 +25,7 @@ class Executor:
         self.runner, self.sampler = runner, sampler
         self.num_stages = runner.options.pp
         """This many steps can be in flight, each with sequences of its own."""
-        self.can_run_ahead = runner.device.has_queue and self.num_stages == 1
+        self.async_scheduling = runner.device.has_queue and self.num_stages == 1
         """Whether a step can be submitted before the host has the tokens of the one before it."""
 
     @property

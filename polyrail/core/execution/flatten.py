@@ -6,12 +6,13 @@ from itertools import accumulate
 from polyrail.core.execution.records import ModelInput
 from polyrail.core.scheduling.cache_config import KVCacheConfig
 from polyrail.core.scheduling.sequence import ScheduledStep, Sequence, SequenceGroup
+from polyrail.ops import dtype_name
 
 
 def flatten_step(step: ScheduledStep, config: KVCacheConfig) -> ModelInput:
     """Fills in what the forward pass needs. The caller adds the rows that need logits."""
     groups, sequences, starts, ends = zip(*step.chunks, strict=True)
-    drafts, size = step.draft_tokens, config.block_size
+    drafts, size, num_groups = step.draft_tokens, config.block_size, len(config.groups)
     if drafts:
         ends = tuple(end + len(drafts.get(one, ())) for _, one, _, end in step.chunks)
 
@@ -32,22 +33,20 @@ def flatten_step(step: ScheduledStep, config: KVCacheConfig) -> ModelInput:
         positions,
         query_starts,
         list(ends),
-        slots=[_slots(owners, positions, index, size) for index in range(len(config.lookbacks))],
-        block_tables=[
-            [sequence.block_tables[index] for sequence in sequences]
-            for index in range(len(config.groups))
-        ],
+        slots=[_slots(owners, positions, at, size) for at in range(len(config.window_blocks))],
+        block_tables=[[one.block_tables[at] for one in sequences] for at in range(num_groups)],
         block_copies=step.block_copies,
         encoder_input=_sources(step.to_encode, size) if step.to_encode else None,
         has_drafts=bool(drafts),
     )
     first = groups[0].prompt  # a model's prompts are all of one kind
-    if config.has_prefixes:
+    if config.is_prefix_lm:
         model_input.prefix_lens = [group.prompt.bidirectional for group in groups]
     if first.source:
         model_input.source_lens = [len(group.prompt.source) for group in groups]
-    for name in first.marks:
-        values = model_input.token_features[name] = []
+    for name, feature in first.marks.items():
+        values: list[float] = []
+        model_input.token_features[name] = dtype_name(feature.dtype), values
         for group, start, end in zip(groups, starts, ends, strict=True):
             values += map(group.prompt.marks[name].at, range(start, end))
     return model_input

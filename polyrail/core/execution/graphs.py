@@ -12,7 +12,7 @@ from collections.abc import Callable, Hashable, Iterable
 from contextlib import suppress
 from functools import partial
 from operator import is_
-from typing import Any
+from typing import Any, cast
 
 from torch import Tensor
 
@@ -43,9 +43,7 @@ class GraphCache:
         self._warmed: set[tuple[Size, int]] = set()
         self._capturable: dict[Hashable, bool] = {}
         self._fallback = _FallbackWarning()
-        self._head: Callable[[Tensor], Tensor] = self.replayed(
-            model.logits, [layer.op for layer in self._layers]
-        )
+        self._head = self.replayed(model.logits, [layer.op for layer in self._layers])
 
     def padded(self, num_seqs: int) -> int:
         unit = self.recorder.granularity if self.recorder else 1
@@ -67,7 +65,7 @@ class GraphCache:
     def logits(self, hidden: Tensor) -> Tensor:
         key = "logits", hidden.shape[0]
         if self._capturable.get(key) or not isinstance(self._head, _RepeatedCall):
-            return self._head(hidden)
+            return cast(Tensor, self._head(hidden))
         return self._run_eagerly(key, self._model.logits, hidden)
 
     def replayed(self, function: Callable[..., Any], its_ops: Iterable[Op]) -> Callable[..., Any]:
@@ -75,10 +73,10 @@ class GraphCache:
 
         It may call only `its_ops` and make views. Its result is valid until the next step or call.
         """
-        recorder = self.recorder
-        if recorder and recorder.granularity == 1 and all(_fits(op, recorder) for op in its_ops):
-            return _RepeatedCall(function, recorder, self._fallback)
-        return function
+        if (recorder := self.recorder) is None or recorder.granularity > 1:
+            return function
+        is_capturable = all(_is_capturable(op, recorder) for op in its_ops)
+        return _RepeatedCall(function, recorder, self._fallback) if is_capturable else function
 
     def _run_eagerly(self, key: Hashable, function: Callable[[Any], Tensor], given: Any) -> Tensor:
         """The first run for each key also finds out whether a capture would miss anything."""
@@ -88,15 +86,13 @@ class GraphCache:
         result, missed = find_torch_call(partial(function, given), self._layers)
         self._capturable[key] = missed is None
         if missed:
-            name = type(self._model).__name__
-            self._fallback.warn(
-                f"{name} calls torch's {missed} outside its layers, which a graph would miss"
-            )
+            call = f"{type(self._model).__name__} calls torch's {missed}"
+            self._fallback.warn(f"{call} outside its layers, which a graph would miss")
         return result
 
     def _capture(self, size: Size, batch: Batch) -> Tensor:
         assert self.recorder is not None
-        uncaptured = [layer for layer in self._layers if not _fits(layer.op, self.recorder)]
+        uncaptured = [one for one in self._layers if not _is_capturable(one.op, self.recorder)]
         graph = Graph(batch, self.recorder)
         try:
             graph.capture(self._model, uncaptured)
@@ -189,7 +185,6 @@ class _RepeatedCall:
 
     def __call__(self, *given: Tensor) -> Any:
         if not (self._failure or (self._given and all(map(is_, given, self._given)))):
-            self._given = ()
             try:
                 self._record(given)
             except Exception as error:
@@ -202,6 +197,7 @@ class _RepeatedCall:
         return self._result
 
     def _record(self, given: tuple[Tensor, ...]) -> None:
+        self._given = ()
         self._recorder.begin()
         try:
             self._result = self._function(*given)
@@ -210,9 +206,9 @@ class _RepeatedCall:
         self._given = given
 
 
-def _fits(op: Op, recorder: Recorder) -> bool:
+def _is_capturable(op: Op, recorder: Recorder) -> bool:
     inner = (field for field in vars(op).values() if isinstance(field, Op))
-    return recorder.accepts(op) and all(_fits(one, recorder) for one in inner)
+    return recorder.accepts(op) and all(_is_capturable(one, recorder) for one in inner)
 
 
 def _call_into(recorded: Any, method: Callable[..., Any], arguments: tuple[Any, ...]) -> None:

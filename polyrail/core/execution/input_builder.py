@@ -9,16 +9,13 @@ from polyrail.core.execution.kv_cache import KVCache
 from polyrail.core.execution.records import ModelInput
 from polyrail.devices import Device
 from polyrail.models.batch import Batch
-from polyrail.models.decoder import Decoder
 from polyrail.ops import AttentionMetadata
 
 
 class InputBuilder:
-    def __init__(
-        self, model: Decoder, cache: KVCache, device: Device, tokens: int, seqs: int, blocks: int
-    ) -> None:
+    def __init__(self, cache: KVCache, device: Device, tokens: int, seqs: int, blocks: int) -> None:
         """The sizes are the most tokens and sequences in a step, and blocks in a block table."""
-        self._model, self._cache, self._device, self._max_tokens = model, cache, device, tokens
+        self._cache, self._device, self._max_tokens = cache, device, tokens
         self._ids, self._positions = Buffer((tokens,), device), Buffer((tokens,), device)
         self._query_starts, self._seq_lens, self._prefix_lens, self._source_lens = (
             Buffer((seqs + 1,), device) for _ in range(4)
@@ -43,19 +40,18 @@ class InputBuilder:
         num_tokens, seq_lens = len(step.token_ids), step.seq_lens + ones
         starts = [*step.query_starts, *range(num_tokens + 1, num_tokens + 1 + padding)]
         query_starts = self._query_starts.upload(starts)
-        metadata = AttentionMetadata(
-            query_starts, self._seq_lens.upload(seq_lens), starts, seq_lens, tables[0], slots[0]
-        )
+        lengths = self._seq_lens.upload(seq_lens)
+        metadata = AttentionMetadata(query_starts, lengths, starts, seq_lens, tables[0], slots[0])
         batch = Batch(
             self._ids.upload(step.token_ids + zeros),
             self._positions.upload(step.positions + zeros),
             metadata,
             cache.tensors,
             {
-                name: self._feature_buffer(name).upload(values + values[:1] * padding)
-                for name, values in step.token_features.items()
+                name: self._feature_buffer(name, dtype).upload(values + values[:1] * padding)
+                for name, (dtype, values) in step.token_features.items()
             },
-            paging={layer: (tables[at], slots[at]) for layer, at in cache.later_groups.items()},
+            paging={layer: (tables[at], slots[at]) for layer, at in cache.group_of_layer.items()},
         )
         if step.prefix_lens:
             metadata.prefixes = self._prefix_lens.upload(step.prefix_lens + zeros)
@@ -74,8 +70,7 @@ class InputBuilder:
         ids, positions = upload(sources.token_ids), upload(sources.positions)
         return Batch(ids, positions, metadata, self._cache.tensors)
 
-    def _feature_buffer(self, name: str) -> Buffer:
+    def _feature_buffer(self, name: str, dtype: str) -> Buffer:
         if name not in self._features:
-            dtype = self._model.layout([0], {}).marks[name].dtype  # the same for every prompt
-            self._features[name] = Buffer((self._max_tokens,), self._device, dtype)
+            self._features[name] = Buffer((self._max_tokens,), self._device, getattr(torch, dtype))
         return self._features[name]

@@ -1,4 +1,4 @@
-"""The KV cache's tensors: which layers form a cache group, and how many blocks there are.
+"""The KV cache's tensors: which layers form a cache group, and which of them share a tensor.
 
 A block belongs to one group at a time, so the groups can share their tensors. The first layer of
 every group uses the first tensor, the second layers use the second, and so on.
@@ -7,46 +7,46 @@ every group uses the first tensor, the second layers use the second, and so on.
 import math
 from collections import Counter
 from collections.abc import Hashable
+from copy import copy
 from dataclasses import replace
 
 import torch
 from torch import nn
 
 from polyrail import ops
-from polyrail.core.options import EngineOptions
 from polyrail.devices import Device
-from polyrail.errors import DeviceError, OptionError
 from polyrail.models.cache_spec import CacheSpec
 from polyrail.models.decoder import Decoder
+from polyrail.models.legacy_forward import may_assume_one_block_table
 
 FULL, CROSS = CacheSpec("full"), CacheSpec("cross_attention")
-MOST_PADDING = 0.1
+MAX_PADDING = 0.1
 """The share of the cache that may go unused because some groups have fewer layers than others."""
 
 
 def plan_cache_groups(
-    model: Decoder, registry: ops.OpRegistry, block_size: int, int8: bool
+    model: Decoder, registry: ops.OpRegistry, context_length: int, block_size: int, int8: bool
 ) -> tuple[CacheSpec, ...]:
     """Takes the whole skeleton, before sharding, so that every rank plans the same groups."""
     layers = [layer for block in model.cached_layers() for layer in block]
-    cross = (CROSS,) if any(layer.cache_spec == CROSS for layer in layers) else ()
-    counts = Counter(layer.cache_spec for layer in layers if layer.cache_spec != CROSS)
+    specs = [FULL if one.cache_spec.window >= context_length else one.cache_spec for one in layers]
+    counts = Counter(spec for spec in specs if spec != CROSS)
+    cross = (CROSS,) if CROSS in specs else ()
     if len(counts) > 1:
-        trial = ops.OpRegistry(
-            registry.kernels, registry.dtype, registry.activation_dtype, registry.device
-        )
-        trial.logs_fallbacks = False
+        trial = copy(registry)
+        trial.bindings, trial.logs_fallbacks = [], False
         paged = {replace(layer.op, block_size=block_size, int8_cache=int8) for layer in layers}
-        if len({_layout(trial.bind(op)) for op in paged}) > 1:
-            return FULL, *cross  # different kernels cannot share a tensor, so groups save nothing
+        # Different kernels cannot share a tensor, so then groups would save nothing.
+        if len({_layout(trial.bind(op)) for op in paged}) > 1 or may_assume_one_block_table(model):
+            return FULL, *cross
 
     def padding(size: int) -> float:
         return sum(-count % size for count in counts.values()) / counts.total()
 
     # Larger groups mean fewer block tables to keep.
-    size = max(size for size in range(1, min(counts.values()) + 1) if padding(size) <= MOST_PADDING)
-    specs = sorted(counts, key=lambda spec: spec.window)
-    return *(spec for spec in specs for _ in range(math.ceil(counts[spec] / size))), *cross
+    size = max(size for size in range(1, min(counts.values()) + 1) if padding(size) <= MAX_PADDING)
+    kinds = sorted(counts, key=lambda spec: spec.window)
+    return *(spec for spec in kinds for _ in range(math.ceil(counts[spec] / size))), *cross
 
 
 class KVCache:
@@ -55,7 +55,7 @@ class KVCache:
     ) -> None:
         """A spare block, after those of the pool, takes what the padding of a batch writes."""
         self.groups, self.num_spares, self._device = groups, int(has_spare), device
-        self.later_groups: dict[nn.Module, int] = {}
+        self.group_of_layer: dict[nn.Module, int] = {}
         """The group of each self-attention layer that is not in the first."""
         self._tensor_keys: dict[nn.Module, Hashable] = {}
         self._ops: dict[Hashable, ops.Attention] = {}
@@ -69,9 +69,9 @@ class KVCache:
             self._ops[key] = layer.op
             taken[group, layout] += 1
             if group > 0 and spec != CROSS:
-                self.later_groups[layer] = group
+                self.group_of_layer[layer] = group
 
-        self.has_prefixes, self.block_size = layers[0].op.prefixed, layers[0].op.block_size or 0
+        self.is_prefix_lm, self.block_size = layers[0].op.prefixed, layers[0].op.block_size or 0
         self.num_self_groups = len(groups) - groups.count(CROSS)
         self.block_bytes = self.num_self_groups * sum(map(_block_bytes, self._ops.values()))
         """The size of a block as users count them: `block_size` tokens in every group."""
@@ -82,36 +82,16 @@ class KVCache:
         """Takes the number of blocks as users count them."""
         self.num_blocks = num_blocks * self.num_self_groups
         size, new_cache = self.num_blocks + self.num_spares, self._device.new_cache
-        self.distinct = {
+        self.unique_tensors = {
             key: new_cache(op.cache_shape(size), op.cache_dtype) for key, op in self._ops.items()
         }
-        self.tensors = {layer: self.distinct[key] for layer, key in self._tensor_keys.items()}
+        self.tensors = {layer: self.unique_tensors[key] for layer, key in self._tensor_keys.items()}
+        self.nbytes = sum(tensor.nbytes for tensor in self.unique_tensors.values())
 
     def copy_blocks(self, copies: list[tuple[int, int]]) -> None:
         sources, targets = self._device.upload(list(zip(*copies, strict=True)), torch.int32)
         for key, op in self._ops.items():
-            op.copy_blocks(self.distinct[key], sources, targets)
-
-
-def count_blocks(caches: list[KVCache], device: Device, options: EngineOptions, most: int) -> int:
-    """How many blocks each cache gets out of one budget. By default, no more than `most`."""
-    block_bytes, spares = sum(cache.block_bytes for cache in caches), caches[0].num_spares
-    free = device.free_memory()
-    if options.num_blocks is not None:
-        blocks = options.num_blocks
-    elif options.kv_cache_bytes is not None:
-        blocks = options.kv_cache_bytes // block_bytes - spares
-        if blocks < 1:
-            least = (1 + spares) * block_bytes
-            raise OptionError(f"kv_cache_memory must hold at least one block, {least} bytes.")
-    else:
-        blocks = max(1, min(int(free * device.cache_share) // block_bytes, most))
-    if blocks * block_bytes > free:
-        raise DeviceError(
-            f"The KV cache would take {blocks * block_bytes / 1e9:.3g} GB, and only "
-            f"{free / 1e9:.3g} GB are free. Lower kv_cache_memory or num_blocks."
-        )
-    return blocks
+            op.copy_blocks(self.unique_tensors[key], sources, targets)
 
 
 def _layout(op: ops.Attention) -> tuple[object, ...]:

@@ -9,7 +9,7 @@ from polyrail import ops
 from polyrail.core.execution.buffers import resolve_placeholders
 from polyrail.core.execution.graphs import GraphCache
 from polyrail.core.execution.input_builder import InputBuilder
-from polyrail.core.execution.kv_cache import FULL, KVCache, count_blocks, plan_cache_groups
+from polyrail.core.execution.kv_cache import FULL, KVCache, plan_cache_groups
 from polyrail.core.execution.records import ModelInput
 from polyrail.core.options import EngineOptions
 from polyrail.core.scheduling.cache_config import KVCacheConfig
@@ -28,9 +28,8 @@ class ModelRunner:
         self.context_length = context_length(source.model, options)
         largest_useful = max(self.context_length, device.block_size)
         self.block_size = min(options.block_size or device.block_size, largest_useful)
-        weights, stored = (
-            source.random_weights() if options.random_weights else source.stored_weights()
-        )
+        open_weights = source.random_weights if options.random_weights else source.stored_weights
+        weights, stored = open_weights()
         self.model = model = source.model
         swap_ops(model, options.quantization, weights.quantized)
         self.quantization = _describe_quantization(source, options)
@@ -39,7 +38,8 @@ class ModelRunner:
         self.dtype = _choose_dtype(options.dtype, stored, device)
         reference, int8_cache = options.ops == "reference", options.kv_cache_dtype == "int8"
         self.registry = device.registry(self.dtype, reference)
-        groups = plan_cache_groups(model, self.registry, self.block_size, int8_cache)
+        lengths = self.context_length, self.block_size
+        groups = plan_cache_groups(model, self.registry, *lengths, int8_cache)
 
         self._shard()
         read = self._check_weights_fit()
@@ -56,24 +56,40 @@ class ModelRunner:
         self._gather_rows = self.registry.bind(ops.Embed())
 
     def count_blocks(self, caches: list[KVCache]) -> int:
-        sides = 2 if isinstance(self.model, EncoderDecoder) else 1
-        longest = sides * math.ceil(self.context_length / self.block_size)
-        most = self.options.max_batch_size * longest
-        return count_blocks(caches, self.device, self.options, most)
+        """How many blocks each of the caches gets, out of one budget."""
+        options, free = self.options, self.device.free_memory()
+        block_bytes, spares = sum(cache.block_bytes for cache in caches), caches[0].num_spares
+        if options.num_blocks is not None:
+            blocks = options.num_blocks
+        elif options.kv_cache_bytes is not None:
+            blocks = options.kv_cache_bytes // block_bytes - spares
+            if blocks < 1:
+                least = (1 + spares) * block_bytes
+                raise OptionError(f"kv_cache_memory must hold at least one block, {least} bytes.")
+        else:
+            sides = 2 if isinstance(self.model, EncoderDecoder) else 1
+            most = options.max_batch_size * sides * math.ceil(self.context_length / self.block_size)
+            blocks = max(1, min(int(free * self.device.cache_share) // block_bytes, most))
+        if blocks * block_bytes > free:
+            raise DeviceError(
+                f"The KV cache would take {blocks * block_bytes / 1e9:.3g} GB, and only "
+                f"{free / 1e9:.3g} GB are free. Lower kv_cache_memory or num_blocks."
+            )
+        return blocks
 
     def allocate_cache(self, num_blocks: int) -> None:
         cache, options, size = self.cache, self.options, self.block_size
         cache.allocate(num_blocks)
-        self.cache_config = KVCacheConfig(cache.groups, size, cache.num_blocks, cache.has_prefixes)
+        self.cache_config = KVCacheConfig(cache.groups, size, cache.num_blocks, cache.is_prefix_lm)
         # No step can hold more than the cache does, whatever the options allow.
-        overrun = self.context_length if cache.has_prefixes else 0
+        overrun = self.context_length if cache.is_prefix_lm else 0
         tokens = min(options.max_batch_tokens + overrun, num_blocks * size)
         seqs = min(options.max_batch_size, tokens, num_blocks) + self._max_padding
         width = math.ceil(self.context_length / size)
         if FULL in cache.groups:  # otherwise a sequence can be longer than the cache
             width = min(width, cache.num_blocks)
         self._max_rows = tokens + self._max_padding
-        self._inputs = InputBuilder(self.model, cache, self.device, self._max_rows, seqs, width)
+        self._inputs = InputBuilder(cache, self.device, self._max_rows, seqs, width)
 
     def forward(self, step: ModelInput, last_sampled: Tensor | None = None) -> Tensor:
         """The hidden state of each of the step's tokens. It is valid until the next step."""

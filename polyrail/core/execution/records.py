@@ -62,26 +62,26 @@ class ModelInput:
     prefix_lens: list[int] | None = None
     """For a prefix LM: how many of each sequence's first tokens are bidirectional."""
     source_lens: list[int] | None = None
-    token_features: dict[str, list[float]] = field(default_factory=dict)
-    """The family's named values for each token, such as a role or a RoPE factor."""
+    token_features: dict[str, tuple[str, list[float]]] = field(default_factory=dict)
+    """The family's named values for each token, such as roles, with the name of their dtype."""
     encoder_input: "ModelInput | None" = None
     """Sources to encode first. Its slots are in the cross-attention group."""
     has_drafts: bool = False
     """Steps with draft tokens come in few sizes, so they are worth capturing."""
 
-    scored_rows: list[int] = field(default_factory=list)
-    """Prompt rows, each of which gets the log-probability of its entry in `scored_tokens`."""
-    scored_tokens: list[int] = field(default_factory=list)
+    prompt_logprob_rows: list[int] = field(default_factory=list)
+    """Each of these rows gets the log-probability of its entry in `prompt_logprob_tokens`."""
+    prompt_logprob_tokens: list[int] = field(default_factory=list)
     num_prompt_logprobs: int = 0
     logit_rows: list[int] = field(default_factory=list)
     """The rows of `sampling`, then those of `beams`."""
     sampling: SamplingInput | None = None
     beams: SamplingInput | None = None
 
-    def scored_batches(self) -> Iterator[list[int]]:
+    def prompt_logprob_batches(self) -> Iterator[list[int]]:
         """Every tensor-parallel rank runs the output head on these, and then on `logit_rows`."""
-        for start in range(0, len(self.scored_rows), MAX_SCORED_ROWS):
-            yield self.scored_rows[start : start + MAX_SCORED_ROWS]
+        for start in range(0, len(self.prompt_logprob_rows), MAX_SCORED_ROWS):
+            yield self.prompt_logprob_rows[start : start + MAX_SCORED_ROWS]
 
     def to_bytes(self) -> bytes:
         """For other ranks. They do not sample, so that part is left out."""

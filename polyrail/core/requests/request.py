@@ -65,7 +65,7 @@ class Request:
         if self.error is not None:
             raise self.error
         if not self.finished:
-            raise RequestError("The request has not finished. Run it first.")
+            raise RequestError("The request has not finished: it was not run to its end.")
         return RequestOutput(
             prompt_token_ids=self.prompt_token_ids,
             outputs=[choice.output() for choice in self.choices],

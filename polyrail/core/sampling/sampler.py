@@ -37,30 +37,29 @@ class Sampler:
     def __call__(self, step: ModelInput, head: Callable[[list[int]], Tensor]) -> OutputFuture:
         """Reads nothing back, so the host waits only once, in `result()`."""
         results: Results = {}
-        if step.scored_rows:
-            targets, scores = iter(step.scored_tokens), []
-            for rows in step.scored_batches():
+        if step.prompt_logprob_rows:
+            targets, scores = iter(step.prompt_logprob_tokens), []
+            for rows in step.prompt_logprob_batches():
                 tokens = self._device.upload(list(islice(targets, len(rows))), torch.int32)
                 scores.append(self._log_probs(head(rows), tokens, step.num_prompt_logprobs))
             results["prompt_logprobs"] = tuple(map(torch.cat, zip(*scores, strict=True)))
         if step.logit_rows:
             sampled = ranked = head(step.logit_rows)
             if step.sampling and step.beams:
-                sampled, ranked = ranked.split(
-                    [len(step.sampling.settings), len(step.beams.settings)]
-                )
+                sizes = [len(step.sampling.settings), len(step.beams.settings)]
+                sampled, ranked = ranked.split(sizes)
             if step.sampling:
                 results |= self.sample(sampled, step.sampling)
             if step.beams:
                 results |= self._rank(ranked, step.beams)
         download = self._device.download([one for some in results.values() for one in some])
-        sizes = {name: len(tensors) for name, tensors in results.items()}
+        counts = {name: len(tensors) for name, tensors in results.items()}
 
         def result() -> ModelOutput:
             values = iter(download())
             fields: dict[str, Any] = {
-                name: next(values) if size == 1 else Logprobs(*islice(values, size))
-                for name, size in sizes.items()
+                name: next(values) if count == 1 else Logprobs(*islice(values, count))
+                for name, count in counts.items()
             }
             return ModelOutput(**fields)
 

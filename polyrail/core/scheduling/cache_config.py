@@ -20,11 +20,11 @@ class KVCacheConfig:
     block_size: int
     num_blocks: int
     """In the pool. Each holds the KV of `block_size` tokens in the layers of one group."""
-    has_prefixes: bool = False
+    is_prefix_lm: bool = False
     """Whether the model is a prefix LM."""
 
     @cached_property
-    def lookbacks(self) -> tuple[int, ...]:
+    def window_blocks(self) -> tuple[int, ...]:
         """For each self-attention group: how many blocks before its own a token may attend to."""
         return tuple(
             sys.maxsize
@@ -46,6 +46,6 @@ class KVCacheConfig:
         whole, written = ceil(length / size), 1 + ceil((chunk - 1) / size)
         unshared = whole - shared // size
         return ceil(source / size) + sum(
-            min(whole, lookback + written) + (num_seqs - 1) * min(unshared, lookback + written)
-            for lookback in self.lookbacks
+            min(whole, window + written) + (num_seqs - 1) * min(unshared, window + written)
+            for window in self.window_blocks
         )

@@ -17,7 +17,7 @@ class CacheManager:
     def __init__(self, config: KVCacheConfig, prefix_caching: bool) -> None:
         self.config, self.pool = config, BlockPool(config.num_blocks)
         self._prefix_caching = prefix_caching
-        self._block_size, self._lookbacks = config.block_size, config.lookbacks
+        self._block_size, self._window_blocks = config.block_size, config.window_blocks
 
     def find_prefix(self, group: SequenceGroup, limit: int) -> int:
         """How many of the first sequence's tokens are cached in every group, up to `limit`."""
@@ -27,10 +27,10 @@ class CacheManager:
         found, first_usable = 0, 1
         for index in range(num_blocks):
             block_hash = group.block_hash(group.sequences[0], index, self._block_size)
-            for cache_group, lookback in enumerate(self._lookbacks):
+            for cache_group, window in enumerate(self._window_blocks):
                 if self.pool.find((cache_group, block_hash)) is None:
                     # A hit must be long enough for the missing block to have left the window.
-                    first_usable = max(first_usable, index + 1 + lookback)
+                    first_usable = max(first_usable, index + 1 + window)
             if first_usable > num_blocks:
                 break
             if index + 1 >= first_usable:
@@ -41,8 +41,8 @@ class CacheManager:
         """Whether the free blocks suffice for all the tokens that the group has now."""
         length = max(len(sequence.tokens) for sequence in group.sequences)
         sizes = len(group.sequences), group.shared_prefix_len, len(group.prompt.source), chunk
-        num_forks = group.num_seqs - len(group.sequences)  # or its first fork would preempt it
-        needed = self.config.blocks_needed(length, *sizes) + num_forks * len(self._lookbacks)
+        num_forks = group.num_seqs - len(group.sequences)  # each beam soon needs blocks of its own
+        needed = self.config.blocks_needed(length, *sizes) + num_forks * len(self._window_blocks)
         cached = (block for blocks in self._cached_blocks(group, num_cached) for block in blocks)
         return needed - sum(block in self.pool.ref_counts for block in cached) <= self.pool.num_free
 
@@ -65,7 +65,7 @@ class CacheManager:
         if growing and self._count_new_blocks(growing) > pool.num_free:
             return False
         for _, sequence, start, end in growing:
-            for cache_group in range(len(self._lookbacks)):
+            for cache_group in range(len(self._window_blocks)):
                 table = sequence.block_tables[cache_group]
                 if start % size and pool.ref_counts[table[-1]] > 1:
                     copies.append((table[-1], pool.allocate()))
@@ -77,7 +77,7 @@ class CacheManager:
     def allocate_lookahead(self, sequence: Sequence, num_tokens: int) -> int:
         """Reserves slots for draft tokens after a scheduled sequence. Returns how many fit."""
         known = len(sequence.tokens)
-        num_blocks = len(sequence.block_tables[0]) + self.pool.num_free // len(self._lookbacks)
+        num_blocks = len(sequence.block_tables[0]) + self.pool.num_free // len(self._window_blocks)
         num_tokens = min(num_tokens, num_blocks * self._block_size - known)
         self._grow(sequence, known + num_tokens)
         return num_tokens
@@ -89,17 +89,17 @@ class CacheManager:
         sequence.num_computed = end
         if before == after:
             return
-        for cache_group, lookback in enumerate(self._lookbacks):
+        for cache_group, window in enumerate(self._window_blocks):
             table = sequence.block_tables[cache_group]
             for index in range(before, after) if self._prefix_caching else ():
                 key = cache_group, group.block_hash(sequence, index, size)
                 self.pool.cache(table[index], key)
-            self.pool.release(table[max(0, before - lookback) : max(0, after - lookback)])
+            self.pool.release(table[max(0, before - window) : max(0, after - window)])
 
     def rollback(self, sequence: Sequence) -> None:
         """Frees the blocks that were reserved for draft tokens which were then rejected."""
         kept = ceil(sequence.num_computed / self._block_size)
-        for cache_group in range(len(self._lookbacks)):
+        for cache_group in range(len(self._window_blocks)):
             table = sequence.block_tables[cache_group]
             self.pool.release(table[kept:])
             sequence.block_tables[cache_group] = table[:kept]
@@ -123,18 +123,18 @@ class CacheManager:
     def held_blocks(self, sequence: Sequence) -> Iterator[BlockTable]:
         """For each cache group, the blocks that the sequence holds a reference to."""
         current = sequence.num_computed // self._block_size
-        for table, lookback in zip(sequence.block_tables, self._lookbacks, strict=False):
-            yield table[max(0, current - lookback) :]
-        yield from sequence.block_tables[len(self._lookbacks) :]
+        for table, window in zip(sequence.block_tables, self._window_blocks, strict=False):
+            yield table[max(0, current - window) :]
+        yield from sequence.block_tables[len(self._window_blocks) :]
 
     def _cached_blocks(self, group: SequenceGroup, num_cached: int) -> Iterator[BlockTable]:
         end, hashes = num_cached // self._block_size, group.sequences[0].block_hashes
-        for cache_group, lookback in enumerate(self._lookbacks):
-            found = (self.pool.find((cache_group, one)) for one in hashes[:end][-lookback:])
+        for cache_group, window in enumerate(self._window_blocks):
+            found = (self.pool.find((cache_group, one)) for one in hashes[:end][-window:])
             yield tuple(block for block in found if block is not None)
 
     def _count_new_blocks(self, chunks: list[Chunk]) -> int:
-        size, num_groups = self._block_size, len(self._lookbacks)
+        size, num_groups = self._block_size, len(self._window_blocks)
         added = sum(ceil(end / size) - len(one.block_tables[0]) for _, one, _, end in chunks)
         partial = [one.block_tables[:num_groups] for _, one, start, _ in chunks if start % size]
         if not partial:
@@ -147,7 +147,7 @@ class CacheManager:
     def _grow(self, sequence: Sequence, length: int) -> None:
         tables = sequence.block_tables
         if (missing := ceil(length / self._block_size) - len(tables[0])) > 0:
-            for cache_group in range(len(self._lookbacks)):
+            for cache_group in range(len(self._window_blocks)):
                 tables[cache_group] += self._new_blocks(missing)
         sequence.num_writable = len(tables[0]) * self._block_size
 

@@ -46,7 +46,7 @@ class Scheduler:
         self._dequeue(group)
         for sequence in group.sequences:
             self.cache.free(sequence)
-        group.is_running = False
+        group.is_running, group.num_uncached = False, 0
 
     def schedule(self) -> ScheduledStep:
         """The step has no chunks if nothing can run until a step in flight is committed."""
@@ -55,7 +55,7 @@ class Scheduler:
             return step
         candidates, max_running, max_admitted = self._candidates()
         self._must_preempt = False
-        chunks, budget, longest, may_admit = step.chunks, self.max_num_tokens, math.inf, True
+        chunks, budget, max_pending, may_admit = step.chunks, self.max_num_tokens, math.inf, True
         for index, group in enumerate(candidates):
             if budget <= 0:
                 break
@@ -71,19 +71,18 @@ class Scheduler:
                 continue
             if not (group.is_running or may_admit):
                 continue
-            if not 0 < (pending := self._count_pending(group)) <= longest:
+            if not 0 < (pending := self._count_pending(group)) <= max_pending:
                 continue
-            share = budget - self._reserve_for_short(candidates, index, pending, budget)
-            if share < budget:
-                longest = pending // 2
-            if not group.is_running:
-                if not (may_admit := self._admit(group, share)):
+            if is_new := not group.is_running:
+                if not (may_admit := self._admit(group, budget)):
                     continue
-                if group.prompt.source:
-                    step.to_encode.append(group)
-                    budget -= len(group.prompt.source)
-            if pending > share:  # a chunk that samples nothing takes no place in a microbatch
+                step.to_encode += [group] if group.prompt.source else []
+            share = budget - self._reserve_for_short(candidates, index, pending, budget)
+            if share < budget:  # the rest is for short prompts only
+                max_pending = pending // 2
+            if pending > share:  # a pipeline balances only the sequences that are sampled
                 max_running, max_admitted = max_running + 1, max_admitted + 1
+            budget -= len(group.prompt.source) if is_new else 0
             preemptions = self.num_preemptions
             budget -= self._extend(step, group, share)
             if self._must_preempt:
@@ -149,33 +148,35 @@ class Scheduler:
             num_seqs += group.num_seqs
             candidates.append(group)
         candidates.sort(key=ORDER)
-        if self._num_stages == 1 or self._must_preempt:  # the step must reach whoever lacks blocks
+        # A step that is to preempt has no such limit, or it might not get to the group in need.
+        if self._num_stages == 1 or self._must_preempt:
             return candidates, num_seqs, num_seqs
         stages = self._num_stages
         return candidates, math.ceil(num_running / stages), math.ceil(num_seqs / stages)
 
     def _count_pending(self, group: SequenceGroup) -> int:
         """The tokens that must be computed before the group can be sampled."""
-        first = group.sequences[0]
         if group.is_running:
-            forked = (one for one in group.sequences if one.block_tables)
-            return sum(sequence.num_pending_tokens for sequence in forked)
-        cached = self.cache.find_prefix(group, len(first.tokens) - 1)
-        return len(group.prompt.source) + len(first.tokens) - cached
+            return sum(one.num_pending_tokens for one in group.sequences if one.block_tables)
+        if not group.num_uncached:
+            length = len(group.sequences[0].tokens)
+            cached = self.cache.find_prefix(group, length - 1)
+            group.num_uncached = len(group.prompt.source) + length - cached
+        return group.num_uncached
 
     def _reserve_for_short(
         self, candidates: list[SequenceGroup], index: int, pending: int, budget: int
     ) -> int:
         """The part of the budget that a group with `pending` tokens leaves to shorter ones."""
-        most, wanted = min(budget // 2, budget - candidates[index].num_seqs), 0
-        if most <= 0 or pending <= budget - most:
+        max_reserved, reserved = min(budget // 2, budget - candidates[index].num_seqs), 0
+        if max_reserved <= 0 or pending <= budget - max_reserved:
             return 0
         for later in islice(candidates, index + 1, None):
             if (tokens := self._count_pending(later)) <= pending // 2:
-                wanted += tokens
-            if wanted >= most:
-                return most
-        return wanted
+                reserved += tokens
+            if reserved >= max_reserved:
+                return max_reserved
+        return reserved
 
     def _admit(self, group: SequenceGroup, budget: int) -> bool:
         limit = len(group.sequences[0].tokens) - 1
@@ -200,7 +201,7 @@ class Scheduler:
     def _extend(self, step: ScheduledStep, group: SequenceGroup, budget: int) -> int:
         """Adds a running group's chunks to the step, and returns how many tokens they have."""
         while not self.cache.allocate(chunks := _plan_chunks(group, budget), step.block_copies):
-            if self._num_in_flight:  # they may free blocks, and a victim would lose its results
+            if self._num_in_flight:  # preempt only once they have finished, if still needed
                 self._must_preempt = True
                 return 0
             if len(self.running) == 1:

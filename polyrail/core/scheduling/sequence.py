@@ -45,6 +45,8 @@ class SequenceGroup:
     order: tuple[int, int] = (0, 0)
     """Its priority, then its place among arrivals. The lowest is served first."""
     is_running: bool = False
+    num_uncached: int = 0
+    """While it waits: its tokens that were not in the prefix cache, when that was first checked."""
     shared_prefix_len: int = 0
     """Set at admission: the tokens that the first sequence computes for all of them."""
 

@@ -26,11 +26,13 @@ def test_a_step_is_the_same_batch_on_the_far_side(tmp_path):
         steps = [call.args[0] for call in forward.call_args_list]
         assert steps[0].encoder_input
         assert steps[1].block_copies
-        steps[1].token_features = {"stretch": [1 + row / 3 for row in range(6)]}
+        steps[1].token_features = {"stretch": ("float32", [1 + row / 3 for row in range(6)])}
 
     def as_lists(value):
         if is_dataclass(value):
-            return {name: as_lists(one) for name, one in vars(value).items()}
+            value = vars(value)
+        if isinstance(value, dict):
+            return {name: as_lists(one) for name, one in value.items()}
         return list(map(as_lists, value)) if isinstance(value, list | tuple) else value
 
     for step in steps:

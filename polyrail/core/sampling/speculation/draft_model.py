@@ -64,13 +64,16 @@ def load_draft_model(
 
 
 @dataclass(eq=False)
-class Mirror:
+class DraftSequence:
     """The draft model's copy of one of the target's sequences."""
 
     group: SequenceGroup
     sequence: Sequence
     lookahead: list[int] = field(default_factory=list)
     """Draft tokens whose KV follows that of the sequence, uncommitted."""
+
+
+Drafts = dict[DraftSequence, Draft]
 
 
 class DraftModel(Drafter):
@@ -80,7 +83,7 @@ class DraftModel(Drafter):
         self._sampling = SamplingInputBuilder()
         cache = CacheManager(runner.cache_config, options.prefix_caching)
         self._scheduler = Scheduler(cache, options.max_batch_size, options.max_batch_tokens)
-        self._mirrors: dict[Sequence, Mirror] = {}
+        self._mirrors: dict[Sequence, DraftSequence] = {}
 
     def offer(self, draft: Draft, wanted: int) -> int:
         context, config = self._runner.context_length, self._runner.cache_config
@@ -103,20 +106,18 @@ class DraftModel(Drafter):
             ready = {one: draft for one, draft in mirrors.items() if one.sequence in caught_up}
             ready = self._run(step, ready)
             scheduler.commit(step)
-            while ready := {
-                one: draft for one, draft in ready.items() if self._has_slot(one, draft)
-            }:
+            while ready := {one: its for one, its in ready.items() if self._has_slot(one, its)}:
                 ready = self._run(self._lookahead_step(ready), ready)
         for mirror in self._mirrors.values():
             if not mirror.group.is_running:  # it was preempted
                 mirror.lookahead = []
 
-    def _mirror(self, draft: Draft) -> Mirror:
+    def _mirror(self, draft: Draft) -> DraftSequence:
         target = draft.state.sequence
         if (mirror := self._mirrors.get(target)) is None:
             prompt = self._runner.model.layout(draft.prompt.ids, draft.prompt.annotations)
             group = SequenceGroup([sequence := Sequence([])], prompt)
-            mirror = self._mirrors[target] = Mirror(group, sequence)
+            mirror = self._mirrors[target] = DraftSequence(group, sequence)
             self._scheduler.add(group)
         new_tokens = target.tokens[len(mirror.sequence.tokens) :]
         mirror.sequence.tokens += new_tokens
@@ -126,11 +127,11 @@ class DraftModel(Drafter):
         mirror.lookahead = []
         return mirror
 
-    def _has_slot(self, mirror: Mirror, draft: Draft) -> bool:
+    def _has_slot(self, mirror: DraftSequence, draft: Draft) -> bool:
         wanted = len(draft.tokens)
         return self._scheduler.cache.allocate_lookahead(mirror.sequence, wanted) == wanted
 
-    def _lookahead_step(self, ready: dict[Mirror, Draft]) -> ScheduledStep:
+    def _lookahead_step(self, ready: Drafts) -> ScheduledStep:
         """Reads each draft's latest token, which does not join the mirror's own tokens."""
         step = ScheduledStep(num_tokens=len(ready))
         for mirror, draft in ready.items():
@@ -141,7 +142,7 @@ class DraftModel(Drafter):
             step.chunks.append(Chunk(mirror.group, longer, end - 1, end))
         return step
 
-    def _run(self, step: ScheduledStep, ready: dict[Mirror, Draft]) -> dict[Mirror, Draft]:
+    def _run(self, step: ScheduledStep, ready: Drafts) -> Drafts:
         """Samples a token for each of `ready`, and returns those whose drafts want more."""
         model_input = flatten_step(step, self._runner.cache_config)
         model_input.has_drafts = step.num_tokens <= self._runner.device.cheap_rows

@@ -13,8 +13,8 @@ from polyrail.core.sampling.speculation.drafter import Draft, Drafter
 from polyrail.core.scheduling.scheduler import Scheduler
 from polyrail.core.scheduling.sequence import ScheduledStep, Sequence, count_matching
 
-LONGEST_DRAFT = 7
-LONGEST_PAUSE = 32
+MAX_DRAFT_LENGTH = 7
+MAX_PAUSE = 32
 
 
 @dataclass
@@ -35,14 +35,14 @@ class DraftLength:
 
     def update(self, drafted: int, accepted: int) -> None:
         if accepted == drafted:
-            self.length = min(max(self.length, 2 * drafted + 1), LONGEST_DRAFT)
+            self.length = min(max(self.length, 2 * drafted + 1), MAX_DRAFT_LENGTH)
         else:
             self.length = max(accepted, self.length // 2, 1)
         if accepted:
             self.next_pause = 0
         else:
             self.pause = self.next_pause
-            self.next_pause = min(2 * self.next_pause + 1, LONGEST_PAUSE)
+            self.next_pause = min(2 * self.next_pause + 1, MAX_PAUSE)
 
 
 class Speculator:
@@ -56,13 +56,11 @@ class Speculator:
         """Fills the step's `draft_tokens`, and returns the drafts for `commit_accepted`."""
         if (spare_rows := self._max_rows - step.num_tokens) <= 0:
             return []
-        drafts = [draft for draft in empty_drafts if self._offer(draft)]
+        cache, drafts = self._scheduler.cache, list(filter(self._offer, empty_drafts))
         # Rows are shared evenly, but what a short draft leaves goes to the longer ones.
         for index, draft in enumerate(sorted(drafts, key=lambda draft: draft.max_tokens)):
             wanted = min(draft.max_tokens, ceil(spare_rows / (len(drafts) - index)))
-            draft.max_tokens = self._scheduler.cache.allocate_lookahead(
-                draft.state.sequence, wanted
-            )
+            draft.max_tokens = cache.allocate_lookahead(draft.state.sequence, wanted)
             spare_rows -= draft.max_tokens
         drafts = [draft for draft in drafts if draft.max_tokens]
         self._drafter.propose(drafts)
