@@ -12,8 +12,9 @@ import random
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Sequence
-from itertools import cycle
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from itertools import cycle, islice
 from pathlib import Path
 from statistics import median
 from tempfile import TemporaryDirectory
@@ -140,9 +141,9 @@ class Stubbed(Device):
         self.busy_until = max(self.busy_until, time.perf_counter()) + self.step_seconds
 
 
-def measure(fields: dict[str, Any], step_seconds: float) -> tuple[float, float]:
-    """The mean CPU time of a step, and the mean time between the ends of two on the device."""
-    device = Stubbed(step_seconds)
+@contextmanager
+def stubbed_engine(device: Stubbed) -> Iterator[tuple[Engine, list[list[int]]]]:
+    """Yields an engine on the device, and prompts for it."""
     opener: Any = mock.Mock(return_value=device, cards=lambda: None)
     found = [Finding(device.name, True, "", opener)]
     with TemporaryDirectory() as folder, mock.patch.object(discovery, "survey", return_value=found):
@@ -151,9 +152,36 @@ def measure(fields: dict[str, Any], step_seconds: float) -> tuple[float, float]:
             # The lengths differ, so that the sequences do not all enter a new block at once.
             prompts = [random.choices(COMMON_IDS, k=CONTEXT - n % 16) for n in range(SEQUENCES)]
             gc.collect()  # or a full pass, which takes 0.1 s, would fall in some measurement
-            engine.generate(prompts, SamplingParams(max_tokens=STEPS + 8, **fields))
+            yield engine, prompts
+
+
+def measure(fields: dict[str, Any], step_seconds: float) -> tuple[float, float]:
+    """The mean CPU time of a step, and the mean time between the ends of two on the device."""
+    with stubbed_engine(device := Stubbed(step_seconds)) as (engine, prompts):
+        engine.generate(prompts, SamplingParams(max_tokens=STEPS + 8, **fields))
     first, last = device.sampled_at[-STEPS - 3], device.sampled_at[-3]
     return (last[0] - first[0]) / STEPS, (last[1] - first[1]) / STEPS
+
+
+def penalty_cost(fields: dict[str, Any]) -> tuple[float, float]:
+    """The CPU time of the same steps with a repetition penalty, and without one.
+
+    A shared host's speed changes from second to second by more than this difference. So two
+    engines take turns, a few steps at a time.
+    """
+    with ExitStack() as stack:
+        runs = []
+        for penalty in (1.1, 1.0):
+            engine, prompts = stack.enter_context(stubbed_engine(Stubbed(0)))
+            params = SamplingParams(max_tokens=2 * STEPS, repetition_penalty=penalty, **fields)
+            runs.append(engine.run([engine.prepare(prompt, params) for prompt in prompts]))
+            list(islice(runs[-1], 8))
+        seconds = [0.0, 0.0]
+        for turn in range(STEPS // 4):
+            start = time.thread_time()
+            list(islice(runs[turn % 2], 8))
+            seconds[turn % 2] += time.thread_time() - start
+    return seconds[0], seconds[1]
 
 
 def one_round() -> dict[str, float]:
@@ -169,10 +197,15 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--worker", action="store_true", help=argparse.SUPPRESS)
     given = parser.parse_args()
+    logging.disable()  # the stubbed device would warn of its fallbacks
     if given.worker:
-        logging.disable()  # the stubbed device would warn of its fallbacks
         print(json.dumps(one_round()))
         return
+    print_row(["Case", "Host time with a repetition penalty, over that without"], heading=True)
+    for case in ("Greedy", "Top-k and top-p"):
+        costs = [penalty_cost(CASES[case]) for _ in range(given.rounds)]
+        print_row([case, ratio([cost[0] for cost in costs], [cost[1] for cost in costs])])
+    print()
     pythons = [sys.executable, *filter(None, [given.baseline])]
     rounds = [
         [json.loads(subprocess.check_output([python, __file__, "--worker"])) for python in pythons]
