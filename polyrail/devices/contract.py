@@ -1,17 +1,23 @@
 """All that the engine asks of a device: a few facts, kernels and, if it likes, a recorder."""
 
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, ClassVar, Protocol
 
 import pluggy
 import torch
 
+from polyrail.devices.identity import software_identity
+from polyrail.devices.store import DeviceStore
+from polyrail.devices.tuning import Tuner
 from polyrail.ops import Op, OpRegistry
 
 CONTRACT_VERSION = 1
+TIMED_CALLS = 7
 
 hookspec = pluggy.HookspecMarker("polyrail")
 hookimpl = pluggy.HookimplMarker("polyrail")
@@ -83,6 +89,10 @@ class Device(ABC):
     has_queue: bool = False
     """Whether calls only queue work, and `stage` and `download` wait for none of it. If so, the
     engine prepares the next step while this one runs."""
+    max_graph_segments: int | None = None
+    """The most recorded segments that may exist at once, over all models."""
+    captures_collectives: bool = False
+    """Whether the recorder can record the calls of `collective_backend`."""
     collective_backend: str
     """As torch.distributed names it."""
     torch_device: torch.device
@@ -146,6 +156,33 @@ class Device(ABC):
         """
         values = [tensor.tolist() for tensor in tensors]
         return lambda: values
+
+    def identity(self) -> dict[str, str]:
+        """What the verdicts of checks and the choices of tuning hold for.
+
+        A plugin adds the versions of its driver and libraries.
+        """
+        return {"device": self.name, "card": self.description} | software_identity(type(self))
+
+    def measure(self, call: Callable[[], object]) -> float:
+        """The seconds that the device takes for the call's work, which has run before."""
+        times = []
+        for _ in range(TIMED_CALLS):
+            self.synchronize()
+            start = time.perf_counter()
+            call()
+            self.synchronize()
+            times.append(time.perf_counter() - start)
+        return min(times)
+
+    @cached_property
+    def store(self) -> DeviceStore:
+        return DeviceStore(self.identity())
+
+    @cached_property
+    def tuner(self) -> Tuner:
+        """A kernel with several candidates asks `op.device.tuner` to choose."""
+        return Tuner(lambda: self.store, self.measure, self.synchronize)
 
     def registry(self, dtype: torch.dtype, reference: bool = False) -> OpRegistry:
         kernels = () if reference else self.kernels()

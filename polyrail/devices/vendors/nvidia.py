@@ -17,6 +17,7 @@ class Nvidia(Accelerator):
     torch_type = "cuda"
     graph_class = "CUDAGraph"
     collective_backend = "nccl"
+    captures_collectives = True
 
     @classmethod
     def probe(cls) -> Probe:

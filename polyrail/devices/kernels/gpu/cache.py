@@ -2,7 +2,6 @@
 
 import fcntl
 import hashlib
-import os
 import platform
 import tempfile
 from contextlib import suppress
@@ -11,16 +10,15 @@ from pathlib import Path
 import torch
 
 from polyrail.devices.kernels.gpu.toolchain import SOURCES, Compiler
+from polyrail.devices.store import CACHE_VARIABLE, cache_folder
 from polyrail.errors import DeviceError
 from polyrail.ops import dtype_name
-
-CACHE_VARIABLE = "POLYRAIL_KERNEL_CACHE"
 
 
 def compiled(compiler: Compiler, dtype: torch.dtype) -> Path:
     """Returns the library's path. If several processes start together, only one compiles it."""
     name = f"{compiler.target.arch}-{dtype_name(dtype)}-{_key(compiler, dtype)}.so"
-    library = _folder() / name
+    library = cache_folder() / name
     try:
         if not library.exists():
             library.parent.mkdir(parents=True, exist_ok=True)
@@ -36,12 +34,6 @@ def compiled(compiler: Compiler, dtype: torch.dtype) -> Path:
             f"set {CACHE_VARIABLE} to a writable folder"
         ) from error
     return library
-
-
-def _folder() -> Path:
-    caches = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
-    folder = os.environ.get(CACHE_VARIABLE) or f"{caches}/polyrail/kernels"
-    return Path(os.path.expanduser(folder)).absolute()  # noqa: PTH111 (Path's raises with no home)
 
 
 def _key(compiler: Compiler, dtype: torch.dtype) -> str:
