@@ -69,8 +69,6 @@ class EditLogits(ops.EditLogits):
 
 class Sample(ops.Sample):
     def __call__(self, logits: Tensor, settings: Tensor) -> Tensor:
-        if logits.shape[0] == SEQUENCES:
-            self.device.sampled_at.append((time.thread_time(), self.device.busy_until))
         if not hasattr(Device, "download"):  # such a version reads the tokens at once
             self.device.wait_until(self.device.busy_until)
         return next(TOKENS)[: logits.shape[0]]
@@ -88,6 +86,13 @@ if hasattr(ops, "ApplyPenalties"):
             return logits
 
     KERNELS.append(ApplyPenalties)
+if hasattr(ops, "Argmax"):
+
+    class Argmax(ops.Argmax):
+        def __call__(self, logits: Tensor) -> Tensor:
+            return next(TOKENS)[: logits.shape[0]]
+
+    KERNELS.append(Argmax)
 
 
 class Stubbed(Device):
@@ -103,8 +108,8 @@ class Stubbed(Device):
     def __init__(self, step_seconds: float) -> None:
         self.recorder = self
         self.step_seconds, self.busy_until = step_seconds, 0.0
-        self.sampled_at: list[tuple[float, float]] = []
-        """For each full step: the thread's CPU time, and when the device finishes the step."""
+        self.replayed_at: list[tuple[float, float]] = []
+        """For each replay: the thread's CPU time, and when the device finishes the step."""
 
     @classmethod
     def probe(cls) -> Probe:
@@ -139,6 +144,7 @@ class Stubbed(Device):
 
     def _replay(self) -> None:
         self.busy_until = max(self.busy_until, time.perf_counter()) + self.step_seconds
+        self.replayed_at.append((time.thread_time(), self.busy_until))
 
 
 @contextmanager
@@ -159,7 +165,7 @@ def measure(fields: dict[str, Any], step_seconds: float) -> tuple[float, float]:
     """The mean CPU time of a step, and the mean time between the ends of two on the device."""
     with stubbed_engine(device := Stubbed(step_seconds)) as (engine, prompts):
         engine.generate(prompts, SamplingParams(max_tokens=STEPS + 8, **fields))
-    first, last = device.sampled_at[-STEPS - 3], device.sampled_at[-3]
+    first, last = device.replayed_at[-STEPS - 3], device.replayed_at[-3]
     return (last[0] - first[0]) / STEPS, (last[1] - first[1]) / STEPS
 
 

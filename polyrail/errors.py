@@ -36,3 +36,9 @@ def first_line(error: BaseException) -> str:
     """Another library's error, short enough to quote."""
     lines = str(error).strip().splitlines()
     return lines[0] if lines else type(error).__name__
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Whether a device's allocator raised it. Some vendors' raise a plain `RuntimeError`."""
+    says_so = isinstance(error, RuntimeError) and "out of memory" in first_line(error).lower()
+    return says_so or type(error).__name__ == "OutOfMemoryError"

@@ -1,8 +1,10 @@
 import signal
+from unittest import mock
 
 import pytest
 
 from polyrail import Engine
+from polyrail.devices import Accelerator
 from tests.tiny import GPT2, SMOL, write_tiny
 
 
@@ -10,6 +12,13 @@ from tests.tiny import GPT2, SMOL, write_tiny
 def _ctrl_c():
     """A shell's background job ignores SIGINT, and the processes that tests start would too."""
     signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _accelerators_start_quickly():
+    """Emulated cards take seconds to check and warm up. The tests of those turn them on again."""
+    with mock.patch.multiple(Accelerator, checks_kernels=False, warms_up=False):
+        yield
 
 
 @pytest.fixture(scope="session")

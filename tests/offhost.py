@@ -53,6 +53,15 @@ class Graph:
                 call()
 
 
+class Stream:
+    """Like hipBLASLt, the libraries here set each stream up on its first use, by allocating."""
+
+    is_set_up = False
+
+    def wait_stream(self, other):
+        assert other is not self
+
+
 class Event:
     """A copy to the host that was not waited for arrives only when a later event is."""
 
@@ -67,21 +76,31 @@ class Event:
 
 
 class Runtime:
-    """Stands where `torch.cuda` does. It counts `syncs` and `replays`."""
+    """Stands where `torch.cuda` does. It counts `syncs`, `replays`, `captures` and `sorts`."""
 
-    Event, Graph, Stream = Event, Graph, object
+    Event, Graph, Stream = Event, Graph, Stream
+    TOTAL_MEMORY = 200_000_000
 
     def __init__(self):
         self.device = self.capturing = None
-        self.syncs = self.replays = 0
+        self.syncs = self.replays = self.captures = self.sorts = 0
+        self._stream = Stream()
+        self.current_stream = lambda: self._stream
         self.downloads = []
         self.is_available = self.is_initialized = lambda: True
         self._is_in_bad_fork = lambda: False
         self.device_count = lambda: 4
         self.current_device = lambda: self.device.index
         self.get_device_properties = lambda index=0: SimpleNamespace(name="off-host test device")
-        self.mem_get_info = lambda index=0: (200_000_000, 200_000_000)
-        self.empty_cache = self.manual_seed_all = lambda *arguments: None
+        self.cached_bytes = 0
+        self.mem_get_info = lambda index=0: (
+            self.TOTAL_MEMORY - self.cached_bytes,
+            self.TOTAL_MEMORY,
+        )
+        self.manual_seed_all = lambda *arguments: None
+
+    def empty_cache(self):
+        self.cached_bytes = 0
 
     def set_device(self, index):
         self.device = torch.device(self.device.type, index)
@@ -92,10 +111,19 @@ class Runtime:
         self.syncs += 1
 
     @contextmanager
+    def stream(self, stream):
+        before, self._stream = self._stream, stream
+        try:
+            yield
+        finally:
+            self._stream = before
+
+    @contextmanager
     def graph(self, graph, pool=None, stream=None, capture_error_mode="global"):
         assert self.capturing is None
         assert not gc.isenabled(), "a collected graph would spoil the capture"
-        self.capturing = graph
+        assert stream.is_set_up, "nothing has run on the capture's stream"
+        self.capturing, self.captures = graph, self.captures + 1
         try:
             yield
         finally:
@@ -166,7 +194,10 @@ def _on(device, argument):
 
 
 def _run(op, *args, **kwargs):
+    runtime.current_stream().is_set_up = True
+
     def call(device):
+        runtime.sorts += device == "cpu" and op.overloadpacket is aten.sort
         moved_args, moved_kwargs = tree_map(partial(_on, device), (args, kwargs))
         return op(*moved_args, **moved_kwargs)
 
@@ -213,7 +244,12 @@ def _by_way_of_the_host(make):
 
 
 class Collectives:
-    """The device's torch.distributed backend. It takes only its own tensors, outside a capture."""
+    """The device's torch.distributed backend. It takes only its own tensors.
+
+    Like NCCL's, its calls can be captured, if the class says so.
+    """
+
+    is_capturable = False
 
     def __init__(self, store, rank, size, timeout):
         self._gloo = process_group("gloo", store, rank, size, "127.0.0.1", timeout.total_seconds())
@@ -221,11 +257,20 @@ class Collectives:
     def __getattr__(self, name):
         def hidden(tensor):
             assert isinstance(tensor, OffHost), f"{name} was given a host tensor"
-            assert runtime.capturing is None, f"{name} was called during a capture"
             return tensor.hidden
 
-        call = getattr(self._gloo, name)
-        return lambda *arguments: call(*tree_map_only(torch.Tensor, hidden, arguments))
+        def call(*arguments):
+            start = partial(
+                getattr(self._gloo, name), *tree_map_only(torch.Tensor, hidden, arguments)
+            )
+            if runtime.capturing is None:
+                return start()
+            assert self.is_capturable, f"{name} was called during a capture"
+            runtime.capturing.calls.append(lambda: start().wait())
+            return SimpleNamespace(wait=lambda: None)
+
+        getattr(self._gloo, name)  # so that a method which gloo lacks is missing here too
+        return call
 
 
 def install(name):

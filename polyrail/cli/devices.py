@@ -2,6 +2,8 @@
 
 from contextlib import closing
 from dataclasses import asdict, replace
+from operator import itemgetter
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from cyclopts import Parameter
@@ -9,10 +11,11 @@ from cyclopts import Parameter
 from polyrail import EngineOptions
 from polyrail.cli.answers import load
 from polyrail.cli.flags import DEFAULT_ENGINE, EngineFlags, Switch
-from polyrail.cli.terminal import show_json, show_table
+from polyrail.cli.terminal import show, show_json, show_table
 from polyrail.errors import DeviceError, OptionError
 
 if TYPE_CHECKING:
+    from polyrail.devices.store import Record
     from polyrail.ops.registry import OpRegistry
 
 
@@ -23,10 +26,11 @@ def devices(
     json: Switch = False,
     engine: EngineFlags = DEFAULT_ENGINE,
 ) -> None:
-    """List the devices, and the implementation that serves each op.
+    """List the devices, the implementation that serves each op, and what tuning chose.
 
     Args:
-        model: Load this model and list its ops, in place of every op's conformance cases.
+        model: Load this model and list its ops, in place of every op's conformance cases. On an
+            accelerator this also checks and tunes its kernels, so that later starts need not.
         check: Test this device against the CPU reference: every op's cases, and tiny models.
         json: Print one JSON object.
     """
@@ -54,6 +58,7 @@ def devices(
         bindings = list(info.ops)
     bindings.sort(key=lambda binding: binding.op)
     findings = survey()
+    checks, tuning, folder = _read_store(replace(engine, device=device))
     if json:
         found = [{"name": f.name, "available": f.available, "detail": f.detail} for f in findings]
         ops = [asdict(binding) for binding in bindings]
@@ -64,6 +69,8 @@ def devices(
                 "dtype": dtype,
                 "quantization": quantization,
                 "ops": ops,
+                "checks": checks,
+                "tuning": tuning,
             }
         )
         return
@@ -77,6 +84,37 @@ def devices(
         ("op", "served by", "fell back because"),
         [(binding.op, binding.provider, "; ".join(binding.refusals)) for binding in bindings],
     )
+    if failed := [
+        (one["subject"], one["provider"], one["fault"]) for one in checks if one["fault"]
+    ]:
+        show_table("\nFailed their check on this card", ("what", "kernel", "fault"), failed)
+    if tuning:
+        rows = [(one["subject"], one.get("chosen", ""), _reasons(one)) for one in tuning]
+        show_table("\nTuned on this card", ("what", "chosen", "why"), rows)
+    if checks or tuning:
+        show(
+            f"\n{len(checks) - len(failed)} of {len(checks)} checks on first use have passed. "
+            f"To check and tune again, delete {folder}."
+        )
+
+
+def _read_store(options: EngineOptions) -> tuple[list["Record"], list["Record"], Path]:
+    """The verdicts and the choices for every model that has run on the card, and their folder."""
+    from polyrail.devices import open_device, tuning
+    from polyrail.devices.checking import checker
+
+    with closing(open_device(options.device, options.threads, options.device_ids[:1])) as device:
+        store = device.store
+    checks, choices = (
+        sorted(store.all(kind), key=itemgetter("subject")) for kind in (checker.KIND, tuning.KIND)
+    )
+    return checks, choices, store.folder
+
+
+def _reasons(choice: "Record") -> str:
+    fastest_first = sorted(choice["seconds"].items(), key=itemgetter(1))
+    times = [f"{label}: {seconds * 1e6:.1f} µs" for label, seconds in fastest_first]
+    return "; ".join([*times, *(f"{label}: {why}" for label, why in choice["failures"].items())])
 
 
 def _bind_cases(options: EngineOptions) -> "OpRegistry":

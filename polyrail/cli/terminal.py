@@ -81,22 +81,26 @@ def progress(
         yield advance
 
 
-class _Warnings(logging.Handler):
+class _Messages(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        note(f"{record.levelname.lower()}: {record.getMessage()}")
+        is_progress = record.levelno < logging.WARNING
+        note(("" if is_progress else f"{record.levelname.lower()}: ") + record.getMessage())
 
 
 @contextmanager
 def standard_streams() -> Iterator[None]:
-    """Prints the engine's warnings, and keeps encoding errors on stdin and stdout from raising."""
+    """Prints the engine's messages, and keeps encoding errors on stdin and stdout from raising."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     if isinstance(sys.stdin, io.TextIOWrapper):
         # Invalid bytes then fail only one chat turn, which the engine refuses, and not the command.
         sys.stdin.reconfigure(errors="surrogateescape")
-    logger, handler = logging.getLogger("polyrail"), _Warnings(logging.WARNING)
+    logger, handler = logging.getLogger("polyrail"), _Messages(logging.INFO)
+    level = logger.level
     logger.addHandler(handler)
+    logger.setLevel(level or logging.INFO)
     try:
         yield
     finally:
         logger.removeHandler(handler)
+        logger.setLevel(level)

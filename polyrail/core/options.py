@@ -59,12 +59,18 @@ class EngineOptions:
     """Tokens in a KV cache block. By default, what suits the device."""
     max_batch_size: int = 256
     """The most sequences that run at once."""
-    max_batch_tokens: int = 1024
-    """The most tokens in one step. A longer prompt is prefilled in chunks."""
+    max_batch_tokens: int | None = None
+    """The most tokens in a step, so a longer prompt is chunked. By default, the device chooses."""
     prefix_caching: bool = True
     """Reuse the KV of prompts that start alike."""
     graphs: bool = True
-    """Capture decoding steps as graphs and replay them. Off, the same kernels run eagerly."""
+    """Capture steps as graphs and replay them. Off, the same kernels run eagerly."""
+    check_kernels: bool = True
+    """On an accelerator, check each kernel against its reference when it first meets the card."""
+    tune_kernels: bool = True
+    """On an accelerator, time each kernel's candidates on first use, and keep the fastest."""
+    warm_up: bool = True
+    """On an accelerator, compile, tune and capture at start. Off, the first requests are slower."""
     speculate: str | None = None
     """Speculative decoding: ngram drafts from the prompt and the output. Outputs do not change."""
     draft_model: str | None = None
@@ -112,7 +118,8 @@ class EngineOptions:
         check.choice("hub", self.hub, ("huggingface", "modelscope"))
         if not isinstance(self.revision, str | None):
             raise OptionError(f"revision must be a string, not {self.revision!r:.60}.")
-        for name in ("prefix_caching", "graphs", "random_weights"):
+        switches = "graphs", "check_kernels", "tune_kernels", "warm_up"
+        for name in ("prefix_caching", *switches, "random_weights"):
             check.flag(name, getattr(self, name))
         dtype = str(self.dtype).removeprefix("torch.")
         object.__setattr__(self, "dtype", DTYPE_SPELLINGS.get(dtype, dtype))
@@ -189,6 +196,9 @@ class EngineKeywords(TypedDict, total=False):
     max_batch_tokens: int | None
     prefix_caching: bool | None
     graphs: bool | None
+    check_kernels: bool | None
+    tune_kernels: bool | None
+    warm_up: bool | None
     speculate: str | None
     draft_model: str | os.PathLike[str] | None
     hub: str | None

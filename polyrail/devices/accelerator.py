@@ -2,21 +2,28 @@
 
 import inspect
 import threading
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from functools import cached_property
+from statistics import median
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
 from polyrail import ops
-from polyrail.devices.contract import Claim, Device
+from polyrail.devices.contract import TIMED_CALLS, Claim, Device
 from polyrail.gc_pause import gc_paused
 from polyrail.ops import Op
+from polyrail.ops.collectives import Collective
 
 _ONE_CAPTURE = threading.Lock()
 """torch allows one at a time in a process."""
+BATCH_TOKENS = ((60 * 2**30, 8192), (14 * 2**30, 2048))
+"""The token budget of a card with at least so much memory. Larger cards are also faster, so their
+steps can be larger without keeping the decoding sequences waiting for longer."""
+EVICTION_BYTES = 2**28
+"""More than any card's L2 cache holds."""
 
 
 class Accelerator(Device):
@@ -25,6 +32,8 @@ class Accelerator(Device):
     torch_type: ClassVar[str]
     graph_class: ClassVar[str | None] = None
     """As in `CUDAGraph`. Steps are captured if the installed torch has it."""
+
+    checks_kernels = warms_up = True
 
     @classmethod
     def cards(cls) -> int:
@@ -37,7 +46,11 @@ class Accelerator(Device):
         else:
             self.runtime.set_device(index)
         self.torch_device = torch.device(self.torch_type, index)
-        self.description = self.runtime.get_device_properties(index).name
+        card = self.runtime.get_device_properties(index)
+        self.description, memory = card.name, getattr(card, "total_memory", 0)
+        self.batch_tokens = next(
+            (n for least, n in BATCH_TOKENS if memory >= least), self.batch_tokens
+        )
         self.has_queue = hasattr(self.runtime, "Event")
         if self.graph_class and hasattr(self.runtime, self.graph_class):
             self.recorder = GraphRecorder(self.runtime, getattr(self.runtime, self.graph_class))
@@ -48,6 +61,32 @@ class Accelerator(Device):
     def free_memory(self) -> int:
         self.runtime.empty_cache()
         return int(self.runtime.mem_get_info(self.torch_device.index)[0])
+
+    def peak_memory(self, call: Callable[[], object]) -> int:
+        # torch's allocator keeps what it has once taken, until `free_memory` empties its cache.
+        self.runtime.empty_cache()
+        call()
+        self.synchronize()
+        least_free = int(self.runtime.mem_get_info(self.torch_device.index)[0])
+        return max(0, self.free_memory() - least_free)
+
+    def measure(self, call: Callable[[], object]) -> float:
+        if not hasattr(getattr(self.runtime, "Event", None), "elapsed_time"):
+            return super().measure(call)
+        # A real step finds none of its weights in the L2 cache. Clearing this also keeps the device
+        # busy while the host launches the call, so the events time the device alone.
+        eviction = torch.empty(EVICTION_BYTES, dtype=torch.int8, device=self.torch_device)
+        spans = [
+            [self.runtime.Event(enable_timing=True) for _ in range(2)] for _ in range(TIMED_CALLS)
+        ]
+        for start, end in spans:
+            for _ in range(4):
+                eviction.zero_()
+            start.record()
+            call()
+            end.record()
+        self.synchronize()
+        return float(median(start.elapsed_time(end) for start, end in spans)) / 1e3
 
     def new_cache(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         # A vendor's attention may give an unwritten slot a weight of zero, which hides no NaN.
@@ -94,7 +133,22 @@ class GraphRecorder:
         self._first: Any = None  # keeps the pool alive
 
     def accepts(self, op: Op) -> bool:
-        return op.capturable
+        return op.capturable or (isinstance(op, Collective) and op.device.captures_collectives)
+
+    @contextmanager
+    def warming_up(self) -> Iterator[None]:
+        """Runs on the capture's stream, since libraries allocate on a stream's first use."""
+        stream: Any = self._options.get("stream")
+        if not hasattr(stream, "wait_stream"):
+            yield
+            return
+        current = self._runtime.current_stream()
+        stream.wait_stream(current)
+        try:
+            with self._runtime.stream(stream):
+                yield
+        finally:
+            current.wait_stream(stream)
 
     def begin(self) -> None:
         self._graph = self._graph_class()
@@ -159,6 +213,9 @@ class EditLogits(ServedByTorch, ops.EditLogits): ...
 
 
 class ApplyPenalties(ServedByTorch, ops.ApplyPenalties): ...
+
+
+class Argmax(ServedByTorch, ops.Argmax): ...
 
 
 class LogProbs(ServedByTorch, ops.LogProbs): ...

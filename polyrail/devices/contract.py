@@ -48,6 +48,8 @@ class Recorder(Protocol):
     """Records calls of ops, one segment at a time. Recording runs nothing.
 
     A recording may reuse the memory of any tensor that is gone by the time that it is made.
+
+    A recorder may also have `warming_up()`, a context for the eager run that precedes a recording.
     """
 
     granularity: int
@@ -89,6 +91,13 @@ class Device(ABC):
     has_queue: bool = False
     """Whether calls only queue work, and `stage` and `download` wait for none of it. If so, the
     engine prepares the next step while this one runs."""
+    checks_kernels: bool = False
+    """Whether each kernel is checked against its reference when it first meets a card."""
+    warms_up: bool = False
+    """Whether the engine runs dummy steps at start: to size the KV cache, to compile and tune the
+    kernels, and to capture the graphs."""
+    batch_tokens: int = 1024
+    """The default of `max_batch_tokens`."""
     max_graph_segments: int | None = None
     """The most recorded segments that may exist at once, over all models."""
     captures_collectives: bool = False
@@ -174,6 +183,11 @@ class Device(ABC):
             self.synchronize()
             times.append(time.perf_counter() - start)
         return min(times)
+
+    def peak_memory(self, call: Callable[[], object]) -> int:
+        """Makes the call, and returns the bytes that it needed and has freed again."""
+        call()
+        return 0
 
     @cached_property
     def store(self) -> DeviceStore:

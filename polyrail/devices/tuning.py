@@ -6,11 +6,10 @@ from contextlib import contextmanager
 from functools import partial
 from typing import TypeVar
 
-import torch
 from torch import Tensor
 
 from polyrail.devices.store import DeviceStore
-from polyrail.errors import DeviceError, first_line
+from polyrail.errors import DeviceError, first_line, is_out_of_memory
 
 logger = logging.getLogger(__name__)
 
@@ -78,9 +77,9 @@ class Tuner:
                     seconds[label] = self._measure(call)
                 else:
                     failures[label] = f"its result differs from that of {default}"
-            except torch.OutOfMemoryError:
-                continue  # which says nothing about the candidate
             except Exception as error:
+                if is_out_of_memory(error):  # which says nothing about the candidate
+                    continue
                 failures[label] = first_line(error)
                 store.put(KIND, subject, record)
                 self._check_device_survived(subject, label)

@@ -21,6 +21,7 @@ from polyrail.ops.rope import Rope, RopeAngles
 from polyrail.ops.sampling import (
     NO_TOKEN,
     ApplyPenalties,
+    Argmax,
     EditLogits,
     LogProbs,
     LogSoftmax,
@@ -39,6 +40,7 @@ __all__ = [
     "AllGather",
     "AllReduce",
     "ApplyPenalties",
+    "Argmax",
     "Attention",
     "AttentionMetadata",
     "EditLogits",

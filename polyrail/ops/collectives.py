@@ -38,7 +38,7 @@ class Peers:
 
 @dataclass(frozen=True, kw_only=True)
 class Collective(Op):
-    capturable = False  # not every backend's calls can be recorded
+    capturable = False  # unless the device says that it `captures_collectives`
     # The reference already calls the vendor's library, such as NCCL.
     wants_kernel = False
 

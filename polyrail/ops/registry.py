@@ -1,9 +1,10 @@
 """Chooses an implementation for each op, once, at load."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from copy import copy
 from dataclasses import dataclass, fields
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 import torch
 
@@ -39,6 +40,14 @@ class OpRegistry:
         self.device = device
         self.bindings: list[Binding] = []
         self.logs_fallbacks = True
+        self.veto: Callable[[Op, Op], str | None] | None = None
+        """Given an op and a kernel that supports it, returns any reason to pass the kernel over."""
+
+    def silent_copy(self) -> Self:
+        """Binds as this registry does, without recording or logging anything here."""
+        other = copy(self)
+        other.bindings, other.logs_fallbacks = [], False
+        return other
 
     def bind(self, op: OpT) -> OpT:
         """Returns the best implementation of the contract `op`. Ops nested in it are bound too."""
@@ -53,6 +62,8 @@ class OpRegistry:
             if issubclass(kernel, contract):
                 candidates = [kernel(**settings) for settings in each]
                 reason = next(filter(None, map(_refusal, candidates)), None)
+                if reason is None and self.veto:
+                    reason = next(filter(None, map(self.veto, ops, candidates)), None)
                 if reason is None:
                     return [self._record(candidate, refusals) for candidate in candidates]
                 refusals.append(f"{candidates[0].provider}: {reason}")

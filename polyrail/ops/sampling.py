@@ -105,6 +105,18 @@ class Sample(Op):
 
 
 @dataclass(frozen=True, kw_only=True)
+class Argmax(Op):
+    """What `Sample` gives at temperature 0. It serves the steps in which every row is greedy."""
+
+    name = "argmax"
+    wants_kernel = False  # the reference is a single pass over the logits
+
+    def __call__(self, logits: Tensor) -> Tensor:
+        best, tokens = logits.max(-1)
+        return torch.where(best.isfinite(), tokens, NO_TOKEN).int()
+
+
+@dataclass(frozen=True, kw_only=True)
 class LogProbs(Op):
     """Log-softmax, reported only for one given token and the `k` best tokens of each row."""
 

@@ -79,6 +79,8 @@ def open_rig(trial: Trial, family: str, quantization: str | None = None) -> Iter
         max_batch_size=MOST_SEQUENCES,
         max_batch_tokens=MOST_SEQUENCES * context,
         prefix_caching=False,
+        check_kernels=False,  # a faulty kernel must be reported here, not replaced
+        warm_up=False,
     )
     with TemporaryDirectory() as folder, _without_warnings():
         write_checkpoint(Path(folder), family, trial.dtype, context, quantization)

@@ -19,11 +19,11 @@ class ComparingSampler(Sampler):
         self._tolerance = tolerance
         self.agreements: list[bool] = []
 
-    def sample(self, logits: Tensor, step: SamplingInput) -> Results:
+    def sample(self, logits: Tensor, step: SamplingInput, drawn: Tensor | None) -> Results:
         if self.last_sampled is not None:
             self._reference.last_sampled = self.last_sampled.cpu()
-        expected = self._reference.sample(logits.cpu(), step)
-        results = super().sample(logits, step)
+        expected = self._reference.sample(logits.cpu(), step, None)
+        results = super().sample(logits, step, drawn)
         agrees = results["token_ids"][0].cpu() == expected["token_ids"][0]
         if "logprobs" in results:
             ours, theirs = _reported_values(results), _reported_values(expected)

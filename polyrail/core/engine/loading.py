@@ -15,9 +15,10 @@ from polyrail.core.distributed.world import World
 from polyrail.core.engine.data_parallel import DataParallelRouter
 from polyrail.core.engine.loop import EngineLoop
 from polyrail.core.engine.relay import serve_replica
+from polyrail.core.engine.warm_up import prepare_runners
 from polyrail.core.execution.distributed import DistributedExecutor, StageRunner
 from polyrail.core.execution.executor import Executor
-from polyrail.core.execution.model_runner import ModelRunner, allocate_caches, context_length
+from polyrail.core.execution.model_runner import ModelRunner, context_length
 from polyrail.core.options import EngineOptions
 from polyrail.core.outputs import EngineInfo
 from polyrail.core.requests.builder import RequestBuilder
@@ -84,14 +85,14 @@ def load_loop(model: str, options: EngineOptions, world: World | None = None) ->
         runners = [runner := executor.runner]
         new_drafter: Callable[[], Drafter] | None = NgramDrafter if options.speculate else None
         if draft:
-            runners.append(load_draft_model(draft, runner, options))
+            runners.append(load_draft_model(draft, runner))
             new_drafter = partial(DraftModel, runners[1])
-        allocate_caches(runners)
+        prepare_runners(runners)
         if world:
             world.gather()
         on_failure.pop_all()
 
-    max_num_seqs = min(options.max_batch_size, options.max_batch_tokens)
+    max_num_seqs = min(options.max_batch_size, runner.max_batch_tokens)
     encodes = isinstance(runner.model, EncoderDecoder)
     capacity = Capacity(runner.context_length, runner.cache_config, max_num_seqs, encodes)
     builder = RequestBuilder(tokenizer, defaults, runner.model, capacity)
@@ -111,7 +112,7 @@ def run_worker(world: World, job: dict[str, Any]) -> None:
         return
     device = world.open_device()
     with device.confined():
-        allocate_caches([runner := StageRunner(source, device, world)])
+        prepare_runners([runner := StageRunner(source, device, world)])
         world.gather()
         runner.follow(link)
 

@@ -1,5 +1,6 @@
 """The engine loop: schedules a step, submits it to the executor, and applies its output."""
 
+import logging
 from collections import deque
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -20,9 +21,15 @@ from polyrail.core.sampling.speculation.speculator import Speculator
 from polyrail.core.scheduling.cache_manager import CacheManager
 from polyrail.core.scheduling.scheduler import Scheduler
 from polyrail.core.scheduling.sequence import ScheduledStep, SequenceGroup
-from polyrail.errors import PolyrailError, RequestError
+from polyrail.errors import DeviceError, PolyrailError, RequestError, first_line, is_out_of_memory
+
+logger = logging.getLogger(__name__)
 
 CLOSED = "The engine is closed. Make a new one."
+OUT_OF_MEMORY = (
+    "The device ran out of memory in a step with this request. Submit it again. If that happens "
+    "often, lower kv_cache_memory, max_batch_tokens or max_batch_size."
+)
 
 
 class InFlightStep(NamedTuple):
@@ -92,7 +99,8 @@ class EngineLoop:
             mode = nullcontext() if torch.is_inference_mode_enabled() else torch.inference_mode()
             with self.executor.stepping(), mode:
                 while self._may_submit() and (step := self.scheduler.schedule()).chunks:
-                    self._in_flight.append(self._submit(step))
+                    if not self._try_submit(step):
+                        return self._fail_for_memory(step)
                 return self._finish(self._in_flight.popleft()) if self._in_flight else []
         except BaseException as error:
             # The step may have stopped at any line, so none of the bookkeeping is trusted.
@@ -127,6 +135,33 @@ class EngineLoop:
         if not in_flight:
             return bool(self._requests)
         return len(in_flight) < self._max_in_flight and not in_flight[-1].needs_sync
+
+    def _try_submit(self, step: ScheduledStep) -> bool:
+        """Returns False if the device runs out of memory."""
+        try:
+            self._in_flight.append(self._submit(step))
+        except Exception as error:
+            if not (is_out_of_memory(error) and self.executor.survives_failed_step):
+                raise
+            logger.warning("A step of %d tokens failed: %s", step.num_tokens, first_line(error))
+            return False
+        return True
+
+    def _fail_for_memory(self, step: ScheduledStep) -> list[Request]:
+        """Fails the requests of a step that could not run. All others go on."""
+        served = [request for earlier in self._in_flight for request in self._finish(earlier)]
+        self._in_flight.clear()
+        for chunk in step.chunks:
+            if request := self._requests.get(chunk.group):
+                request.error = DeviceError(OUT_OF_MEMORY)
+                self.abort(request)
+                served.append(request)
+        self.scheduler.commit(step)
+        # What these two believe to be on the device may not have got there.
+        self._steps = StepBuilder(self.executor.runner.cache_config, self._requests)
+        if self._speculator and self._new_drafter:
+            self._speculator.drafter = self._new_drafter()
+        return list(dict.fromkeys(served))
 
     def _submit(self, step: ScheduledStep) -> InFlightStep:
         drafts: list[Draft] = []
@@ -166,7 +201,7 @@ class EngineLoop:
     def _reset(self) -> None:
         executor, runner, options = self.executor, self.executor.runner, self.info.options
         cache = CacheManager(runner.cache_config, options.prefix_caching)
-        limits = options.max_batch_size, options.max_batch_tokens, executor.num_stages
+        limits = options.max_batch_size, runner.max_batch_tokens, executor.num_stages
         self.scheduler = Scheduler(cache, *limits)
         self._requests: dict[SequenceGroup, Request] = {}
         self._in_flight: deque[InFlightStep] = deque()

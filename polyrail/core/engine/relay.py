@@ -15,7 +15,7 @@ from polyrail.core.engine.loop import EngineLoop
 from polyrail.core.params import SamplingParams
 from polyrail.core.requests.builder import Prompt
 from polyrail.core.requests.request import Request
-from polyrail.errors import RequestError
+from polyrail.errors import DeviceError, RequestError
 from polyrail.text.chat import Chat
 from polyrail.text.spec import Encoded
 
@@ -59,7 +59,7 @@ def serve_replica(loop: EngineLoop, link: Link) -> None:
 
 def apply_update(request: Request, update: Update) -> None:
     if "error" in update:
-        request.error = RequestError(update["error"])
+        request.error = (DeviceError if update.get("is_device") else RequestError)(update["error"])
         return
     if "prompt_logprobs" in update:
         request.prompt_logprobs = update["prompt_logprobs"]
@@ -92,7 +92,7 @@ def _prepare(loop: EngineLoop, serialized: dict[str, Any]) -> Request:
 
 def _take_update(request: Request) -> Update:
     if request.error is not None:
-        return {"error": str(request.error)}
+        return {"error": str(request.error), "is_device": isinstance(request.error, DeviceError)}
     deltas = request.take_deltas()
     update: Update = {"deltas": list(map(vars, deltas)), "outputs": len(request.choices)}
     if deltas and request.prompt_logprobs:  # they are complete by now, and are sent only once

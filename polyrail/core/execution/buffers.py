@@ -82,8 +82,9 @@ class GrowingBuffer:
     def upload(self, values: Sequence[float]) -> Tensor:
         self._rows = None
         if len(values) > self._capacity * self._columns:
-            self._capacity = 2 * len(values) // self._columns
-            self._buffer = Buffer((self._capacity, self._columns), self._device, self._dtype)
+            capacity = 2 * len(values) // self._columns
+            self._buffer = Buffer((capacity, self._columns), self._device, self._dtype)
+            self._capacity = capacity  # only now, since the device may have run out of memory
         return self._buffer.upload(values)
 
     def upload_rows(self, rows: Sequence[Sequence[float]]) -> Tensor:

@@ -6,7 +6,7 @@ the output head, so the rank that schedules is also the one that samples.
 
 import weakref
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple, NoReturn
@@ -18,6 +18,7 @@ from polyrail import ops
 from polyrail.core.distributed.link import Link
 from polyrail.core.distributed.world import World
 from polyrail.core.execution.executor import Executor, StepSampler
+from polyrail.core.execution.graphs import Forwarded, GraphCache, Padding
 from polyrail.core.execution.kv_cache import KVCache
 from polyrail.core.execution.model_runner import ModelRunner
 from polyrail.core.execution.records import ModelInput, ModelOutput, OutputFuture
@@ -40,7 +41,8 @@ class DistributedExecutor(Executor):
 
     def __init__(self, runner: "StageRunner", sampler: StepSampler, world: World) -> None:
         super().__init__(runner, sampler)
-        self._monitor, self._close_world = world.monitor, weakref.finalize(self, world.close)
+        self._monitor = world.monitor
+        self._close_world = weakref.finalize(self, _close, runner.graphs, world)
         self._replica = [world.links[rank] for rank in world.topology.replica[1:]]
         self._first_stage = self._replica[: world.topology.tp - 1]
 
@@ -51,15 +53,13 @@ class DistributedExecutor(Executor):
     def submit(self, step: ModelInput) -> OutputFuture:
         if self._replica:
             _send(self._replica, step.to_bytes())
-        hidden = self.runner.forward(step, self.sampler.last_sampled)
+        forwarded = self.runner.forward(step, self.sampler.last_sampled)
         if self.num_stages == 1:
-            sampled = self.sampler(step, partial(self.runner.logits, hidden))
-            return OutputFuture(partial(self._checked, sampled))
+            return OutputFuture(partial(self._checked, self._sample(step, forwarded)))
 
         def finish() -> ModelOutput:
             _send(self._first_stage, FINISH)
-            _, hidden = self.runner.receive_oldest()
-            return self._checked(self.sampler(step, partial(self.runner.logits, hidden)))
+            return self._checked(self._sample(*self.runner.receive_oldest()))
 
         return OutputFuture(finish)
 
@@ -87,6 +87,17 @@ class DistributedExecutor(Executor):
         return output
 
 
+def _close(graphs: GraphCache, world: World) -> None:
+    graphs.clear()  # NCCL does not let a group end while a graph holds one of its collectives
+    world.close()
+
+
+def _holds_on_all_ranks(group: Any, device: Device, condition: bool) -> bool:
+    failures = device.upload([not condition], torch.float32)
+    group.allreduce([failures]).wait()
+    return not failures.cpu().item()
+
+
 def _send(links: list[Link], message: bytes) -> None:
     for link in links:
         link.send(message)
@@ -109,18 +120,17 @@ class StageRunner(ModelRunner):
         """On the first stage: the steps that the later stages have."""
         self._transfers: list[tuple[Any, Tensor]] = []
         super().__init__(source, device, world.options)
-
-    def count_blocks(self, caches: list[KVCache]) -> int:
-        """The fewest that any rank can hold. The figures for reports become the replica's."""
-        self._world.gather()  # ranks that share memory must all have loaded
-        mine = super().count_blocks(caches), self.weight_bytes, self.kv_bytes_per_token
-        blocks, weights, kv = zip(*self._world.gather(mine), strict=True)
+        # The figures for reports become the replica's. Ranks that share memory have now all loaded.
+        weights, kv = zip(*world.gather((self.weight_bytes, self.kv_bytes_per_token)), strict=True)
         self.weight_bytes = sum(weights[rank] for rank in self.topology.replica)
         self.kv_bytes_per_token = sum(kv[rank] for rank in self.topology.replica)
-        return int(min(blocks))
 
-    def allocate_cache(self, num_blocks: int) -> None:
-        super().allocate_cache(num_blocks)
+    def count_blocks(self, caches: list[KVCache], reserved: int = 0) -> int:
+        """The fewest that any rank can hold."""
+        return int(min(self._world.gather(super().count_blocks(caches, reserved))))
+
+    def allocate_cache(self, num_blocks: int, steps_as_for: int | None = None) -> None:
+        super().allocate_cache(num_blocks, steps_as_for)
         if self.topology.stage > 0:
             self._handed = self._empty(self._max_rows, self._stream_width).zero_()
 
@@ -128,19 +138,19 @@ class StageRunner(ModelRunner):
         """On the other ranks: makes the same calls as the first, until the link ends."""
         while True:
             if (message := link.receive()) == FINISH:
-                step, hidden = self.receive_oldest()
+                step, forwarded = self.receive_oldest()
             else:
-                hidden = self.forward(step := ModelInput.from_bytes(message))
+                forwarded = self.forward(step := ModelInput.from_bytes(message))
                 if self.topology.pp > 1:
                     continue
             for rows in filter(None, [*step.prompt_logprob_batches(), step.logit_rows]):
-                self.logits(hidden, rows)
+                self.logits(forwarded, rows)
 
-    def forward(self, step: ModelInput, last_sampled: Tensor | None = None) -> Tensor:
+    def forward(self, step: ModelInput, last_sampled: Tensor | None = None) -> Forwarded:
         """Runs this stage's blocks. The first stage waits for no other."""
         output = super().forward(step, last_sampled)
         if self.topology.pp > 1:
-            self._send_next(output)
+            self._send_next(output.hidden)
             if self.topology.stage == 0:
                 # Posted now, so that the last stage never waits, however long the caller pauses.
                 hidden = self._empty(len(step.token_ids), self._hidden_width)
@@ -149,13 +159,27 @@ class StageRunner(ModelRunner):
                 self._transfers = []
         return output
 
-    def receive_oldest(self) -> tuple[ModelInput, Tensor]:
+    def forward_to_head(self, step: ModelInput) -> Forwarded | None:
+        forwarded = self.forward(step)
+        if self.topology.pp == 1:
+            return forwarded
+        return self.receive_oldest()[1] if self.topology.stage == 0 else None
+
+    def receive_oldest(self) -> tuple[ModelInput, Forwarded]:
         """On the first stage: waits for the final hidden states of the oldest step in the ring."""
         self.device.activate()
         step, hidden, transfers = self.in_ring.popleft()
         for transfer, _ in transfers:
             transfer.wait()
-        return step, hidden
+        return step, Forwarded(hidden)
+
+    def _default_batch_tokens(self) -> int:
+        return int(min(self._world.gather(super()._default_batch_tokens())))
+
+    def _rank_vote(self) -> Callable[[bool], bool]:
+        if self.topology.tp == 1:
+            return bool
+        return partial(_holds_on_all_ranks, self._tp_group, self.device)
 
     def _shard(self) -> None:
         topology, world, peers = self.topology, self._world, None
@@ -172,11 +196,11 @@ class StageRunner(ModelRunner):
                 self._previous_hop = world.group(self.device, hop)
         shard(self.model, peers, topology.stage, topology.pp)
 
-    def _build_batch(self, step: ModelInput, padding: int) -> Batch:
+    def _build_batch(self, step: ModelInput, padding: Padding) -> Batch:
         batch = super()._build_batch(step, padding)
         if self.topology.stage > 0:
             self._receive_previous(self._handed[: len(step.token_ids)])
-            batch.handed = self._handed[: len(step.token_ids) + padding]
+            batch.handed = self._handed[: len(step.token_ids) + padding.num_rows]
         return batch
 
     def _fill_placeholders(self, ids: Tensor, last_sampled: Tensor | None) -> None:

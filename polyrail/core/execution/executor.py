@@ -7,6 +7,7 @@ from typing import Protocol
 
 from torch import Tensor
 
+from polyrail.core.execution.graphs import Forwarded
 from polyrail.core.execution.model_runner import ModelRunner
 from polyrail.core.execution.records import ModelInput, OutputFuture
 from polyrail.errors import PolyrailError
@@ -16,8 +17,10 @@ class StepSampler(Protocol):
     last_sampled: Tensor | None
     """The tokens of the latest step, still on the device. Placeholders refer to them."""
 
-    def __call__(self, step: ModelInput, head: Callable[[list[int]], Tensor]) -> OutputFuture:
-        """`head` gives the logits of some of the step's rows."""
+    def __call__(
+        self, step: ModelInput, head: Callable[[list[int]], Tensor], drawn: Tensor | None
+    ) -> OutputFuture:
+        """`head` gives the logits of some rows. `drawn` has the tokens if a graph has sampled."""
 
 
 class Executor:
@@ -27,6 +30,8 @@ class Executor:
         """This many steps can be in flight, each with sequences of its own."""
         self.async_scheduling = runner.device.has_queue and self.num_stages == 1
         """Whether a step can be submitted before the host has the tokens of the one before it."""
+        self.survives_failed_step = runner.options.tp * runner.options.pp == 1
+        """Several ranks do not, since a failure may leave them at different points of the step."""
 
     @property
     def failure(self) -> PolyrailError | None:
@@ -34,8 +39,7 @@ class Executor:
         return None
 
     def submit(self, step: ModelInput) -> OutputFuture:
-        hidden = self.runner.forward(step, self.sampler.last_sampled)
-        return self.sampler(step, partial(self.runner.logits, hidden))
+        return self._sample(step, self.runner.forward(step, self.sampler.last_sampled))
 
     def stepping(self) -> AbstractContextManager[object]:
         """Surrounds each turn of the engine loop."""
@@ -43,3 +47,6 @@ class Executor:
 
     def close(self) -> None:
         self.runner.device.close()
+
+    def _sample(self, step: ModelInput, forwarded: Forwarded) -> OutputFuture:
+        return self.sampler(step, partial(self.runner.logits, forwarded), forwarded.tokens)

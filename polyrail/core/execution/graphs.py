@@ -1,8 +1,9 @@
 """Graph capture: records a forward pass once, then replays it without the model's Python.
 
-On an accelerator these are CUDA graphs or the vendor's equivalent. On the CPU they are lists of
-kernel calls. Capture is piecewise: an op that the device cannot record runs between two segments on
-every replay. Whatever cannot be captured correctly runs eagerly, after one warning.
+This cache serves recorders that see only the calls of ops, such as the CPU's, whose graphs are
+lists of kernel calls. `device_graphs.py` has the one for CUDA graphs and their like. An op that the
+device cannot record runs between two segments on every replay. Whatever cannot be captured
+correctly runs eagerly, after one warning.
 """
 
 import logging
@@ -12,11 +13,12 @@ from collections.abc import Callable, Hashable, Iterable
 from contextlib import suppress
 from functools import partial
 from operator import is_
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 from torch import Tensor
 
-from polyrail.core.execution.op_calls import find_torch_call, routed_ops
+from polyrail.core.execution.op_calls import as_tensors, find_torch_call, routed_ops
+from polyrail.core.execution.records import ModelInput
 from polyrail.devices import Recorder
 from polyrail.errors import first_line
 from polyrail.models.batch import Batch
@@ -32,13 +34,35 @@ Size = int | tuple[int, int]
 """A batch's number of tokens, with its number of sequences if that is smaller."""
 
 
+class Padding(NamedTuple):
+    """The rows that fill a step up to a size that is captured."""
+
+    num_rows: int = 0
+    is_sequences: bool = True
+    """Whether each row is a sequence of its own. If not, attention never sees these rows."""
+
+
+class Forwarded(NamedTuple):
+    """Each has a row for every token of the step, and is valid until the next step."""
+
+    hidden: Tensor
+    logits: Tensor | None = None
+    """If a graph has run the output head too."""
+    tokens: Tensor | None = None
+    """If it has also sampled as the step asks."""
+
+
 class GraphCache:
     def __init__(self, model: Decoder, recorder: Recorder | None) -> None:
         self.recorder, self._model = recorder, model
         # Older plugins have neither attribute.
         self.ragged: bool = getattr(recorder, "ragged", False)
         self._records_torch: bool = getattr(recorder, "records_torch_calls", False)
-        self.by_size: dict[Size, Graph] = {}  # least recently used first
+        self.by_size: dict[Any, Any] = {}
+        """The graphs of decoding steps, least recently used first."""
+        self.max_padding = recorder.granularity - 1 if recorder else 0
+        self.may_check = True
+        """Whether a step may be run twice, to check a replay. Not if its sequences share blocks."""
         self._layers = [layer for layer in model.modules() if isinstance(layer, Layer)]
         self._warmed: set[tuple[Size, int]] = set()
         self._capturable: dict[Hashable, bool] = {}
@@ -46,14 +70,28 @@ class GraphCache:
         self._head = self.replayed(model.logits, [layer.op for layer in self._layers])
 
     def padded(self, num_seqs: int) -> int:
-        unit = self.recorder.granularity if self.recorder else 1
-        return min(1 << (num_seqs - 1).bit_length(), math.ceil(num_seqs / unit) * unit)
+        return round_up(num_seqs, self.recorder.granularity if self.recorder else 1)
+
+    def padding(self, step: ModelInput) -> Padding:
+        num_tokens = len(step.token_ids)
+        return Padding(self.padded(num_tokens) - num_tokens if step.decodes else 0)
+
+    def run(self, step: ModelInput, batch: Batch) -> Forwarded:
+        """The batch must have the step's `padding`."""
+        use_graph = self.recorder and (step.decodes or (step.has_drafts and self.ragged))
+        hidden: Tensor = self.forward(batch) if use_graph else self._model(batch)
+        is_padded = hidden.shape[0] > len(step.token_ids)
+        return Forwarded(hidden[: len(step.token_ids)] if is_padded else hidden)
+
+    def clear(self) -> None:
+        self.by_size.clear()
 
     def forward(self, batch: Batch) -> Tensor:
         """A size runs eagerly the first time, is captured the second, and is replayed after."""
         tokens, num_seqs = batch.rows.host_query_starts[-1], len(batch.rows.host_lengths)
         size: Size = tokens if tokens == num_seqs else (tokens, num_seqs)
-        if graph := self.by_size.pop(size, None):
+        graph: Graph | None = self.by_size.pop(size, None)
+        if graph:
             self.by_size[size] = graph
             return graph.replay(batch)
         # A thread's first call may compile a kernel or set up a library, which cannot be captured.
@@ -75,8 +113,8 @@ class GraphCache:
         """
         if (recorder := self.recorder) is None or recorder.granularity > 1:
             return function
-        is_capturable = all(_is_capturable(op, recorder) for op in its_ops)
-        return _RepeatedCall(function, recorder, self._fallback) if is_capturable else function
+        is_recordable = all(is_capturable(op, recorder) for op in its_ops)
+        return _RepeatedCall(function, recorder, self._fallback) if is_recordable else function
 
     def _run_eagerly(self, key: Hashable, function: Callable[[Any], Tensor], given: Any) -> Tensor:
         """The first run for each key also finds out whether a capture would miss anything."""
@@ -92,7 +130,7 @@ class GraphCache:
 
     def _capture(self, size: Size, batch: Batch) -> Tensor:
         assert self.recorder is not None
-        uncaptured = [one for one in self._layers if not _is_capturable(one.op, self.recorder)]
+        uncaptured = [one for one in self._layers if not is_capturable(one.op, self.recorder)]
         graph = Graph(batch, self.recorder)
         try:
             graph.capture(self._model, uncaptured)
@@ -206,15 +244,16 @@ class _RepeatedCall:
         self._given = given
 
 
-def _is_capturable(op: Op, recorder: Recorder) -> bool:
+def round_up(size: int, unit: int) -> int:
+    """To a multiple of the unit, or to a power of two if that is smaller."""
+    return min(1 << (size - 1).bit_length(), math.ceil(size / unit) * unit)
+
+
+def is_capturable(op: Op, recorder: Recorder) -> bool:
     inner = (field for field in vars(op).values() if isinstance(field, Op))
-    return recorder.accepts(op) and all(_is_capturable(one, recorder) for one in inner)
+    return recorder.accepts(op) and all(is_capturable(one, recorder) for one in inner)
 
 
 def _call_into(recorded: Any, method: Callable[..., Any], arguments: tuple[Any, ...]) -> None:
-    for target, result in zip(_tensors(recorded), _tensors(method(*arguments)), strict=True):
+    for target, result in zip(as_tensors(recorded), as_tensors(method(*arguments)), strict=True):
         target.copy_(result)
-
-
-def _tensors(result: Tensor | tuple[Tensor, ...] | None) -> tuple[Tensor, ...]:
-    return (result,) if isinstance(result, Tensor) else result or ()

@@ -5,6 +5,7 @@ from functools import partial
 import torch
 
 from polyrail.core.execution.buffers import BlockTableBuffer, Buffer
+from polyrail.core.execution.graphs import Padding
 from polyrail.core.execution.kv_cache import KVCache
 from polyrail.core.execution.records import ModelInput
 from polyrail.devices import Device
@@ -24,9 +25,11 @@ class InputBuilder:
         self._tables = [BlockTableBuffer((seqs, blocks), device) for _ in cache.groups]
         self._features: dict[str, Buffer] = {}
 
-    def build(self, step: ModelInput, padding: int = 0) -> Batch:
-        """Each of the `padding` extra sequences is one token, in the cache's spare block."""
-        cache, zeros, ones = self._cache, [0] * padding, [1] * padding
+    def build(self, step: ModelInput, padded_by: Padding) -> Batch:
+        """A padding sequence is one token, in the cache's spare block."""
+        num_extra_rows = padded_by.num_rows
+        padding = num_extra_rows if padded_by.is_sequences else 0
+        cache, zeros, ones = self._cache, [0] * num_extra_rows, [1] * padding
         size, spare = cache.block_size, cache.num_blocks
         spare_slots = [spare * size + extra % size for extra in range(padding)]
         tables = [
@@ -48,13 +51,13 @@ class InputBuilder:
             metadata,
             cache.tensors,
             {
-                name: self._feature_buffer(name, dtype).upload(values + values[:1] * padding)
+                name: self._feature_buffer(name, dtype).upload(values + values[:1] * num_extra_rows)
                 for name, (dtype, values) in step.token_features.items()
             },
             paging={layer: (tables[at], slots[at]) for layer, at in cache.group_of_layer.items()},
         )
         if step.prefix_lens:
-            metadata.prefixes = self._prefix_lens.upload(step.prefix_lens + zeros)
+            metadata.prefixes = self._prefix_lens.upload(step.prefix_lens + [0] * padding)
         if step.source_lens:
             source_lens = step.source_lens + ones
             lengths = self._source_lens.upload(source_lens)

@@ -7,7 +7,6 @@ every group uses the first tensor, the second layers use the second, and so on.
 import math
 from collections import Counter
 from collections.abc import Hashable
-from copy import copy
 from dataclasses import replace
 
 import torch
@@ -33,8 +32,7 @@ def plan_cache_groups(
     counts = Counter(spec for spec in specs if spec != CROSS)
     cross = (CROSS,) if CROSS in specs else ()
     if len(counts) > 1:
-        trial = copy(registry)
-        trial.bindings, trial.logs_fallbacks = [], False
+        trial = registry.silent_copy()
         paged = {replace(layer.op, block_size=block_size, int8_cache=int8) for layer in layers}
         # Different kernels cannot share a tensor, so then groups would save nothing.
         if len({_layout(trial.bind(op)) for op in paged}) > 1 or may_assume_one_block_table(model):

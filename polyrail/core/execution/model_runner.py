@@ -1,29 +1,57 @@
 """A model and its KV cache on a device: turns a `ModelInput` into hidden states and logits."""
 
 import math
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from polyrail import ops
 from polyrail.core.execution.buffers import resolve_placeholders
-from polyrail.core.execution.graphs import GraphCache
+from polyrail.core.execution.device_graphs import DeviceGraphCache
+from polyrail.core.execution.graphs import Forwarded, GraphCache, Padding
 from polyrail.core.execution.input_builder import InputBuilder
 from polyrail.core.execution.kv_cache import FULL, KVCache, plan_cache_groups
 from polyrail.core.execution.records import ModelInput
 from polyrail.core.options import EngineOptions
 from polyrail.core.scheduling.cache_config import KVCacheConfig
-from polyrail.devices import Device
+from polyrail.devices import Device, Recorder
+from polyrail.devices.checking.checker import KernelChecker
 from polyrail.errors import DeviceError, OptionError
 from polyrail.models.batch import Batch
 from polyrail.models.decoder import Decoder, EncoderDecoder
-from polyrail.models.loading.loader import ModelSource, load, sizes
+from polyrail.models.loading.loader import ModelSource, bind_ops, load, sizes
 from polyrail.models.quantized.swap import swap_ops
+
+STEP_OPS = (
+    ops.Embed,
+    ops.EditLogits,
+    ops.ApplyPenalties,
+    ops.Sample,
+    ops.Argmax,
+    ops.LogProbs,
+    ops.LogSoftmax,
+    ops.TopK,
+)
+"""What a step runs besides the model's layers."""
+FREE_MEMORY_MARGIN = 0.05
+"""The share of the free memory that is kept for fragmentation, on top of what a trial has used."""
+
+
+class StepLimits(NamedTuple):
+    """The most that a step can hold."""
+
+    tokens: int
+    seqs: int
+    length: int
 
 
 class ModelRunner:
     def __init__(self, source: ModelSource, device: Device, options: EngineOptions) -> None:
-        """Loads the weights. It can run once `allocate_caches` has given it blocks."""
+        """Loads the weights. It can run once `allocate_cache` has given it blocks."""
         self.device, self.options = device, options
         self.context_length = context_length(source.model, options)
         largest_useful = max(self.context_length, device.block_size)
@@ -39,24 +67,35 @@ class ModelRunner:
         reference, int8_cache = options.ops == "reference", options.kv_cache_dtype == "int8"
         self.registry = device.registry(self.dtype, reference)
         lengths = self.context_length, self.block_size
-        groups = plan_cache_groups(model, self.registry, *lengths, int8_cache)
-
-        self._shard()
+        device.tuner.enabled = options.tune_kernels
+        with ExitStack() as checking:
+            if options.check_kernels and device.checks_kernels:
+                self.registry.veto = checker = KernelChecker(self.registry)
+                checking.enter_context(checker.one_process())
+            groups = plan_cache_groups(model, self.registry, *lengths, int8_cache)
+            self._shard()
+            if self.registry.veto:  # The checks run now, while the device's memory is still free.
+                trial = self.registry.silent_copy()
+                bind_ops(model, trial, self.block_size, int8_cache)
+                for contract in STEP_OPS:
+                    trial.bind(contract())
         read = self._check_weights_fit()
         load(model, weights, self.registry, device.torch_device, self.block_size, int8_cache)
         # A device may hold a weight in fewer bytes than were planned for it.
         held = {name: one.nbytes for name, one in model.named_parameters()}
         self.weight_bytes = sum(min(size, held.get(name, size)) for name, size in read.items())
 
-        recorder = device.recorder if options.graphs and not reference else None
-        self.graphs = GraphCache(model, recorder)
-        self._max_padding = recorder.granularity - 1 if recorder else 0
-        self.cache = KVCache(model, groups, device, has_spare=self._max_padding > 0)
+        self.max_batch_tokens = options.max_batch_tokens or self._default_batch_tokens()
+        self.options = replace(options, max_batch_tokens=self.max_batch_tokens)
+        self.graphs = self._new_graphs(
+            device.recorder if options.graphs and not reference else None
+        )
+        self.cache = KVCache(model, groups, device, has_spare=self.graphs.max_padding > 0)
         self.kv_bytes_per_token = self.cache.bytes_per_token
         self._gather_rows = self.registry.bind(ops.Embed())
 
-    def count_blocks(self, caches: list[KVCache]) -> int:
-        """How many blocks each of the caches gets, out of one budget."""
+    def count_blocks(self, caches: list[KVCache], reserved: int = 0) -> int:
+        """How many blocks each cache gets, from one budget that spares `reserved` bytes."""
         options, free = self.options, self.device.free_memory()
         block_bytes, spares = sum(cache.block_bytes for cache in caches), caches[0].num_spares
         if options.num_blocks is not None:
@@ -69,7 +108,10 @@ class ModelRunner:
         else:
             sides = 2 if isinstance(self.model, EncoderDecoder) else 1
             most = options.max_batch_size * sides * math.ceil(self.context_length / self.block_size)
-            blocks = max(1, min(int(free * self.device.cache_share) // block_bytes, most))
+            budget = free * self.device.cache_share
+            if reserved:
+                budget = min(budget, free * (1 - FREE_MEMORY_MARGIN) - reserved)
+            blocks = max(1, min(int(budget) // block_bytes, most))
         if blocks * block_bytes > free:
             raise DeviceError(
                 f"The KV cache would take {blocks * block_bytes / 1e9:.3g} GB, and only "
@@ -77,47 +119,67 @@ class ModelRunner:
             )
         return blocks
 
-    def allocate_cache(self, num_blocks: int) -> None:
-        cache, options, size = self.cache, self.options, self.block_size
+    def allocate_cache(self, num_blocks: int, steps_as_for: int | None = None) -> None:
+        """A trial's cache is small, but takes the steps that one of `steps_as_for` blocks would."""
+        cache, size, padding = self.cache, self.block_size, self.graphs.max_padding
         cache.allocate(num_blocks)
         self.cache_config = KVCacheConfig(cache.groups, size, cache.num_blocks, cache.is_prefix_lm)
         # No step can hold more than the cache does, whatever the options allow.
+        num_blocks = steps_as_for or num_blocks
         overrun = self.context_length if cache.is_prefix_lm else 0
-        tokens = min(options.max_batch_tokens + overrun, num_blocks * size)
-        seqs = min(options.max_batch_size, tokens, num_blocks) + self._max_padding
+        tokens = min(self.max_batch_tokens + overrun, num_blocks * size)
+        seqs = min(self.options.max_batch_size, tokens, num_blocks)
+        self.limits = StepLimits(tokens, seqs, min(self.context_length, num_blocks * size))
         width = math.ceil(self.context_length / size)
         if FULL in cache.groups:  # otherwise a sequence can be longer than the cache
-            width = min(width, cache.num_blocks)
-        self._max_rows = tokens + self._max_padding
-        self._inputs = InputBuilder(cache, self.device, self._max_rows, seqs, width)
+            width = min(width, num_blocks * cache.num_self_groups)
+        self._max_rows = tokens + padding
+        self._inputs = InputBuilder(cache, self.device, self._max_rows, seqs + padding, width)
 
-    def forward(self, step: ModelInput, last_sampled: Tensor | None = None) -> Tensor:
-        """The hidden state of each of the step's tokens. It is valid until the next step."""
+    def forward(self, step: ModelInput, last_sampled: Tensor | None = None) -> Forwarded:
         self.device.activate()
         if step.block_copies:
             self.cache.copy_blocks(step.block_copies)
         if step.encoder_input:
             self._encode(self._inputs.build_sources(step.encoder_input))
-        graphs, num_tokens = self.graphs, len(step.token_ids)
-        decodes = num_tokens == len(step.seq_lens)
-        padding = graphs.padded(num_tokens) - num_tokens if decodes else 0
-        batch = self._build_batch(step, padding)
+        batch = self._build_batch(step, self.graphs.padding(step))
         if min(step.token_ids) < 0:
             self._fill_placeholders(batch.ids, last_sampled)
-        use_graph = graphs.recorder and (decodes or (step.has_drafts and graphs.ragged))
-        hidden: Tensor = graphs.forward(batch) if use_graph else self.model(batch)
-        return hidden[:num_tokens] if padding else hidden
+        return self.graphs.run(step, batch)
 
-    def logits(self, hidden: Tensor, rows: list[int]) -> Tensor:
+    def forward_to_head(self, step: ModelInput) -> Forwarded | None:
+        """Runs the step through the whole pipeline. Returns None on a rank that has no head."""
+        return self.forward(step)
+
+    def logits(self, forwarded: Forwarded, rows: list[int]) -> Tensor:
         """The result is valid until the next step or call."""
-        if len(rows) < hidden.shape[0] or rows != sorted(rows):
-            hidden = self._gather_rows(self.device.upload(rows, torch.int32), hidden)
-        return self.graphs.logits(hidden)
+        table = forwarded.hidden if forwarded.logits is None else forwarded.logits
+        if len(rows) < table.shape[0] or rows != sorted(rows):
+            table = self._gather_rows(self.device.upload(rows, torch.int32), table)
+        return self.graphs.logits(table) if forwarded.logits is None else table
+
+    def _default_batch_tokens(self) -> int:
+        attention = (layer.op for block in self.model.cached_layers() for layer in block)
+        # The reference keeps a score for every query and key, so larger steps would not fit.
+        if any("reference" in op.provider for op in attention):
+            return min(self.device.batch_tokens, Device.batch_tokens)
+        return self.device.batch_tokens
+
+    def _new_graphs(self, recorder: Recorder | None) -> GraphCache:
+        if recorder and getattr(recorder, "records_torch_calls", False):
+            return DeviceGraphCache(
+                self.model, recorder, self.registry, self._rank_vote(), self.options
+            )
+        return GraphCache(self.model, recorder)
+
+    def _rank_vote(self) -> Callable[[bool], bool]:
+        """Returns what tells whether a condition holds on every tensor-parallel rank."""
+        return bool
 
     def _shard(self) -> None:
         """One rank of several drops here what the others hold."""
 
-    def _build_batch(self, step: ModelInput, padding: int) -> Batch:
+    def _build_batch(self, step: ModelInput, padding: Padding) -> Batch:
         return self._inputs.build(step, padding)
 
     def _fill_placeholders(self, ids: Tensor, last_sampled: Tensor | None) -> None:
@@ -142,13 +204,6 @@ class ModelRunner:
         idle = {weight for layer in self.model.idle_layers() for weight in layer.parameters()}
         read = (name for name, one in self.model.named_parameters() if one not in idle)
         return {name: size_of[name] for name in read}
-
-
-def allocate_caches(runners: list[ModelRunner]) -> None:
-    """A model and its draft model share one budget, and get room for as many tokens each."""
-    num_blocks = runners[0].count_blocks([runner.cache for runner in runners])
-    for runner in runners:
-        runner.allocate_cache(num_blocks)
 
 
 def context_length(model: Decoder, options: EngineOptions) -> int:

@@ -64,6 +64,11 @@ def _is_free(name: str, arguments: tuple[Any, ...], result: Any) -> bool:
     return name in VIEWS and len(given) == len(storages) == 1
 
 
+def as_tensors(result: Tensor | tuple[Tensor, ...] | None) -> tuple[Tensor, ...]:
+    """Takes what an op's method returns."""
+    return (result,) if isinstance(result, Tensor) else result or ()
+
+
 def _tensors_in(value: Any) -> list[Tensor]:
     if isinstance(value, slice):
         value = value.start, value.stop, value.step

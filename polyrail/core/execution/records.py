@@ -14,6 +14,9 @@ from numpy.typing import NDArray
 
 MAX_SCORED_ROWS = 64
 """Prompt positions whose logits are computed at once. A whole prompt's could take gigabytes."""
+GREEDY = (0, 0, 1, 0, 0)
+"""The settings of `ops.Sample` for a greedy row."""
+GRAPH_FIELDS = ("is_greedy", "edits_logits")
 
 
 @dataclass
@@ -32,6 +35,10 @@ class SamplingInput:
     """For beams: how many of the best next tokens to return, in place of drawing one."""
     settings: list[tuple[float, ...]] = field(default_factory=list)
     """A row for `ops.Sample`. For a beam, only its temperature."""
+    is_greedy: bool = False
+    """Whether every row's temperature is 0."""
+    edits_logits: bool = False
+    """Whether there are edits, penalties or grammar bans."""
     forced_tokens: list[int] | None = None
     """The token that each row must give, or -1."""
     num_logprobs: int | None = None
@@ -78,19 +85,26 @@ class ModelInput:
     sampling: SamplingInput | None = None
     beams: SamplingInput | None = None
 
+    @property
+    def decodes(self) -> bool:
+        """Whether each sequence has one token."""
+        return len(self.token_ids) == len(self.seq_lens)
+
     def prompt_logprob_batches(self) -> Iterator[list[int]]:
         """Every tensor-parallel rank runs the output head on these, and then on `logit_rows`."""
         for start in range(0, len(self.prompt_logprob_rows), MAX_SCORED_ROWS):
             yield self.prompt_logprob_rows[start : start + MAX_SCORED_ROWS]
 
     def to_bytes(self) -> bytes:
-        """For other ranks. They do not sample, so that part is left out."""
-        return json.dumps(vars(self) | {"sampling": None, "beams": None}, default=vars).encode()
+        """For other ranks. Of sampling, they need only what decides which graph is replayed."""
+        sampling = self.sampling and {name: getattr(self.sampling, name) for name in GRAPH_FIELDS}
+        return json.dumps(vars(self) | {"sampling": sampling, "beams": None}, default=vars).encode()
 
     @classmethod
     def from_bytes(cls, message: bytes) -> Self:
         fields: dict[str, Any] = json.loads(message)
-        encoder_input = fields.pop("encoder_input")
+        encoder_input, sampling = fields.pop("encoder_input"), fields["sampling"]
+        fields["sampling"] = sampling and SamplingInput(**sampling)
         return cls(**fields, encoder_input=encoder_input and cls(**encoder_input))
 
 

@@ -3,11 +3,10 @@
 import math
 from collections.abc import Sequence
 
-from polyrail.core.execution.records import SamplingInput
+from polyrail.core.execution.records import GREEDY, SamplingInput
 from polyrail.core.sampling.penalties import PenaltyTracker
 from polyrail.core.sampling.state import Row, SamplingState
 
-GREEDY = (0, 0, 1, 0, 0)
 LOWEST_TEMPERATURE = 1e-6
 """Below it, a beam's float32 logits could overflow."""
 
@@ -45,6 +44,8 @@ class SamplingInputBuilder:
                 has_penalties = True
         if has_penalties:
             step.penalties = self._penalties.update(rows)
+        step.is_greedy = settings.count(GREEDY) == len(settings)
+        step.edits_logits = bool(step.edits or step.penalties or step.grammar_bans)
         return step
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from itertools import islice
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -30,11 +30,15 @@ class Sampler:
         self._settings = GrowingBuffer(5, self._device, torch.float32)
         sample = registry.bind(ops.Sample())
         self._sample = graphs.replayed(sample, [sample])
+        argmax = registry.bind(ops.Argmax())
+        self._argmax = graphs.replayed(argmax, [argmax])
         self._log_probs = registry.bind(ops.LogProbs())
         self._log_softmax, self._top_k = registry.bind(ops.LogSoftmax()), registry.bind(ops.TopK())
         self.last_sampled: Tensor | None = None
 
-    def __call__(self, step: ModelInput, head: Callable[[list[int]], Tensor]) -> OutputFuture:
+    def __call__(
+        self, step: ModelInput, head: Callable[[list[int]], Tensor], drawn: Tensor | None
+    ) -> OutputFuture:
         """Reads nothing back, so the host waits only once, in `result()`."""
         results: Results = {}
         if step.prompt_logprob_rows:
@@ -49,7 +53,7 @@ class Sampler:
                 sizes = [len(step.sampling.settings), len(step.beams.settings)]
                 sampled, ranked = ranked.split(sizes)
             if step.sampling:
-                results |= self.sample(sampled, step.sampling)
+                results |= self.sample(sampled, step.sampling, drawn)
             if step.beams:
                 results |= self._rank(ranked, step.beams)
         download = self._device.download([one for some in results.values() for one in some])
@@ -65,9 +69,8 @@ class Sampler:
 
         return OutputFuture(result)
 
-    def sample(self, logits: Tensor, step: SamplingInput) -> Results:
-        processed = self._process(logits, step, self.last_sampled)
-        tokens = self._sample(processed, self._settings.upload_rows(step.settings))
+    def sample(self, logits: Tensor, step: SamplingInput, drawn: Tensor | None) -> Results:
+        tokens = self._draw(logits, step) if drawn is None else drawn
         if step.forced_tokens:
             forced = self._device.upload(step.forced_tokens, torch.int32)
             tokens = torch.where(forced < 0, tokens, forced)
@@ -77,6 +80,12 @@ class Sampler:
             return {"token_ids": (tokens,)}
         logprobs = self._log_probs(logits, tokens.clamp(min=0), step.num_logprobs)
         return {"token_ids": (tokens,), "logprobs": logprobs}
+
+    def _draw(self, logits: Tensor, step: SamplingInput) -> Tensor:
+        processed = self._process(logits, step, self.last_sampled)
+        if step.is_greedy:
+            return cast(Tensor, self._argmax(processed))
+        return cast(Tensor, self._sample(processed, self._settings.upload_rows(step.settings)))
 
     def _rank(self, logits: Tensor, step: SamplingInput) -> Results:
         upload, temperatures = self._device.upload, [row[0] for row in step.settings]

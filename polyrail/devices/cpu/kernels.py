@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
 import torch
@@ -284,6 +284,18 @@ class Sample(Kernel, ops.Sample):
         tokens = self.indices(logits.shape[0])
         self.call("sample", logits, settings, tokens)
         return tokens
+
+
+class Argmax(Kernel, ops.Argmax):
+    def __call__(self, logits: Tensor) -> Tensor:
+        tokens = self.indices(rows := logits.shape[0])
+        self.call("sample", logits, _greedy_settings(1 << rows.bit_length())[:rows], tokens)
+        return tokens
+
+
+@cache
+def _greedy_settings(rows: int) -> Tensor:
+    return torch.zeros(rows, 5, dtype=torch.float32, device="cpu")
 
 
 class LogProbs(Kernel, ops.LogProbs):

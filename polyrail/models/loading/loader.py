@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from itertools import groupby
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -85,7 +86,8 @@ def load(
     int8_cache: bool = False,
 ) -> None:
     """Binds the skeleton's ops, then fills and packs its parameters one at a time."""
-    _bind(model, registry, block_size, int8_cache)
+    for layer, op in bind_ops(model, registry, block_size, int8_cache).items():
+        layer.op = op
     for module in model.modules():
         for name, buffer in module.named_buffers(recurse=False):
             setattr(module, name, buffer.to(on))
@@ -119,16 +121,18 @@ def sizes(model: Decoder, dtype: torch.dtype) -> dict[str, int]:
     return {name: size(name, parameter.shape) for name, parameter in model.named_parameters()}
 
 
-def _bind(model: Decoder, registry: ops.OpRegistry, block_size: int, int8_cache: bool) -> None:
+def bind_ops(
+    model: Decoder, registry: ops.OpRegistry, block_size: int, int8_cache: bool
+) -> dict[Layer[Any], ops.Op]:
+    """Returns the implementation for each layer, and leaves the model as it is."""
     sharing = model.cached_layers()
     cached = {layer for layers in sharing for layer in layers}
-    for layer in model.modules():
-        if isinstance(layer, Layer) and layer not in cached:
-            layer.op = registry.bind(layer.op)
+    others = (one for one in model.modules() if isinstance(one, Layer) and one not in cached)
+    bound = {layer: registry.bind(layer.op) for layer in others}
     for layers in sharing:
         paged = [replace(one.op, block_size=block_size, int8_cache=int8_cache) for one in layers]
-        for layer, op in zip(layers, registry.bind_alike(paged), strict=True):
-            layer.op = op
+        bound |= zip(layers, registry.bind_alike(paged), strict=True)
+    return bound
 
 
 def _layer_of(model: Decoder, parameter: str) -> Layer[ops.Op]:

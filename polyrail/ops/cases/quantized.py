@@ -39,12 +39,12 @@ def cases() -> Iterator[Case]:
             in_features=inner, out_features=outer, activation=activation, quantization=quantization
         )
         for tokens in (1, 19):
-            yield Case(f"{label}-{tokens}", op, partial(_product, tokens=tokens))
+            yield Case(f"{label}-{tokens}", op, partial(product, tokens=tokens))
         if activation is None:
             yield Case(f"{label}-lookup", op, _lookup)
     wide = QuantizedLinear(in_features=2048, out_features=2048, quantization=INT4)
-    yield Case("int4-decode", wide, partial(_product, tokens=1))
-    yield Case("int4-prefill", replace(wide, in_features=256, out_features=320), _product)
+    yield Case("int4-decode", wide, partial(product, tokens=1))
+    yield Case("int4-prefill", replace(wide, in_features=256, out_features=320), product)
 
     for label, quantization in (("int4", INT4), ("int4-zeros", AWQ), ("int8", INT8)):
         experts = QuantizedExperts(
@@ -85,7 +85,7 @@ def _roundable(of: Quantization, tokens: int, width: int, make: Inputs) -> Tenso
     return x * 2.0 ** (torch.arange(tokens)[:, None] % 3 - 7)
 
 
-def _product(op: QuantizedLinear, make: Inputs, tokens: int = 301) -> Call:
+def product(op: QuantizedLinear, make: Inputs, tokens: int = 301) -> Call:
     weight = random_weight(op.quantization, op.out_features, op.in_features, make)
     x = _roundable(op.quantization, tokens, op.in_features, make)
     if weight.order is not None:

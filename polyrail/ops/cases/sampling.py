@@ -5,7 +5,7 @@ from functools import partial
 import torch
 
 from polyrail.ops.conformance import Call, Case, Inputs
-from polyrail.ops.sampling import ApplyPenalties, EditLogits, LogProbs, Sample
+from polyrail.ops.sampling import ApplyPenalties, Argmax, EditLogits, LogProbs, Sample
 
 
 def cases() -> Iterator[Case]:
@@ -55,6 +55,11 @@ def cases() -> Iterator[Case]:
         )
         return partial(op, make.activation(torch.tensor(logits)), make.floats(settings))
 
+    def argmax(op: Argmax, make: Inputs, vocabulary: int) -> Call:
+        logits = make.normal(6, vocabulary).round()  # the first of many ties must win
+        logits[1, -1], logits[2, 700], logits[3, 2], logits[4] = 9, math.nan, math.inf, -math.inf
+        return partial(op, make.activation(logits))
+
     def log_probs(op: LogProbs, make: Inputs, k: int) -> Call:
         # Distinct in every dtype, since the order of ties is not part of the contract.
         logits = torch.tensor([make.permutation(251) for _ in range(3)]) / 16 - 8
@@ -73,5 +78,7 @@ def cases() -> Iterator[Case]:
         yield Case(label, Sample(), partial(draw, settings=settings))
     yield Case("wide", Sample(), partial(draw, settings=(0.8, 50, 0.9, 0), vocabulary=151936))
     yield Case("edges", Sample(), edges)
+    yield Case("edges", Argmax(), partial(argmax, vocabulary=1003))
+    yield Case("wide", Argmax(), partial(argmax, vocabulary=151936))
     yield Case("chosen", LogProbs(), partial(log_probs, k=0))
     yield Case("top-20", LogProbs(), partial(log_probs, k=20))

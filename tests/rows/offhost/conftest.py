@@ -29,6 +29,7 @@ class ShapeOnlyAttention(ops.Attention):
     """Like a real kernel, it takes lengths from the device: each row sees its whole table."""
 
     capturable = True
+    provider = "shape-only"
     extensions = ("int8_cache",)
 
     def __call__(self, q, cache, rows):

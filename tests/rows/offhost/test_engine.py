@@ -63,9 +63,9 @@ def test_it_gives_the_references_tokens(tmp_path, runtime, device, family):
     with Engine(write_tiny(tmp_path, family), device=device, **SMALL) as engine:
         assert_alike(engine.generate(PROMPTS, PARAMS), on_the_cpu(tmp_path))
         graphs = graphs_of(engine)
-    assert runtime.replays > replays
-    assert sorted(graphs) == [1, 4, 8]  # five sequences are padded to eight
-    assert (len(graphs[8].segments) == 1) == (device == "captured")
+        assert runtime.replays > replays
+        assert {1, 4, 8} <= set(graphs)  # five sequences are padded to eight
+        assert (len(graphs[8].segments) == 1) == (device == "captured")
 
 
 DYNAMIC_ROPE = {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 10000.0}

@@ -3,7 +3,7 @@ from dataclasses import replace
 import pytest
 
 from polyrail import Engine
-from tests.internals import graphs_of
+from tests.internals import runner_of
 from tests.rows.offhost.test_engine import (
     GREEDY,
     PARAMS,
@@ -26,8 +26,8 @@ def test_it_gives_the_tokens_of_plain_decoding(tiny, device, drafter):
     with Engine(tiny, device=device, **options, **SMALL) as engine:
         assert_alike(engine.generate(PROMPTS, params), on_the_cpu(tiny, params=params))
         assert engine.stats().accepted_tokens > 0
-        # A graph holds one division of its rows, so the steps that check drafts are not recorded.
-        assert all(isinstance(size, int) for size in graphs_of(engine))
+        # The prompts fill a graph of 64 rows, so a smaller one has served the steps with drafts.
+        assert min(runner_of(engine).graphs.by_kind["piecewise"]) < 64
 
 
 def test_lookup_adds_no_wait(tiny, runtime):

@@ -1,7 +1,6 @@
 """The server and batch jobs on several ranks, started by the engine and by launchers."""
 
 import json
-import os
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -26,7 +25,9 @@ def log(tmp_path):
 
 
 @pytest.mark.parametrize("layout", ["--tp 2 --device-ids 3,1", "--pp 2", "--dp 2"])
-def test_a_tiny_chatglm3_is_served_from_the_off_host_device(tmp_path, log, layout):
+def test_a_tiny_chatglm3_is_served_from_the_off_host_device(
+    tmp_path, log, offhost_environment, layout
+):
     (model := tmp_path / "chatglm3").mkdir()
     legacy.chatglm(model, 3)
     legacy_tokenizers.write_chatglm3(model)
@@ -34,13 +35,9 @@ def test_a_tiny_chatglm3_is_served_from_the_off_host_device(tmp_path, log, layou
         (expected,) = engine.chat(CHAT, SamplingParams(max_tokens=8, logprobs=0))[0].outputs
     assert expected.text
 
-    (info := tmp_path / "offhost-1.dist-info").mkdir()
-    (info / "METADATA").write_text("Name: offhost\nVersion: 1\n")
-    entry = "[polyrail.devices]\noffhost = tests.rows.parallel.offhost_plugin\n"
-    (info / "entry_points.txt").write_text(entry)
     command = [*POLYRAIL, "serve", "--model", model, "--device", "offhost", "--port", 0]
-    environment = os.environ | {"PYTHONPATH": str(tmp_path)}
-    with running([*command, *layout.split()], log, env=environment) as server:
+    command += ["--max-batch-size", 4, "--max-batch-tokens", 32]  # so that the warm-up is short
+    with running([*command, *layout.split()], log, env=offhost_environment) as server:
         url = url_of(server, log)
         asked = {"model": str(model), "messages": CHAT, "max_tokens": 8, "temperature": 0}
 

@@ -9,7 +9,6 @@ from math import ceil
 from polyrail.core.execution.executor import Executor
 from polyrail.core.execution.flatten import flatten_step
 from polyrail.core.execution.model_runner import ModelRunner
-from polyrail.core.options import EngineOptions
 from polyrail.core.sampling.inputs import SamplingInputBuilder
 from polyrail.core.sampling.sampler import Sampler
 from polyrail.core.sampling.speculation.drafter import Draft, Drafter
@@ -52,10 +51,8 @@ def check_draft(
     )
 
 
-def load_draft_model(
-    draft: ModelSource, target: ModelRunner, options: EngineOptions
-) -> ModelRunner:
-    context = target.context_length
+def load_draft_model(draft: ModelSource, target: ModelRunner) -> ModelRunner:
+    context, options = target.context_length, target.options
     if not draft.model.extrapolates:
         context = min(context, draft.model.context_length)
     quantization = None if draft.format else options.quantization
@@ -82,7 +79,7 @@ class DraftModel(Drafter):
         self._executor = Executor(runner, Sampler(runner.registry, runner.graphs))
         self._sampling = SamplingInputBuilder()
         cache = CacheManager(runner.cache_config, options.prefix_caching)
-        self._scheduler = Scheduler(cache, options.max_batch_size, options.max_batch_tokens)
+        self._scheduler = Scheduler(cache, options.max_batch_size, runner.max_batch_tokens)
         self._mirrors: dict[Sequence, DraftSequence] = {}
 
     def offer(self, draft: Draft, wanted: int) -> int:

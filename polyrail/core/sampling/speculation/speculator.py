@@ -47,7 +47,7 @@ class DraftLength:
 
 class Speculator:
     def __init__(self, drafter: Drafter, scheduler: Scheduler, cheap_rows: int) -> None:
-        self._drafter, self._scheduler = drafter, scheduler
+        self.drafter, self._scheduler = drafter, scheduler
         self._max_rows = min(cheap_rows, scheduler.max_num_tokens)
         self._lengths: WeakKeyDictionary[Sequence, DraftLength] = WeakKeyDictionary()
         self.num_drafted = self.num_accepted = 0
@@ -63,7 +63,7 @@ class Speculator:
             draft.max_tokens = cache.allocate_lookahead(draft.state.sequence, wanted)
             spare_rows -= draft.max_tokens
         drafts = [draft for draft in drafts if draft.max_tokens]
-        self._drafter.propose(drafts)
+        self.drafter.propose(drafts)
         step.draft_tokens = {draft.state.sequence: draft.tokens for draft in drafts if draft.tokens}
         return drafts
 
@@ -84,5 +84,5 @@ class Speculator:
         # Besides the draft's tokens, the step gives one of its own.
         left = params.prompt_length + params.max_output - len(sequence.tokens) - 1
         wanted = min(self._lengths.setdefault(sequence, DraftLength()).wanted(), left)
-        draft.max_tokens = wanted and self._drafter.offer(draft, wanted)
+        draft.max_tokens = wanted and self.drafter.offer(draft, wanted)
         return draft.max_tokens > 0

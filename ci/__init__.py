@@ -1,0 +1,1 @@
+"""The CI matrix: its runner, its rows and their helpers."""

@@ -1,0 +1,1 @@
+"""Checks each kernel against its reference, the first time that it meets a card and a shape."""
