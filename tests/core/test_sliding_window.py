@@ -1,5 +1,6 @@
 """A model with five sliding-window layers in six frees the blocks that leave the window."""
 
+import json
 from dataclasses import replace
 
 import pytest
@@ -102,3 +103,15 @@ def test_a_plugins_forward_may_use_one_block_table_for_every_layer(gemma, expect
 def test_a_window_as_long_as_the_context_needs_no_group(gemma):
     with Engine(gemma, max_model_len=20) as engine:
         assert runner_of(engine).cache.groups == (FULL,)
+
+
+def test_the_keys_that_transformers_5_0_saves_beside_the_rope_sections_change_nothing(tmp_path):
+    def generate():
+        with Engine(tmp_path, **SMALL) as engine:
+            return engine.generate(STEM, replace(GREEDY, max_tokens=2))
+
+    config = json.loads((path := write_gemma(tmp_path, LAYERS[-2:]) / "config.json").read_text())
+    clean = generate()
+    config["rope_parameters"] |= {"rope_theta": None, "rope_type": "default"}
+    path.write_text(json.dumps(config))
+    assert generate() == clean

@@ -43,7 +43,10 @@ class Gemma3(Gemma2):
 
     def _rotary(self, config: Config, kind: str) -> Rotary:
         by_kind = config.section("rope_parameters")
-        if by_kind.values.keys() - {"full_attention", "sliding_attention"}:
+        # transformers 5.0 saves these two beside the sections, where they mean nothing.
+        unused = [("rope_theta", None), ("rope_type", "default")]
+        keys = {key for key, value in by_kind.values.items() if (key, value) not in unused}
+        if keys - {"full_attention", "sliding_attention"}:
             raise config.complaint("rope_parameters", "by full_attention and sliding_attention")
         own = by_kind.section(kind)
         rope = rope_section(config.changed(rope_parameters=own.values))
