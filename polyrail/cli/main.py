@@ -45,6 +45,23 @@ app.command(devices, sort_key=7)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    status = _run(arguments)
+    distributed = sys.modules.get("torch.distributed")
+    if (
+        arguments is None
+        and distributed
+        and distributed.is_available()
+        and distributed.is_initialized()
+    ):
+        # A training rank that has stopped early still has its backend's threads. One that frees a
+        # tensor during Python's shutdown would abort the process, and hide this status.
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(status)
+    return status
+
+
+def _run(arguments: Sequence[str] | None) -> int:
     # torch autoloads vendors' packages, and one that lacks its driver would break `import torch`.
     # Each device plugin imports its vendor's package itself.
     os.environ.setdefault("TORCH_DEVICE_BACKEND_AUTOLOAD", "0")
