@@ -7,6 +7,7 @@ from polyrail.devices.vendors.rocm import Rocm
 
 class Dcu(Rocm):
     name = "dcu"
+    captures_collectives = False  # no source says that DTK's collectives can be captured
 
     without_bfloat16 = ("gfx906", "gfx926")  # Z100 and K100
 

@@ -1,12 +1,16 @@
 """NVIDIA GPUs: the CUDA kernels, then Triton's."""
 
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import torch
 
 from polyrail.devices import TORCH_KERNELS, Accelerator, Claim, Device, Probe, hookimpl
 from polyrail.devices.vendors.cuda_vendors import probe_cuda
 from polyrail.ops import Op
+
+if TYPE_CHECKING:
+    from polyrail.devices.kernels.gpu import Target
 
 
 class Nvidia(Accelerator):
@@ -34,8 +38,18 @@ class Nvidia(Accelerator):
     def kernels(self) -> Sequence[type[Op]]:
         from polyrail.devices.kernels import gpu, triton
 
-        target = gpu.Target("cuda", self.arch, lanes=32)
-        return [*gpu.kernels(target), *triton.kernels(), *TORCH_KERNELS]
+        return [*gpu.kernels(self._target()), *triton.kernels(), *TORCH_KERNELS]
+
+    def identity(self) -> dict[str, str]:
+        from polyrail.devices.kernels import gpu
+
+        return super().identity() | gpu.identity(self._target(), self.torch_device.index)
+
+    def _target(self) -> "Target":
+        from polyrail.devices.kernels import gpu
+
+        card = self.runtime.get_device_properties(self.torch_device.index)
+        return gpu.Target("cuda", self.arch, lanes=card.warp_size)
 
 
 @hookimpl

@@ -1,12 +1,16 @@
 """AMD GPUs: the CUDA kernels' sources through HIP, then Triton's kernels."""
 
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import torch
 
 from polyrail.devices import TORCH_KERNELS, Accelerator, Claim, Device, Probe, hookimpl
 from polyrail.devices.vendors.cuda_vendors import hip_arch, probe_cuda
 from polyrail.ops import Op
+
+if TYPE_CHECKING:
+    from polyrail.devices.kernels.gpu import Target
 
 
 class Rocm(Accelerator):
@@ -17,6 +21,10 @@ class Rocm(Accelerator):
     torch_type = "cuda"
     graph_class = "CUDAGraph"
     collective_backend = "nccl"  # torch's name for RCCL
+    # Before ROCm 7.2.1, RCCL's watchdog can spoil any capture that closely follows a collective,
+    # and only recent builds of torch guard against that. Leaving collectives out of the graph would
+    # not avoid it: a capture would then begin right after each one.
+    captures_collectives = True
 
     without_bfloat16: tuple[str, ...] = ("gfx900", "gfx902", "gfx906", "gfx909", "gfx90c", "gfx10")
     """Vega, RDNA 1 and RDNA 2. `torch.cuda.is_bf16_supported` says yes to every HIP card."""
@@ -35,8 +43,18 @@ class Rocm(Accelerator):
     def kernels(self) -> Sequence[type[Op]]:
         from polyrail.devices.kernels import gpu, triton
 
-        target = gpu.Target("hip", self.arch, lanes=64 if self.arch.startswith("gfx9") else 32)
-        return [*gpu.kernels(target), *triton.kernels(), *TORCH_KERNELS]
+        return [*gpu.kernels(self._target()), *triton.kernels(), *TORCH_KERNELS]
+
+    def identity(self) -> dict[str, str]:
+        from polyrail.devices.kernels import gpu
+
+        return super().identity() | gpu.identity(self._target(), self.torch_device.index)
+
+    def _target(self) -> "Target":
+        from polyrail.devices.kernels import gpu
+
+        card = self.runtime.get_device_properties(self.torch_device.index)
+        return gpu.Target("hip", self.arch, lanes=card.warp_size)
 
 
 @hookimpl

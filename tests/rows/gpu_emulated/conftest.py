@@ -4,7 +4,8 @@ import pytest
 import torch
 
 from polyrail.devices.kernels import triton
-from tests.rows.gpu_emulated.emulated import CUDA, HIP, TOOLKIT, Card
+from polyrail.devices.kernels.gpu.driver import DRIVERS
+from tests.rows.gpu_emulated.emulated import CUDA, FIRST_STREAM, HIP, TOOLKIT, Card, built_driver
 
 GUARD_BYTES = 4096
 
@@ -13,11 +14,18 @@ torch.set_num_threads(1)  # more only wait for each other on tensors this small
 
 @pytest.fixture(scope="session", autouse=True)
 def toolkit(pytestconfig):
-    """The libraries stay in pytest's cache, under the product's own key."""
+    """The modules stay in pytest's cache, under the product's own key."""
+    folder = pytestconfig.cache.mkdir("emulated-kernels")
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("CUDA_HOME", str(TOOLKIT))
         patch.setenv("ROCM_PATH", str(TOOLKIT))
-        patch.setenv("POLYRAIL_KERNEL_CACHE", str(pytestconfig.cache.mkdir("emulated-kernels")))
+        patch.setenv("POLYRAIL_KERNEL_CACHE", str(folder))
+        patch.setattr(torch.version, "cuda", None)  # or a CUDA build of torch would offer NVRTC
+        for driver in DRIVERS.values():
+            patch.setattr(driver, "library", str(built_driver(folder)))
+        patch.setattr(
+            torch._C, "_cuda_getCurrentRawStream", lambda card: FIRST_STREAM + card, raising=False
+        )
         patch.setattr(triton, "unavailable", lambda: "not for an emulated card")
         yield
 

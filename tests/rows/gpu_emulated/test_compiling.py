@@ -1,27 +1,17 @@
 """Compiling on first use: the cache, and what a user reads when it cannot be done."""
 
+import logging
+import multiprocessing
 import shutil
-import subprocess
-import sys
 from dataclasses import replace
 
 import pytest
 import torch
 
 from polyrail import ops
-from polyrail.devices.kernels.gpu import cache, library, toolchain
-from tests.rows.gpu_emulated.emulated import CUDA, HIP, Card
-
-START = """
-import sys, torch
-from polyrail import ops
-from tests.rows.gpu_emulated.emulated import CUDA, Card
-
-print(flush=True)
-sys.stdin.read()
-op = Card(CUDA).registry(torch.float32).bind(ops.Activation(kind="relu"))
-print(op.provider, op(torch.tensor([[-1.0, 2.0]])).tolist())
-"""
+from polyrail.devices.kernels.gpu import cache, entry_points, library, toolchain
+from polyrail.devices.kernels.gpu.driver import DRIVERS
+from tests.rows.gpu_emulated.emulated import CUDA, HIP, Card, driver_api
 
 
 @pytest.fixture(autouse=True)
@@ -57,26 +47,28 @@ def refusal(target=CUDA):
     return reason
 
 
-def test_concurrent_starts_compile_once(folder, tmp_path, monkeypatch, pytestconfig):
+def test_concurrent_starts_compile_once(folder, tmp_path, monkeypatch):
+    def start():
+        together.wait()
+        op = Card(CUDA).registry(torch.float32).bind(ops.Activation(kind="relu"))
+        assert (op.provider, op(torch.tensor([[-1.0, 2.0]])).tolist()) == ("cuda", [[0, 2]])
+
     monkeypatch.setenv("COMPILE_LOG", str(log := tmp_path / "log"))
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    command = [sys.executable, "-c", START]
-    starts = [subprocess.Popen(command, cwd=pytestconfig.rootpath, **pipes) for _ in range(3)]
-    for start in starts:
-        start.stdout.readline()
-    for start in starts:
-        start.stdin.close()
-    for start in starts:
-        with start:
-            assert start.stdout.read() == "cuda [[0.0, 2.0]]\n"
-    assert isinstance(library.load(CUDA, torch.float32), library.Library)
+    forks = multiprocessing.get_context("fork")
+    together, processes = forks.Barrier(3), [forks.Process(target=start) for _ in range(3)]
+    for process in processes:
+        process.start()
+    for process in processes:
+        process.join()
+    assert [process.exitcode for process in processes] == [0, 0, 0]
+    assert isinstance(library.load(CUDA, torch.float32, 0), library.Library)
     assert len(log.read_text().splitlines()) == 1
-    assert sorted(path.suffix for path in folder.iterdir()) == [".lock", ".so"]
+    assert sorted(path.suffix for path in folder.iterdir()) == [".bin", ".lock"]
 
 
-def test_whatever_changes_the_library_changes_its_name(folder, install_nvcc, tmp_path, monkeypatch):
+def test_whatever_changes_the_module_changes_its_name(folder, install_nvcc, tmp_path, monkeypatch):
     def compiled(target=CUDA, dtype=torch.float32):
-        return cache.compiled(toolchain.Compiler(target), dtype)
+        return cache.compiled(toolchain.ToolkitCompiler(target), dtype)
 
     install_nvcc(script := 'touch "${@: -1}"')
     names = [compiled(), compiled(dtype=torch.float16)]
@@ -88,6 +80,8 @@ def test_whatever_changes_the_library_changes_its_name(folder, install_nvcc, tmp
     names.append(compiled())
     monkeypatch.setattr(cache, "SOURCES", shutil.copytree(cache.SOURCES, tmp_path / "csrc"))
     (cache.SOURCES / "norm.h").write_text("// edited")
+    names.append(compiled())
+    monkeypatch.delitem(entry_points.ENTRY_POINTS, "Merge")
     names.append(compiled())
     assert len(set(names)) == len(names)
 
@@ -102,7 +96,7 @@ def test_no_toolchain(target, cure, tmp_path, monkeypatch):
     assert cure in refusal(target)
 
 
-def test_a_failed_compile_leaves_its_log_and_no_library(folder, install_nvcc):
+def test_a_failed_compile_leaves_its_log_and_no_module(folder, install_nvcc):
     install_nvcc(
         'echo half > "${@: -1}"; echo a warning >&2\n'
         "echo 'nvcc fatal   : Unsupported gpu architecture' >&2; exit 1"
@@ -111,10 +105,10 @@ def test_a_failed_compile_leaves_its_log_and_no_library(folder, install_nvcc):
     (log,) = folder.glob("*.log")
     assert f"(nvcc fatal : Unsupported gpu architecture; the rest is in {log}); install" in reason
     assert "a warning" in log.read_text()
-    assert not list(folder.rglob("*.so"))
+    assert not list(folder.rglob("*.bin"))
 
 
-def test_a_damaged_library(folder, install_nvcc):
+def test_a_damaged_module(folder, install_nvcc):
     install_nvcc('echo damaged > "${@: -1}"')
     assert f"delete {folder}" in refusal()
 
@@ -127,8 +121,49 @@ def test_a_cache_that_cannot_be_written(folder):
 def test_a_driver_that_is_too_old(card, monkeypatch):
     monkeypatch.setenv("EMULATED_DRIVER_ERROR", "driver version is insufficient")
     assert "(driver version is insufficient); install" in refusal(card.target)
+    assert driver_api().hipGetLastError() == 0  # which torch would take for an error of its own
 
 
-def test_a_hip_that_is_not_torchs(monkeypatch):
-    monkeypatch.setattr(torch.version, "hip", "7.1.25424")
-    assert "install version 7" in refusal(HIP)
+def test_a_missing_driver(card, monkeypatch):
+    monkeypatch.setattr(DRIVERS[card.target.toolchain], "library", "libmissing.so.1")
+    assert "the driver does not load (libmissing.so.1: " in refusal(card.target)
+    assert "driver" not in library.identity(card.target, 0)
+
+
+def test_only_the_first_start_says_that_it_compiles(folder, install_nvcc, caplog):
+    caplog.set_level(logging.INFO)
+    install_nvcc('touch "${@: -1}"')
+    for _ in range(2):
+        cache.compiled(toolchain.ToolkitCompiler(CUDA), torch.float16)
+    (message,) = caplog.messages
+    assert message.startswith("Compiling the CUDA kernels for sm_90 in float16 with ")
+
+
+@pytest.fixture
+def damaged_nvrtc(tmp_path, monkeypatch):
+    (wheel := tmp_path / "nvidia/cu13/lib").mkdir(parents=True)
+    (wheel / "libnvrtc.so.13").write_text("damaged")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(torch.version, "cuda", "13.0")
+
+
+@pytest.mark.usefixtures("damaged_nvrtc")
+def test_nvcc_serves_where_nvrtc_cannot():
+    assert Card(CUDA).registry(torch.float32).bind(ops.Sample()).provider == "cuda"
+
+
+@pytest.mark.usefixtures("damaged_nvrtc", "folder")
+def test_a_refusal_names_both_cuda_compilers(install_nvcc):
+    install_nvcc("exit 3")
+    first, _, second = refusal().partition("; install nvidia-cuda-nvrtc==13.*; ")
+    assert "NVRTC does not load" in first
+    assert "nvcc failed (status 3" in second
+
+
+def test_the_identity_has_the_driver_the_architecture_and_the_compiler(install_nvcc):
+    install_nvcc("", version="release 12.4")
+    identity = library.identity(CUDA, 0)
+    assert identity["architecture"] == "sm_90"
+    assert identity["driver"].startswith("13000")
+    assert identity["compiler"].endswith("nvcc release 12.4")
+    assert library.identity(HIP, 0)["driver"].startswith("60443482")

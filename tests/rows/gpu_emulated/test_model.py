@@ -6,7 +6,7 @@ import pytest
 
 from polyrail import Engine, SamplingParams, ops
 from polyrail.devices.kernels import triton
-from polyrail.devices.kernels.gpu import wrappers
+from polyrail.devices.kernels.gpu import kernel
 from tests.internals import runner_of
 from tests.rows import wirings
 from tests.rows.gpu_emulated.emulated import CUDA, Card
@@ -91,7 +91,7 @@ def test_prompts_go_to_triton_or_else_say_why_once(
 
     monkeypatch.setattr(triton, "Attention", Attention)
     monkeypatch.setattr(triton, "unavailable", lambda: unavailable)
-    wrappers._warn_once.cache_clear()
+    kernel._warn_once.cache_clear()
     with engine_on(Card(CUDA), tiny) as engine:
         engine.generate(PROMPTS[0], PARAMS[0])
     reason = unavailable or unsupported

@@ -7,12 +7,12 @@ from functools import partial
 import pytest
 import torch
 
-from polyrail import DeviceError, ops
+from polyrail import ops
 from polyrail.devices.kernels import gpu, triton
-from polyrail.devices.kernels.gpu import wrappers
 from polyrail.ops.cases import all_cases
 from polyrail.ops.cases.quantized import AWQ, random_weight
 from polyrail.ops.conformance import Case, Inputs, check
+from tests.rows.gpu_emulated.emulated import Graph
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 SERVED = ops.Norm, ops.Activation, ops.Rope, ops.Attention, ops.QuantizedLinear, ops.Sample
@@ -146,27 +146,56 @@ def prepared(card, name):
     return op, CASES[name].prepare(op, Inputs(op, registry, card.torch_device))
 
 
-def test_a_decode_launch_stays_right_as_lengths_grow(card, monkeypatch):
-    """What a graph does: the same launch, over buffers that now hold other values."""
+def test_a_captured_decode_stays_right_as_lengths_grow(card):
     op, call = prepared(card, "attention-alibi-decode")
     q, cache, rows = call.args
     expected = call()
-    launch, launches, outputs = op.launch, [], []
-    monkeypatch.setattr(type(op), "launch", lambda _, *arguments: launches.append(arguments))
-    output = op.output
-
-    def kept_output(_, *shape, **how):
-        outputs.append(output(*shape, **how))
-        return outputs[-1]
-
-    monkeypatch.setattr(type(op), "output", kept_output)
     lengths = torch.ones_like(rows.lengths)
-    out = op(q, cache, replace(rows, lengths=lengths, host_lengths=None, host_query_starts=None))
+    short = replace(rows, lengths=lengths, host_lengths=None, host_query_starts=None)
+    with Graph() as graph:
+        out = op(q, cache, short)
+    graph.replay()
+    assert not torch.equal(out, expected)
     lengths.copy_(rows.lengths)
-    for arguments in launches:
-        launch(*arguments)
+    graph.replay()
     assert op.capturable
     assert torch.equal(out, expected)
+
+
+@pytest.mark.parametrize("splits", [1, 7, 40, 100])
+def test_any_number_of_splits_covers_every_key(card, guards, monkeypatch, splits):
+    """There are more sequences than lanes. Many of them are one key into a further piece."""
+    monkeypatch.setattr(gpu.attention, "BUSY_BLOCKS", (splits,))
+    op = ops.Attention(heads=1, kv_heads=1, head_dim=8, scale=0.5, block_size=16, window=385)
+    sequences = [(1, (129, 500, 1, 65, 257)[index % 5]) for index in range(66)]
+    case = Case("splits", op, partial(SHARED["attention-mixed"].prepare, sequences=sequences))
+    assert check(case, card.registry(torch.float32), card.torch_device).passed
+
+
+@pytest.mark.parametrize("place", [0, 128])
+def test_a_long_sequence_among_short_ones_gets_most_of_the_splits(card, place, monkeypatch):
+    """The step is captured while every sequence is short."""
+    reference = ops.Attention(heads=1, kv_heads=1, head_dim=8, scale=0.5, block_size=16)
+    monkeypatch.setattr(gpu.attention, "BUSY_BLOCKS", (128,))  # what each of 8 KV heads would get
+    op, long = card.registry(torch.float32).bind(reference), 32768
+    random = torch.Generator().manual_seed(0)
+    q, cache = (torch.randn(shape, generator=random) for shape in ((129, 8), op.cache_shape(64)))
+    tables = torch.randint(64, (129, long // 16), generator=random, dtype=torch.int32)
+    lengths = torch.ones(129, dtype=torch.int32)
+    with Graph() as graph:
+        out = op(q, cache, ops.AttentionMetadata(None, lengths, None, None, tables))
+    lengths.copy_(torch.arange(129) + 1)[place] = long
+    graph.replay()
+
+    (spans,) = (tensor for tensor in graph.memory if tensor.dtype == torch.int32)
+    pieces = spans[:, 1].tolist()
+    assert long / pieces.pop(place) <= 512
+    assert set(pieces) == {1}
+    for sequence, length in enumerate(lengths.tolist()):
+        one = slice(sequence, sequence + 1)
+        starts = torch.tensor([0, 1])
+        rows = ops.AttentionMetadata(starts, lengths[one], [0, 1], [length], tables[one])
+        torch.testing.assert_close(out[one], reference(q[one], cache, rows))
 
 
 @pytest.mark.parametrize(
@@ -212,25 +241,15 @@ def test_a_quantised_product_refuses_a_wrong_input_or_weight(card):
             op(*wrong, bias)
 
 
-def test_many_tokens_go_to_triton_with_the_same_packed_weight(card, monkeypatch):
-    calls = []
-    monkeypatch.setattr(triton, "unavailable", lambda: None)
-    monkeypatch.setattr(triton.QuantizedLinear, "unsupported", lambda _: None)
-    monkeypatch.setattr(triton.QuantizedLinear, "__call__", lambda _, *call: calls.append(call))
-    op, call = prepared(card, "quantized_linear-int4-zeros-19")
-    x, weight, bias = call.args
-    for tokens in (8, 9):
-        op(x[:tokens], weight, bias)
-    assert op.provider == f"{card.target.toolchain}+triton"
-    assert [(len(x), packed is weight) for x, packed, _ in calls] == [(9, True)]
-
+def test_triton_packs_a_weight_in_the_same_way(card):
+    op, _ = prepared(card, "quantized_linear-int4-zeros-19")
     theirs = triton.QuantizedLinear(in_features=384, out_features=192, quantization=AWQ)
     plain = random_weight(AWQ, 192, 384, Inputs(op, None, card.torch_device))
     assert all(map(torch.equal, op.pack_weight(plain), theirs.pack_weight(plain)))
 
 
 def test_attention_claims_no_extension_that_it_could_not_hand_prompts_over_with():
-    assert set(wrappers.Attention.extensions) <= set(triton.Attention.extensions)
+    assert set(gpu.Attention.extensions) <= set(triton.Attention.extensions)
 
 
 def test_an_int8_cache_is_left_to_triton(card, monkeypatch, caplog):
@@ -245,13 +264,6 @@ def test_an_int8_cache_is_left_to_triton(card, monkeypatch, caplog):
 def test_no_rows_is_no_error(card):
     op, call = prepared(card, "activation-silu")
     assert op(call.args[0][:0]).shape == (0, call.args[0].shape[1])
-
-
-def test_a_failed_launch_is_an_error(card):
-    _, call = prepared(card, "activation-silu")
-    card.stream.cuda_stream = 0
-    with pytest.raises(DeviceError, match=r"activation kernel .*not the current stream"):
-        call()
 
 
 @pytest.mark.parametrize("facts", [{"head_dim": 512}, {"block_size": None}])

@@ -1,11 +1,13 @@
 """Kernels in CUDA C++, which also compile as HIP. They serve NVIDIA, AMD and Hygon cards."""
 
+from polyrail.devices.kernels.gpu.attention import Attention
+from polyrail.devices.kernels.gpu.compiler import Target
+from polyrail.devices.kernels.gpu.library import identity
 from polyrail.devices.kernels.gpu.quantized import QuantizedLinear
-from polyrail.devices.kernels.gpu.toolchain import Target
-from polyrail.devices.kernels.gpu.wrappers import Activation, Attention, Norm, Rope, Sample
+from polyrail.devices.kernels.gpu.rowwise import Activation, Norm, Rope, Sample
 from polyrail.ops import Op
 
-__all__ = ["Target", "kernels"]
+__all__ = ["Target", "identity", "kernels"]
 
 
 def kernels(target: Target) -> list[type[Op]]:

@@ -1,65 +1,77 @@
-"""The compiled kernels' C interface, which `csrc/library.cu` defines."""
+"""The kernels of one dtype, compiled by the first compiler that can and loaded on one card."""
 
-import ctypes
+from collections.abc import Callable
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
 import torch
 
 from polyrail.devices.kernels.gpu.cache import compiled
-from polyrail.devices.kernels.gpu.toolchain import Compiler, Target
-from polyrail.errors import DeviceError, first_line
+from polyrail.devices.kernels.gpu.compiler import Compiler, Target
+from polyrail.devices.kernels.gpu.driver import DRIVERS, Driver
+from polyrail.devices.kernels.gpu.entry_points import ENTRY_POINTS
+from polyrail.devices.kernels.gpu.nvrtc import Nvrtc
+from polyrail.devices.kernels.gpu.toolchain import ToolkitCompiler
+from polyrail.errors import DeviceError
 
-
-class Matrix(ctypes.Structure):
-    """As in `csrc/matrix.h`. With no fields given, it stands for an absent argument."""
-
-    _fields_ = (
-        ("data", ctypes.c_void_p),
-        ("stride", ctypes.c_int64),
-        ("rows", ctypes.c_int),
-        ("columns", ctypes.c_int),
-    )
-
-
-Argument = Matrix | int | ctypes.c_float
+COMPILERS: dict[str, list[Callable[[Target], Compiler]]] = {
+    "cuda": [Nvrtc, ToolkitCompiler],
+    "hip": [ToolkitCompiler],
+}
 
 
 class Library:
-    """The loaded library. Each function returns the runtime's error message, or null."""
-
-    def __init__(self, path: Path) -> None:
+    def __init__(self, driver: Driver, path: Path) -> None:
+        self._driver = driver
         try:
-            self._functions = ctypes.CDLL(str(path))
-        except OSError as error:
+            functions = driver.load(path, [entry.symbol for entry in ENTRY_POINTS.values()])
+        except DeviceError as error:
             raise DeviceError(
-                f"the compiled kernels do not load ({first_line(error)}); "
-                f"delete {path} to have them compiled again"
+                f"the compiled kernels do not load ({error}); install a toolkit that is no newer "
+                f"than the driver and torch, or delete {path} if it is damaged"
             ) from error
-        if failure := self._call("check"):
-            raise DeviceError(
-                f"the compiled kernels do not run on this card ({failure}); "
-                "install a toolkit that is no newer than the driver"
-            )
+        self._kernels = {
+            kernel: (function, entry.threads, entry.layout.pack)
+            for (kernel, entry), function in zip(ENTRY_POINTS.items(), functions, strict=True)
+        }
 
-    def launch(self, kernel: str, stream: int, *arguments: Argument) -> None:
-        passed = (ctypes.byref(one) if isinstance(one, Matrix) else one for one in arguments)
-        if failure := self._call(kernel, ctypes.c_void_p(stream), *passed):
+    def launch(self, kernel: str, grid: tuple[int, int], *fields: float) -> None:
+        """`kernel` is a key of `ENTRY_POINTS`, and `fields` are those of its struct, flattened."""
+        if 0 in grid:  # the driver would report an empty grid as an error
+            return
+        function, threads, pack = self._kernels[kernel]
+        try:
+            self._driver.launch(function, grid, threads, pack(*fields))
+        except DeviceError as error:
             raise DeviceError(
-                f"The {kernel} kernel did not launch ({failure}). `--ops reference` avoids it."
-            )
-
-    def _call(self, name: str, *arguments: object) -> str | None:
-        function = getattr(self._functions, f"polyrail_{name}")
-        function.restype = ctypes.c_char_p
-        failure: bytes | None = function(*arguments)
-        return None if failure is None else failure.decode()
+                f"The kernel {kernel} did not launch ({error}). `--ops reference` avoids it."
+            ) from error
 
 
 @cache
-def load(target: Target, dtype: torch.dtype) -> Library | str:
-    """Returns the library, or the reason why it cannot load. A process tries only once."""
+def load(target: Target, dtype: torch.dtype, card: int) -> Library | str:
+    """Returns the library, or the reasons why it cannot load. A process tries only once."""
     try:
-        return Library(compiled(Compiler(target), dtype))
+        driver = DRIVERS[target.toolchain](card)
     except DeviceError as error:
-        return str(error)
+        return f"the driver does not load ({error})"
+    reasons = []
+    for compiler in COMPILERS[target.toolchain]:
+        try:
+            return Library(driver, compiled(compiler(target), dtype))
+        except DeviceError as error:
+            reasons.append(str(error))
+    return "; ".join(dict.fromkeys(reasons))
+
+
+def identity(target: Target, card: int) -> dict[str, str]:
+    """What a plugin adds to `Device.identity`. A driver or compiler that is missing is left out."""
+    facts = {"architecture": target.arch}
+    with suppress(DeviceError):
+        facts["driver"] = DRIVERS[target.toolchain](card).version()
+    for make_compiler in COMPILERS[target.toolchain]:
+        with suppress(DeviceError):
+            compiler = make_compiler(target)
+            return facts | {"compiler": " ".join([compiler.name, *compiler.version.split()])}
+    return facts

@@ -1,28 +1,16 @@
 """Finds the user's nvcc or hipcc, and knows how to call it."""
 
 import os
-import re
 import shutil
 import subprocess
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
 
 import torch
 
+from polyrail.devices.kernels.gpu import entry_points
+from polyrail.devices.kernels.gpu.compiler import SOURCES, Compiler, Outcome, Target
 from polyrail.errors import DeviceError, first_line
-
-SOURCES = Path(__file__).with_name("csrc")
-ELEMENTS = {torch.float16: "Half", torch.bfloat16: "BFloat16", torch.float32: "float"}
-
-
-@dataclass(frozen=True)
-class Target:
-    toolchain: Literal["cuda", "hip"]
-    arch: str
-    """As in "sm_90" or "gfx90a"."""
-    lanes: int
-    """The threads in a warp or wavefront: 32 or 64."""
 
 
 @dataclass(frozen=True)
@@ -34,18 +22,17 @@ class Toolchain:
     flag_variables: tuple[str, ...]
     """The environment variables from which the compiler itself takes more flags."""
     flags: str
+    """These ask for the device's code alone."""
 
 
 TOOLCHAINS = {
-    # A statically linked runtime cannot clash with torch's, because contexts and streams belong to
-    # the driver.
     "cuda": Toolchain(
         program="nvcc",
         product="the CUDA toolkit",
         home_variables=("CUDA_HOME", "CUDA_PATH"),
         usual_homes=("/usr/local/cuda",),
         flag_variables=("NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS", "NVCC_CCBIN"),
-        flags="-arch={arch} --cudart=static -Xcompiler=-fPIC,-fvisibility=hidden",
+        flags="--cubin -arch={arch}",
     ),
     "hip": Toolchain(
         program="hipcc",
@@ -53,38 +40,40 @@ TOOLCHAINS = {
         home_variables=("ROCM_PATH", "ROCM_HOME"),
         usual_homes=("/opt/rocm", "/opt/dtk"),
         flag_variables=("HIPCC_COMPILE_FLAGS_APPEND", "HIPCC_LINK_FLAGS_APPEND"),
-        flags="--offload-arch={arch} -fPIC -fvisibility=hidden",
+        flags="--genco --offload-arch={arch} -O3",
     ),
 }
 
 
-class Compiler:
+class ToolkitCompiler(Compiler):
     def __init__(self, target: Target) -> None:
         self.target = target
         self.toolchain = TOOLCHAINS[target.toolchain]
-        self.path = _find(self.toolchain)
-        self.version = self.run(["--version"]).stdout
-        if target.toolchain == "hip":
-            _require_torchs_hip(self.version)
+        self.name = _find(self.toolchain)
+        self.version = self._run(["--version"]).stdout
+        self.cure = (
+            f"install a C++ compiler and a version of {self.toolchain.product} "
+            f"that has {target.arch}"
+        )
 
     def flags(self, dtype: torch.dtype) -> list[str]:
-        """Each library is built for one dtype, so that only the kernels in use are compiled."""
-        own = self.toolchain.flags.format(arch=self.target.arch).split()
-        facts = [f"-DPOLYRAIL_LANES={self.target.lanes}", f"-DPOLYRAIL_ELEMENT={ELEMENTS[dtype]}"]
-        return ["-std=c++17", "-O3", "-shared", *own, *facts]
+        return [*super().flags(dtype), *self.toolchain.flags.format(arch=self.target.arch).split()]
 
     def identity(self, dtype: torch.dtype) -> list[str]:
-        """Everything but the sources that affects the compiled library. It is the cache's key."""
         inherited = [os.environ.get(name, "") for name in self.toolchain.flag_variables]
-        return [self.path, self.version, *self.flags(dtype), *inherited]
+        return [*super().identity(dtype), *inherited]
 
-    def compile(self, dtype: torch.dtype, output: Path) -> subprocess.CompletedProcess[str]:
-        return self.run([*self.flags(dtype), str(SOURCES / "library.cu"), "-o", str(output)])
+    def compile(self, dtype: torch.dtype, output: Path) -> Outcome:
+        source = output.with_suffix(".cu")
+        source.write_text(entry_points.source())
+        done = self._run([*self.flags(dtype), f"-I{SOURCES}", str(source), "-o", str(output)])
+        log = done.stderr + done.stdout
+        return Outcome(done.returncode == 0, log if log.strip() else f"status {done.returncode}")
 
-    def run(self, arguments: list[str]) -> subprocess.CompletedProcess[str]:
+    def _run(self, arguments: list[str]) -> subprocess.CompletedProcess[str]:
         try:
             return subprocess.run(
-                [self.path, *arguments],
+                [self.name, *arguments],
                 env=os.environ | {"HIP_PLATFORM": "amd"},  # otherwise hipcc may call nvcc
                 stdin=subprocess.DEVNULL,
                 capture_output=True,
@@ -94,7 +83,7 @@ class Compiler:
             )
         except OSError as error:
             raise DeviceError(
-                f"{self.path} does not run ({first_line(error)}); install {self.toolchain.product}"
+                f"{self.name} does not run ({first_line(error)}); install {self.toolchain.product}"
             ) from error
 
 
@@ -109,14 +98,3 @@ def _find(toolchain: Toolchain) -> str:
         f"{toolchain.program} was not found; install {toolchain.product}, "
         f"or set {toolchain.home_variables[0]} to its folder"
     )
-
-
-def _require_torchs_hip(version: str) -> None:
-    """A HIP stream belongs to the runtime that made it, so the kernels must link to torch's."""
-    found = re.search(r"HIP version: (\d+)", version)
-    wanted = (torch.version.hip or "").partition(".")[0]
-    if found and wanted and found[1] != wanted:
-        raise DeviceError(
-            f"hipcc is of HIP {found[1]} and torch of HIP {wanted}; "
-            f"install version {wanted} of the HIP SDK, and set ROCM_PATH to its folder"
-        )

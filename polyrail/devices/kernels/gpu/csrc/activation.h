@@ -29,8 +29,6 @@ struct Activation {
   Elements x, out;
   Function function;
 
-  dim3 grid() const { return dim3(out.rows, ceil_div(out.columns, kMostThreads * kWidth)); }
-
   DEVICE void operator()() const {
     int column = (blockIdx.y * blockDim.x + threadIdx.x) * kWidth;
     if (column >= out.columns) return;

@@ -1,8 +1,7 @@
-// Paged attention for one query a sequence. `Attend` cuts each sequence's keys into pieces, and
-// `Merge` folds their results. Only the device reads the lengths, so a recorded launch stays right.
+// Paged attention for one query a sequence. `Attend` cuts the sequences' keys into pieces of about
+// one size, and `Merge` folds each sequence's results. The grid depends only on shapes, and only
+// the device reads the lengths, so a recorded launch stays right and stays balanced.
 #pragma once
-
-#include <cfloat>
 
 #include "matrix.h"
 #include "reduce.h"
@@ -10,6 +9,12 @@
 namespace polyrail {
 
 constexpr int kDecodeThreads = 128;
+constexpr int kChunkKeys = 64;  // a piece is a whole number of chunks
+
+// The pieces of one sequence are consecutive.
+struct Span {
+  int first, count;
+};
 
 struct Decode {
   Elements q, keys, values;  // a row of the cache is one slot
@@ -17,24 +22,57 @@ struct Decode {
   const int* lengths;
   const float* slopes;
   Elements relative_bias;  // its middle row is for the query's own position
-  Matrix<float> pieces;    // for each sequence, head and split: weighted values, best score, weight
+  Matrix<float> results;   // for each piece and head: weighted values, best score, weight
+  Span* spans;             // for each sequence, from `Attend` to `Merge`
   Elements out;
-  int heads, group, splits, head_dim, block_size, window;
+  int heads, group, head_dim, block_size, window;
+  int splits;     // the grid has a piece for each sequence, and this many more
+  int team_size;  // see `Attend`
   float scale, soft_cap;
 
-  struct Cut {
-    int first, length, keys_in_piece;
+  struct Piece {
+    int sequence;
+    Span span;  // of the whole sequence
+    int begin, end;
   };
 
-  // A short sequence leaves its last splits unused.
-  DEVICE Cut cut(int sequence) const {
-    constexpr int kLeastKeys = 64;
-    int length = lengths[sequence], visible = window > 0 ? min(length, window) : length;
-    return {length - visible, length, ceil_div(visible, splits * kLeastKeys) * kLeastKeys};
+  DEVICE int visible_keys(int sequence) const {
+    return window > 0 ? min(lengths[sequence], window) : lengths[sequence];
   }
 
-  DEVICE float* piece(int sequence, int head, int split) const {
-    return pieces[(int64_t(sequence) * heads + head) * splits + split];
+  DEVICE int chunks_of(int sequence) const {
+    return max(ceil_div(visible_keys(sequence), kChunkKeys), 1);
+  }
+
+  // Finds the sequence and the keys of a piece. Every warp works this out for itself, with a run of
+  // sequences to each lane, which saves a launch. A piece holds up to a `splits`th of all the
+  // chunks. Rounding up adds less than one piece for each sequence, so the grid has enough of them.
+  DEVICE Piece find_piece(int index) const {
+    int run = ceil_div(q.rows, kLanes);
+    int run_begin = threadIdx.x % kLanes * run, run_end = min(run_begin + run, q.rows);
+    int chunks_in_run = 0, pieces_in_run = 0;
+    for (int s = run_begin; s < run_end; ++s) chunks_in_run += chunks_of(s);
+    int most_chunks = ceil_div(over_warp(chunks_in_run, Sum{}), splits);
+    auto pieces_of = [&](int sequence) { return ceil_div(chunks_of(sequence), most_chunks); };
+    for (int s = run_begin; s < run_end; ++s) pieces_in_run += pieces_of(s);
+
+    // The piece belongs to the last sequence that starts at or before it.
+    int sequence = 0, first = 0, next = sum_of_earlier_lanes(pieces_in_run);
+    for (int s = run_begin; s < run_end && next <= index; ++s) {
+      sequence = s;
+      first = next;
+      next += pieces_of(s);
+    }
+    sequence = over_warp(sequence, Max{});
+    Span span{over_warp(first, Max{}), pieces_of(sequence)};
+
+    int length = lengths[sequence], size = ceil_div(chunks_of(sequence), span.count) * kChunkKeys;
+    int begin = length - visible_keys(sequence) + min(index - span.first, span.count) * size;
+    return {sequence, span, begin, min(begin + size, length)};
+  }
+
+  DEVICE float* result_of(int piece, int head) const {
+    return results[int64_t(piece) * heads + head];
   }
 
   // Returns the score scaled for a base-2 softmax, because the hardware computes exp2 directly.
@@ -67,7 +105,7 @@ struct Attend : Decode {
   // One lane's part of a head: its query, and a running softmax over its team's keys.
   struct Head {
     float query[kDepth], slope;
-    float best = -FLT_MAX, weight = 0, sums[kDepth] = {};
+    float best = -kLargestFloat, weight = 0, sums[kDepth] = {};
 
     DEVICE void absorb(const float (&scores)[kKeys], const Slice (&v)[kKeys]) {
       float before = best;
@@ -90,22 +128,15 @@ struct Attend : Decode {
     }
   };
 
-  int team_size = 1, tiles;  // a tile is the heads of one block
-
-  explicit Attend(const Decode& decode) : Decode(decode), tiles(ceil_div(group, kHeads)) {
-    while (team_size * kDepth < head_dim) team_size *= 2;
-  }
-
-  dim3 grid() const { return dim3(q.rows * (heads / group) * tiles, splits); }
-
   DEVICE void operator()() const {
-    int kv_heads = heads / group, tile = blockIdx.x % tiles;
-    int kv_head = blockIdx.x / tiles % kv_heads, sequence = blockIdx.x / tiles / kv_heads;
+    int tiles = ceil_div(group, kHeads);  // a tile is the heads of one block
+    int kv_head = blockIdx.x / tiles, tile = blockIdx.x % tiles, index = blockIdx.y;
     int first_head = kv_head * group + tile * kHeads, last_head = (kv_head + 1) * group - 1;
-    Cut whole = cut(sequence);
-    int begin = whole.first + blockIdx.y * whole.keys_in_piece;
-    int end = min(begin + whole.keys_in_piece, whole.length);
-    if (begin >= end) return;
+    Piece piece = find_piece(index);
+    if (index >= piece.span.first + piece.span.count) return;  // the grid's last pieces are spare
+    int sequence = piece.sequence, begin = piece.begin, end = piece.end, length = lengths[sequence];
+    if (index == piece.span.first && blockIdx.x == 0 && threadIdx.x == 0)
+      spans[sequence] = piece.span;
 
     Head state[kHeads];
 #pragma unroll
@@ -129,9 +160,9 @@ struct Attend : Decode {
 #pragma unroll
         for (int key = 0; key < kKeys; ++key) {
           int position = base + key * teams + team;
-          int ahead = min(position + 1 - whole.length, 0);
+          int ahead = min(position + 1 - length, 0);
           float seen = score(scores[h][key], state[h].slope, min(first_head + h, last_head), ahead);
-          scores[h][key] = position < end ? seen : -INFINITY;
+          scores[h][key] = position < end ? seen : -infinity();
         }
         state[h].absorb(scores[h], v);
       }
@@ -139,8 +170,7 @@ struct Attend : Decode {
 
 #pragma unroll
     for (int h = 0; h < kHeads; ++h)
-      if (first_head + h <= last_head)
-        finish(state[h], piece(sequence, first_head + h, blockIdx.y));
+      if (first_head + h <= last_head) finish(state[h], result_of(index, first_head + h));
   }
 
   DEVICE int depth() const { return (threadIdx.x & (team_size - 1)) * kDepth; }
@@ -206,21 +236,18 @@ struct Attend : Decode {
 
 // A block takes one head of one sequence.
 struct Merge : Decode {
-  dim3 grid() const { return dim3(q.rows, heads); }
-
   DEVICE void operator()() const {
     int sequence = blockIdx.x, head = blockIdx.y;
-    Cut whole = cut(sequence);
-    int used = ceil_div(whole.length - whole.first, whole.keys_in_piece);
-    float best = -FLT_MAX;
-    for (int split = threadIdx.x; split < used; split += blockDim.x)
-      best = fmaxf(best, piece(sequence, head, split)[head_dim]);
+    Span span = spans[sequence];
+    float best = -kLargestFloat;
+    for (int i = threadIdx.x; i < span.count; i += blockDim.x)
+      best = fmaxf(best, result_of(span.first + i, head)[head_dim]);
     best = over_block(best, Max{});
     for (int column = threadIdx.x; column < head_dim; column += blockDim.x) {
       float weight = 0, sum = 0;
 #pragma unroll 8
-      for (int split = 0; split < used; ++split) {
-        const float* part = piece(sequence, head, split);
+      for (int i = 0; i < span.count; ++i) {
+        const float* part = result_of(span.first + i, head);
         float factor = exp2f(part[head_dim] - best);
         weight += factor * part[head_dim + 1];
         sum += factor * part[column];

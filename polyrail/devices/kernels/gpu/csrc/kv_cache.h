@@ -2,8 +2,6 @@
 // copies.
 #pragma once
 
-#include <algorithm>
-
 #include "matrix.h"
 
 namespace polyrail {
@@ -19,8 +17,6 @@ struct RopeAndWrite {
   Matrix<float> angles;  // cosines, then sines
   int head_dim;
   bool interleaved;
-
-  dim3 grid() const { return dim3(k.rows, 3); }
 
   DEVICE void operator()() const {
     int token = blockIdx.x, slot = slots ? slots[token] : token;
@@ -57,16 +53,12 @@ struct RopeAndWrite {
   }
 };
 
-// A row of `keys` or `values` is a whole cache block here. A thread takes a pack of each.
+// A row of `keys` or `values` is a whole cache block here. A thread takes a pack of each, and
+// loops if the grid has too few threads for the row.
 template <int kWidth>
 struct CopyBlocks {
   Elements keys, values;
   Matrix<int> sources, targets;
-
-  // A grid's y dimension is limited, so threads loop over the largest cache blocks.
-  dim3 grid() const {
-    return dim3(sources.columns, std::min(ceil_div(keys.columns, kMostThreads * kWidth), 64));
-  }
 
   DEVICE void operator()() const {
     int source = sources.data[blockIdx.x], target = targets.data[blockIdx.x];

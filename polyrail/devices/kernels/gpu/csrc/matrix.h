@@ -9,8 +9,8 @@ struct Half {
   uint16_t bits;
 
   Half() = default;
-  DEVICE explicit Half(float value) : bits(__half_as_ushort(__float2half_rn(value))) {}
-  DEVICE operator float() const { return __half2float(__ushort_as_half(bits)); }
+  DEVICE explicit Half(float value) : bits(to_half_bits(value)) {}
+  DEVICE operator float() const { return from_half_bits(bits); }
 };
 
 // bfloat16 is defined here, because HIP's own type differs between its versions.
@@ -41,7 +41,7 @@ struct alignas(kWidth * sizeof(Element)) Pack {
   DEVICE void set(int i, float value) { values[i] = Element(value); }
 };
 
-// As in library.py. A vector is one row, and an absent argument is all zeros.
+// As in entry_points.py. A vector is one row, and an absent argument is all zeros.
 template <class T>
 struct Matrix {
   T* data;
@@ -53,15 +53,8 @@ struct Matrix {
 
 using Elements = Matrix<Element>;
 
-__host__ __device__ inline bool starts_vector(const Element* address) {
-  return reinterpret_cast<uintptr_t>(address) % sizeof(Pack<kVector>) == 0;
-}
-
-template <class... Matrices>
-bool rows_are_whole_vectors(const Matrices&... matrices) {
-  return ((starts_vector(matrices.data) && matrices.stride % kVector == 0 &&
-           matrices.columns % kVector == 0) &&
-          ...);
+DEVICE bool starts_vector(const Element* address) {
+  return reinterpret_cast<uint64_t>(address) % sizeof(Pack<kVector>) == 0;
 }
 
 // Divides the packs of a row among the block's threads. A thread gets the same packs on every call.

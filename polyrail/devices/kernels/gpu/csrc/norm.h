@@ -15,8 +15,6 @@ struct Norm {
   bool centred;
   float eps;
 
-  dim3 grid() const { return dim3(x.rows); }
-
   DEVICE void operator()() const {
     if (residual.data) add();
     float mean = centred ? average([](float value) { return value; }) : 0;

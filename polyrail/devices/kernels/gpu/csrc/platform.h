@@ -1,62 +1,37 @@
-// All that differs between CUDA and HIP. A kernel is a struct of arguments with a call operator.
+// All that differs between CUDA and HIP. NVRTC comes with no headers, not even the standard ones,
+// so the kernels include none, and the little that they would need of them is defined here.
 #pragma once
 
 #ifdef __HIP__
 #include <hip/hip_runtime.h>
-// The runtime's header comes first, as older versions of this one rely on it.
-#include <hip/hip_fp16.h>
-#define RUNTIME(name) hip##name
-#else
-#include <cuda_fp16.h>
-#include <cuda_runtime.h>
-#define RUNTIME(name) cuda##name
 #endif
-
-#include <cmath>
-#include <cstdint>
 
 #define DEVICE __device__ __forceinline__
 
 namespace polyrail {
 
+using uint8_t = unsigned char;
+using uint16_t = unsigned short;
+using uint32_t = unsigned;
+using uint64_t = unsigned long long;
+using int64_t = long long;
+
+constexpr float kLargestFloat = 3.40282347e38f;
+
+DEVICE float infinity() { return __uint_as_float(0x7f800000); }
+
+template <class A, class B>
+constexpr bool kIsSame = false;
+template <class A>
+constexpr bool kIsSame<A, A> = true;
+
 constexpr int kLanes = POLYRAIL_LANES;
 constexpr int kMostThreads = 256;  // a DCU's limit
-static_assert(kLanes == 32 || kLanes == 64);
-
-using Stream = RUNTIME(Stream_t);
-
-// The runtime's error message, or null on success.
-using Failure = const char*;
-
-inline Failure describe(RUNTIME(Error_t) error) {
-  return error == RUNTIME(Success) ? nullptr : RUNTIME(GetErrorString)(error);
-}
+static_assert(kLanes == 32 || kLanes == 64, "a warp must have 32 or 64 lanes");
 
 // Asking for only one resident block keeps the compiler from spilling registers to fit more.
 template <class Kernel>
 constexpr int kResident = 1;
-
-template <class Kernel>
-__global__ void __launch_bounds__(kMostThreads, kResident<Kernel>) run(const Kernel kernel) {
-  kernel();
-}
-
-template <class Kernel>
-Failure find_on_device() {
-  RUNTIME(FuncAttributes) attributes;
-  void (*entry)(Kernel) = run<Kernel>;
-  return describe(RUNTIME(FuncGetAttributes)(&attributes, reinterpret_cast<const void*>(entry)));
-}
-
-template <class Kernel>
-Failure launch(Stream stream, dim3 grid, const Kernel& kernel, int threads = kMostThreads) {
-  // The runtime would report an empty grid as an error.
-  if (grid.x == 0 || grid.y == 0) return nullptr;
-  // Clear the last error, because under HIP it may still be one of torch's.
-  (void)RUNTIME(GetLastError)();
-  run<<<grid, threads, 0, stream>>>(kernel);
-  return describe(RUNTIME(GetLastError)());
-}
 
 // Every lane must make the call: blocks are whole warps, and no kernel shuffles where they diverge.
 template <class T>
@@ -68,6 +43,24 @@ DEVICE T shuffle_xor(T value, int distance) {
 #endif
 }
 
-__host__ __device__ constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
+// Conversions between a float and the bits of a float16. Ties go to the even value.
+#if defined(__CUDACC__) && !defined(__HIP__)
+DEVICE uint16_t to_half_bits(float value) {
+  uint16_t bits;
+  asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(value));
+  return bits;
+}
+
+DEVICE float from_half_bits(uint16_t bits) {
+  float value;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
+  return value;
+}
+#else
+DEVICE uint16_t to_half_bits(float value) { return __builtin_bit_cast(uint16_t, _Float16(value)); }
+DEVICE float from_half_bits(uint16_t bits) { return __builtin_bit_cast(_Float16, bits); }
+#endif
+
+DEVICE int ceil_div(int a, int b) { return (a + b - 1) / b; }
 
 }  // namespace polyrail

@@ -27,7 +27,7 @@ struct QuantizedWeight {
   }
 
   DEVICE float scale(uint32_t stored) const {
-    if (scale_type == ScaleType::kHalf) return __half2float(__ushort_as_half(stored));
+    if (scale_type == ScaleType::kHalf) return from_half_bits(stored);
     return __uint_as_float(scale_type == ScaleType::kFloat ? stored : stored << 16);
   }
 
@@ -60,17 +60,12 @@ struct QuantizedProduct {
   const Element* bias;
   bool activated;
   Function function;
-  // This is a variable on purpose. NVIDIA fuses an AND and an OR into one instruction only if at
-  // most one operand is a constant.
-  uint32_t exponent_of_unit = 127 + 23;
+  // The exponent of a float whose lowest bit is worth 1. It is an argument because NVIDIA fuses an
+  // AND and an OR into one instruction only if at most one operand is a constant.
+  uint32_t exponent_of_unit;
 
   // In a gated layer each output takes two rows: its gate row and then its up row.
-  __host__ __device__ int rows_an_output() const { return weight.words.rows / out.columns; }
-
-  dim3 grid() const {
-    int rows_in_block = kProductThreads / kLanes * kRows;
-    return dim3(ceil_div(weight.words.rows, rows_in_block), ceil_div(x.rows, kTokens));
-  }
+  DEVICE int rows_an_output() const { return weight.words.rows / out.columns; }
 
   DEVICE void operator()() const {
     int lane = threadIdx.x % kLanes, stretches = x.columns / kInStretch;
@@ -172,8 +167,6 @@ struct QuantizedLookup {
   QuantizedWeight weight;
   const int *ids, *order;
   Elements out;
-
-  dim3 grid() const { return dim3(out.rows, ceil_div(out.columns, kMostThreads)); }
 
   DEVICE void operator()() const {
     int column = blockIdx.y * blockDim.x + threadIdx.x;

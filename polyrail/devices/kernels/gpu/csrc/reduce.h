@@ -6,11 +6,15 @@
 namespace polyrail {
 
 struct Sum {
-  DEVICE float operator()(float a, float b) const { return a + b; }
+  template <class T>
+  DEVICE T operator()(T a, T b) const {
+    return a + b;
+  }
 };
 
 struct Max {
   DEVICE float operator()(float a, float b) const { return fmaxf(a, b); }
+  DEVICE int operator()(int a, int b) const { return max(a, b); }
 };
 
 struct Min {
@@ -23,6 +27,18 @@ DEVICE T over_warp(T value, Combine combine) {
   for (int distance = kLanes / 2; distance > 0; distance /= 2)
     value = combine(value, shuffle_xor(value, distance));
   return value;
+}
+
+// An exclusive prefix sum over the warp.
+DEVICE int sum_of_earlier_lanes(int value) {
+  int earlier = 0;
+#pragma unroll
+  for (int distance = 1; distance < kLanes; distance *= 2) {
+    int other_half = shuffle_xor(value, distance);
+    if (threadIdx.x & distance) earlier += other_half;
+    value += other_half;
+  }
+  return earlier;
 }
 
 template <class T, class Combine>

@@ -2,8 +2,6 @@
 // radix selection, so nothing is sorted. It uses no atomics, so a seed always gives one token.
 #pragma once
 
-#include <type_traits>
-
 #include "matrix.h"
 #include "reduce.h"
 
@@ -64,9 +62,7 @@ DEVICE uint32_t rank_of(float logit) {
 }
 
 // The number of low bits of a rank that carry no information for this element type.
-constexpr int kIdleRankBits = std::is_same_v<Element, BFloat16> ? 16
-                              : std::is_same_v<Element, Half>   ? 12
-                                                                : 0;
+constexpr int kIdleRankBits = kIsSame<Element, BFloat16> ? 16 : kIsSame<Element, Half> ? 12 : 0;
 
 enum class Order { kBestFirst, kById };
 
@@ -87,15 +83,15 @@ struct Sample {
     float temperature = setting[0], top_k = setting[1], top_p = setting[2], min_p = setting[3];
     float uniform = setting[4];
 
-    float own_best = -INFINITY;
+    float own_best = -infinity();
     int own_token = 0;
     for_each_token(0, logits.columns, [&](int token, float logit) {
       if (logit <= own_best) return;
-      own_best = logit != logit ? INFINITY : logit;
+      own_best = logit != logit ? infinity() : logit;
       own_token = token;
     });
     float best = over_block(own_best, Max{});
-    if (fabsf(best) == INFINITY) return kNoToken;
+    if (fabsf(best) == infinity()) return kNoToken;
     if (temperature == 0) return over_block(own_best == best ? own_token : logits.columns, Min{});
 
     __shared__ Histogram histogram;
@@ -111,7 +107,7 @@ struct Sample {
           search<Order::kBestFirst>(histogram, weight, [=](float total) { return top_p * total; });
     return search<Order::kById>(
         histogram, [&](float logit) { return weight(logit) >= min_p ? weight(logit) : 0; },
-        [=](float total) { return nextafterf(uniform * total, INFINITY); });  // to exceed it
+        [=](float total) { return nextafterf(uniform * total, infinity()); });  // to exceed it
   }
 
   // Returns the rank or id at which the tokens' amounts, summed in that order, reach

@@ -11,10 +11,10 @@
 #include <cstdint>
 #include <cstdlib>
 #include <cstring>
-#include <utility>
+
+#include "module.h"
 
 #define __global__
-#define __host__
 #define __device__
 #define __forceinline__ inline
 #define __launch_bounds__(...)
@@ -30,9 +30,6 @@ inline dim3 threadIdx, blockIdx, blockDim, gridDim;
 namespace emulation {
 
 constexpr unsigned kLanes = EMULATED_LANES, kMostThreads = 256;
-constexpr uintptr_t kStream = 0x5eed00005eed;  // as in emulated.py; wider than an int
-
-using Error = const char*;
 
 enum class State { kReady, kAtShuffle, kAtBarrier, kDone };
 
@@ -49,7 +46,6 @@ inline Thread threads[kMostThreads];
 inline jmp_buf scheduler;
 inline void (*kernel)();
 inline bool backwards;
-inline Error last_error = "an error that torch left behind";
 
 template <class To, class From>
 To bits_as(From from) {
@@ -114,10 +110,9 @@ inline Error run_block() {
   }
 }
 
-inline Error run_grid(dim3 grid, dim3 block, void* stream) {
-  if (reinterpret_cast<uintptr_t>(stream) != kStream) return "not the current stream";
-  if (block.x > kMostThreads || block.x % kLanes || block.y * block.z != 1) return "a bad block";
-  if (grid.x == 0 || grid.y == 0 || grid.y > 65535 || grid.z != 1) return "a bad grid";
+inline Error run_grid(dim3 grid, dim3 block) {
+  if (block.x > kMostThreads || block.x % kLanes) return "a bad block";
+  if (grid.x == 0 || grid.y == 0 || grid.y > 65535) return "a bad grid";
   gridDim = grid, blockDim = block;
   for (blockIdx.y = 0; blockIdx.y < grid.y; ++blockIdx.y)
     for (blockIdx.x = 0; blockIdx.x < grid.x; ++blockIdx.x)
@@ -128,14 +123,24 @@ inline Error run_grid(dim3 grid, dim3 block, void* stream) {
   return nullptr;
 }
 
-// What the compiler's stand-in makes of `entry<<<grid, block, 0, stream>>>(argument)`.
-template <class Body>
-void launch(dim3 grid, dim3 block, int, void* stream, Body body) {
-  static Body* current;
-  current = &body;
-  kernel = [] { (*current)(); };
-  if (Error error = run_grid(grid, block, stream)) last_error = error;
+template <class Argument>
+Argument argument_of(void (*)(Argument));
+
+template <auto kEntry>
+constexpr EntryPoint entry_point() {
+  using Argument = decltype(argument_of(kEntry));
+  return {sizeof(Argument), [](unsigned x, unsigned y, unsigned threads, const void* packed) {
+            static Argument argument;
+            memcpy(&argument, packed, sizeof argument);
+            kernel = [] { kEntry(argument); };
+            return run_grid(dim3(x, y), dim3(threads));
+          }};
 }
+
+// The compiler's stand-in adds this to each entry point.
+#define EXPORT_TO_DRIVER(name)                                                                    \
+  extern "C" __attribute__((visibility("default"))) const emulation::EntryPoint name##_emulated = \
+      emulation::entry_point<name>();
 
 template <class T>
 T shuffle_xor(T value, int distance) {
