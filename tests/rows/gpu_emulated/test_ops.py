@@ -162,40 +162,49 @@ def test_a_captured_decode_stays_right_as_lengths_grow(card):
     assert torch.equal(out, expected)
 
 
-@pytest.mark.parametrize("splits", [1, 7, 40, 100])
-def test_any_number_of_splits_covers_every_key(card, guards, monkeypatch, splits):
-    """There are more sequences than lanes. Many of them are one key into a further piece."""
-    monkeypatch.setattr(gpu.attention, "BUSY_BLOCKS", (splits,))
-    op = ops.Attention(heads=1, kv_heads=1, head_dim=8, scale=0.5, block_size=16, window=385)
-    sequences = [(1, (129, 500, 1, 65, 257)[index % 5]) for index in range(66)]
-    case = Case("splits", op, partial(SHARED["attention-mixed"].prepare, sequences=sequences))
-    assert check(case, card.registry(torch.float32), card.torch_device).passed
+def pieces_in_replay(card, lengths, window=None):
+    """Captures a step of short sequences, replays it with `lengths`, and checks the result.
 
-
-@pytest.mark.parametrize("place", [0, 128])
-def test_a_long_sequence_among_short_ones_gets_most_of_the_splits(card, place, monkeypatch):
-    """The step is captured while every sequence is short."""
-    reference = ops.Attention(heads=1, kv_heads=1, head_dim=8, scale=0.5, block_size=16)
-    monkeypatch.setattr(gpu.attention, "BUSY_BLOCKS", (128,))  # what each of 8 KV heads would get
-    op, long = card.registry(torch.float32).bind(reference), 32768
-    random = torch.Generator().manual_seed(0)
-    q, cache = (torch.randn(shape, generator=random) for shape in ((129, 8), op.cache_shape(64)))
-    tables = torch.randint(64, (129, long // 16), generator=random, dtype=torch.int32)
-    lengths = torch.ones(129, dtype=torch.int32)
+    Returns the number of pieces that each sequence was cut into.
+    """
+    reference = ops.Attention(
+        heads=1, kv_heads=1, head_dim=8, scale=0.5, block_size=16, window=window
+    )
+    op, random = card.registry(torch.float32).bind(reference), torch.Generator().manual_seed(0)
+    q = torch.randn(len(lengths), 8, generator=random)
+    cache = torch.randn(op.cache_shape(64), generator=random)
+    shape = len(lengths), math.ceil(max(lengths) / 16)
+    tables = torch.randint(64, shape, generator=random, dtype=torch.int32)
+    on_card = torch.ones(len(lengths), dtype=torch.int32)
     with Graph() as graph:
-        out = op(q, cache, ops.AttentionMetadata(None, lengths, None, None, tables))
-    lengths.copy_(torch.arange(129) + 1)[place] = long
+        out = op(q, cache, ops.AttentionMetadata(None, on_card, None, None, tables))
+    on_card.copy_(torch.tensor(lengths))
     graph.replay()
 
+    for length in set(lengths):  # the reference would pad them all to the longest
+        alike = on_card == length
+        starts = torch.arange(alike.sum() + 1)
+        rows = ops.AttentionMetadata(
+            starts, on_card[alike], starts.tolist(), on_card[alike].tolist(), tables[alike]
+        )
+        torch.testing.assert_close(out[alike], reference(q[alike], cache, rows))
     (spans,) = (tensor for tensor in graph.memory if tensor.dtype == torch.int32)
-    pieces = spans[:, 1].tolist()
-    assert long / pieces.pop(place) <= 512
+    return spans[:, 1].tolist()
+
+
+@pytest.mark.parametrize("splits", [1, 120, 240])
+def test_any_number_of_splits_covers_every_key(card, guards, monkeypatch, splits):
+    """There are more sequences than lanes. Many of them reach one key into a further piece."""
+    monkeypatch.setattr(gpu.attention, "BUSY_BLOCKS", (splits,))
+    lengths = [(129, 500, 1, 65, 257)[index % 5] for index in range(66)]
+    assert sum(pieces_in_replay(card, lengths, window=385)) <= len(lengths) + splits
+
+
+def test_a_long_sequence_among_short_ones_gets_most_of_the_splits(card, monkeypatch):
+    monkeypatch.setattr(gpu.attention, "BUSY_BLOCKS", (128,))  # what each of 8 KV heads would get
+    pieces = pieces_in_replay(card, [100] * 77 + [32768] + [30] * 51)
+    assert 32768 / pieces.pop(77) <= 512
     assert set(pieces) == {1}
-    for sequence, length in enumerate(lengths.tolist()):
-        one = slice(sequence, sequence + 1)
-        starts = torch.tensor([0, 1])
-        rows = ops.AttentionMetadata(starts, lengths[one], [0, 1], [length], tables[one])
-        torch.testing.assert_close(out[one], reference(q[one], cache, rows))
 
 
 @pytest.mark.parametrize(
