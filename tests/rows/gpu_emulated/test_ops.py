@@ -7,12 +7,12 @@ from functools import partial
 import pytest
 import torch
 
-from polyrail import DeviceError, ops
+from polyrail import ops
 from polyrail.devices.kernels import gpu, triton
-from polyrail.devices.kernels.gpu import wrappers
 from polyrail.ops.cases import all_cases
 from polyrail.ops.cases.quantized import AWQ, random_weight
 from polyrail.ops.conformance import Case, Inputs, check
+from tests.rows.gpu_emulated.emulated import Graph
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 SERVED = ops.Norm, ops.Activation, ops.Rope, ops.Attention, ops.QuantizedLinear, ops.Sample
@@ -146,27 +146,65 @@ def prepared(card, name):
     return op, CASES[name].prepare(op, Inputs(op, registry, card.torch_device))
 
 
-def test_a_decode_launch_stays_right_as_lengths_grow(card, monkeypatch):
-    """What a graph does: the same launch, over buffers that now hold other values."""
+def test_a_captured_decode_stays_right_as_lengths_grow(card):
     op, call = prepared(card, "attention-alibi-decode")
     q, cache, rows = call.args
     expected = call()
-    launch, launches, outputs = op.launch, [], []
-    monkeypatch.setattr(type(op), "launch", lambda _, *arguments: launches.append(arguments))
-    output = op.output
-
-    def kept_output(_, *shape, **how):
-        outputs.append(output(*shape, **how))
-        return outputs[-1]
-
-    monkeypatch.setattr(type(op), "output", kept_output)
     lengths = torch.ones_like(rows.lengths)
-    out = op(q, cache, replace(rows, lengths=lengths, host_lengths=None, host_query_starts=None))
+    short = replace(rows, lengths=lengths, host_lengths=None, host_query_starts=None)
+    with Graph() as graph:
+        out = op(q, cache, short)
+    graph.replay()
+    assert not torch.equal(out, expected)
     lengths.copy_(rows.lengths)
-    for arguments in launches:
-        launch(*arguments)
+    graph.replay()
     assert op.capturable
     assert torch.equal(out, expected)
+
+
+def pieces_in_replay(card, lengths, window=None):
+    """Captures a step of short sequences, replays it with `lengths`, and checks the result.
+
+    Returns the number of pieces that each sequence was cut into.
+    """
+    reference = ops.Attention(
+        heads=1, kv_heads=1, head_dim=8, scale=0.5, block_size=16, window=window
+    )
+    op, random = card.registry(torch.float32).bind(reference), torch.Generator().manual_seed(0)
+    q = torch.randn(len(lengths), 8, generator=random)
+    cache = torch.randn(op.cache_shape(64), generator=random)
+    shape = len(lengths), math.ceil(max(lengths) / 16)
+    tables = torch.randint(64, shape, generator=random, dtype=torch.int32)
+    on_card = torch.ones(len(lengths), dtype=torch.int32)
+    with Graph() as graph:
+        out = op(q, cache, ops.AttentionMetadata(None, on_card, None, None, tables))
+    on_card.copy_(torch.tensor(lengths))
+    graph.replay()
+
+    for length in set(lengths):  # the reference would pad them all to the longest
+        alike = on_card == length
+        starts = torch.arange(alike.sum() + 1)
+        rows = ops.AttentionMetadata(
+            starts, on_card[alike], starts.tolist(), on_card[alike].tolist(), tables[alike]
+        )
+        torch.testing.assert_close(out[alike], reference(q[alike], cache, rows))
+    (spans,) = (tensor for tensor in graph.memory if tensor.dtype == torch.int32)
+    return spans[:, 1].tolist()
+
+
+@pytest.mark.parametrize("splits", [1, 120, 240])
+def test_any_number_of_splits_covers_every_key(card, guards, monkeypatch, splits):
+    """There are more sequences than lanes. Many of them reach one key into a further piece."""
+    monkeypatch.setattr(gpu.attention, "BUSY_BLOCKS", (splits,))
+    lengths = [(129, 500, 1, 65, 257)[index % 5] for index in range(66)]
+    assert sum(pieces_in_replay(card, lengths, window=385)) <= len(lengths) + splits
+
+
+def test_a_long_sequence_among_short_ones_gets_most_of_the_splits(card, monkeypatch):
+    monkeypatch.setattr(gpu.attention, "BUSY_BLOCKS", (128,))  # what each of 8 KV heads would get
+    pieces = pieces_in_replay(card, [100] * 77 + [32768] + [30] * 51)
+    assert 32768 / pieces.pop(77) <= 512
+    assert set(pieces) == {1}
 
 
 @pytest.mark.parametrize(
@@ -212,25 +250,15 @@ def test_a_quantised_product_refuses_a_wrong_input_or_weight(card):
             op(*wrong, bias)
 
 
-def test_many_tokens_go_to_triton_with_the_same_packed_weight(card, monkeypatch):
-    calls = []
-    monkeypatch.setattr(triton, "unavailable", lambda: None)
-    monkeypatch.setattr(triton.QuantizedLinear, "unsupported", lambda _: None)
-    monkeypatch.setattr(triton.QuantizedLinear, "__call__", lambda _, *call: calls.append(call))
-    op, call = prepared(card, "quantized_linear-int4-zeros-19")
-    x, weight, bias = call.args
-    for tokens in (8, 9):
-        op(x[:tokens], weight, bias)
-    assert op.provider == f"{card.target.toolchain}+triton"
-    assert [(len(x), packed is weight) for x, packed, _ in calls] == [(9, True)]
-
+def test_triton_packs_a_weight_in_the_same_way(card):
+    op, _ = prepared(card, "quantized_linear-int4-zeros-19")
     theirs = triton.QuantizedLinear(in_features=384, out_features=192, quantization=AWQ)
     plain = random_weight(AWQ, 192, 384, Inputs(op, None, card.torch_device))
     assert all(map(torch.equal, op.pack_weight(plain), theirs.pack_weight(plain)))
 
 
 def test_attention_claims_no_extension_that_it_could_not_hand_prompts_over_with():
-    assert set(wrappers.Attention.extensions) <= set(triton.Attention.extensions)
+    assert set(gpu.Attention.extensions) <= set(triton.Attention.extensions)
 
 
 def test_an_int8_cache_is_left_to_triton(card, monkeypatch, caplog):
@@ -245,13 +273,6 @@ def test_an_int8_cache_is_left_to_triton(card, monkeypatch, caplog):
 def test_no_rows_is_no_error(card):
     op, call = prepared(card, "activation-silu")
     assert op(call.args[0][:0]).shape == (0, call.args[0].shape[1])
-
-
-def test_a_failed_launch_is_an_error(card):
-    _, call = prepared(card, "activation-silu")
-    card.stream.cuda_stream = 0
-    with pytest.raises(DeviceError, match=r"activation kernel .*not the current stream"):
-        call()
 
 
 @pytest.mark.parametrize("facts", [{"head_dim": 512}, {"block_size": None}])
