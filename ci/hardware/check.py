@@ -24,7 +24,7 @@ if "--without-first-tier" in sys.argv:
     # Triton's norms, activations and sampler otherwise lie under the CUDA and HIP kernels.
     if not expected & {"cuda", "hip"}:
         sys.exit(SKIPPED)
-    from polyrail.devices.kernels.gpu.wrappers import Kernel
+    from polyrail.devices.kernels.gpu.kernel import Kernel
 
     device_class, expected = find_device(DEVICE), {"triton"}
     all_kernels = device_class.kernels

@@ -8,6 +8,8 @@ import math
 from collections.abc import Iterator
 from functools import partial
 
+import torch
+
 from polyrail.core.execution.device_graphs import MAX_PIECEWISE_TOKENS, DeviceGraphCache
 from polyrail.core.execution.dummy_steps import Shape, dummy_step, prompt_shape
 from polyrail.core.execution.model_runner import ModelRunner
@@ -21,6 +23,8 @@ logger = logging.getLogger(__name__)
 TRIAL_CONTEXT = 8192
 """Attention kernels need no more memory for a longer context, and its trial would take seconds."""
 TUNING_CONTEXT = 1024
+NOISE_PERIOD = 4093
+"""A prime, so that no two nearby blocks get the same values."""
 CURE = "Lower max_batch_tokens, max_batch_size or max_model_len."
 
 
@@ -94,6 +98,7 @@ def _warm_up(runner: ModelRunner) -> None:
     graphs = runner.graphs
     steps, graphs.may_check = list(_warm_up_steps(runner)), False
     logger.info("Warming up with %d sizes of step", len(steps))
+    _fill_with_noise(runner)
     with runner.device.tuner.timing():
         for shape, is_greedy in steps:
             _run_if_it_fits(runner, dummy_step(runner, shape, is_greedy))
@@ -110,6 +115,18 @@ def _warm_up(runner: ModelRunner) -> None:
                 _run_if_it_fits(runner, dummy_step(runner, shape, is_greedy, seed=1000))
     for tensor in runner.cache.unique_tensors.values():
         tensor.zero_()
+
+
+def _fill_with_noise(runner: ModelRunner) -> None:
+    """Over a cache of zeros, the tuner could not tell a wrong attention kernel from a right one."""
+    generator = torch.Generator().manual_seed(0)
+    noise = torch.randn(NOISE_PERIOD, generator=generator, device="cpu")
+    for tensor in runner.cache.unique_tensors.values():
+        if tensor.is_floating_point() and tensor.is_contiguous():
+            periods = tensor.view(-1)[: tensor.numel() // NOISE_PERIOD * NOISE_PERIOD]
+            periods.unflatten(0, (len(periods) // NOISE_PERIOD, NOISE_PERIOD)).copy_(
+                noise.to(tensor.device, tensor.dtype)
+            )
 
 
 def _warm_up_steps(runner: ModelRunner) -> Iterator[tuple[Shape, bool]]:
