@@ -5,7 +5,10 @@ one process could not share it.
 """
 
 import os
+import secrets
+from collections.abc import Callable, Sequence
 from datetime import timedelta
+from functools import partial
 from ipaddress import ip_address
 from typing import Any
 
@@ -27,9 +30,18 @@ def check_backend(backend: str) -> None:
 
 
 def process_group(
-    backend: str, store: Any, rank: int, size: int, address: str, seconds: float
+    backend: str,
+    store: Any,
+    rank: int,
+    size: int,
+    address: str,
+    seconds: float,
+    global_ranks: Sequence[int] = (),
 ) -> Any:
-    """Creates a group that listens on `address`, unless the user names a network interface."""
+    """Creates a group that listens on `address`, unless the user names a network interface.
+
+    `global_ranks` are its members' ranks in the whole job, if those differ from their ranks in it.
+    """
     timeout, loopback = timedelta(seconds=seconds), ip_address(address).is_loopback
     if backend == "gloo":
         gloo = dist.ProcessGroupGloo
@@ -52,7 +64,23 @@ def process_group(
         return plugin.creator_fn(store, rank, size, timeout)
     facts = dist._DistributedBackendOptions()
     facts.store, facts.group_rank, facts.group_size, facts.timeout = store, rank, size, timeout
+    # HCCL takes a group that lists no ranks for the process's default group, and names its
+    # communicator after the id. The first member to propose an id decides it for all.
+    facts.global_ranks_in_group = list(global_ranks or range(size))
+    facts.group_id = store.compare_set("group id", "", f"polyrail_{secrets.token_hex(8)}").decode()
     return plugin.creator_fn(facts, None)
+
+
+def abort_function(backend: str, group: Any) -> Callable[[], None] | None:
+    """Returns what releases a rank that waits in one of the group's collectives, if anything does.
+
+    The groups of HCCL and CNCL inherit an `abort` from torch that does nothing.
+    """
+    if backend == "hccl" and hasattr(group, "abort_hccl_comm"):
+        return partial(group.abort_hccl_comm, "the engine has stopped")
+    if backend == "cncl" and hasattr(group, "_shutdown"):
+        return partial(group._shutdown)
+    return getattr(group, "abort", None)
 
 
 def _built_in(backend: str) -> str:

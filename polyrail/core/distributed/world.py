@@ -22,7 +22,7 @@ from polyrail.core.distributed.topology import LOOPBACK, SUPERVISOR, Topology
 from polyrail.core.options import EngineOptions
 from polyrail.devices import Claim, Device
 from polyrail.devices.discovery import choose_cards, find_device
-from polyrail.devices.groups import check_backend, process_group
+from polyrail.devices.groups import abort_function, check_backend, process_group
 from polyrail.errors import DeviceError, OptionError, first_line
 
 JOINING = timedelta(minutes=10)
@@ -118,9 +118,9 @@ class World:
         store = PrefixStore(f"group {list(ranks)}", self.store)
         here, seconds = ranks.index(self.topology.rank), self.options.rank_timeout + GRACE_SECONDS
         backend = device.collective_backend
-        group = process_group(backend, store, here, len(ranks), self._address, seconds)
-        if hasattr(group, "abort"):
-            self.monitor.alarms.append(group.abort)
+        group = process_group(backend, store, here, len(ranks), self._address, seconds, ranks)
+        if abort := abort_function(backend, group):
+            self.monitor.alarms.append(abort)
         return group
 
     def share_a_host(self, ranks: Sequence[int]) -> bool:
