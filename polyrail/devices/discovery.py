@@ -1,5 +1,6 @@
 """Finds the installed plugins. A broken one is reported, and never stops the others."""
 
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib.metadata import EntryPoint, entry_points
@@ -7,9 +8,14 @@ from importlib.metadata import EntryPoint, entry_points
 import pluggy
 
 from polyrail.devices.contract import CONTRACT_VERSION, Claim, Device, Hooks
+from polyrail.devices.probing import Found, PartialProbe
 from polyrail.errors import DeviceError, OptionError, first_line
 
+logger = logging.getLogger(__name__)
+
 GROUP = "polyrail.devices"
+ALIASES = {"cuda": "nvidia", "npu": "ascend", "hygon": "dcu"}
+"""The names that other engines use for a device."""
 
 
 @dataclass(frozen=True)
@@ -18,6 +24,8 @@ class Finding:
     available: bool
     detail: str
     device: type[Device] | None = None
+    found: Found | None = None
+    """How much of the device is there, if it is not available."""
 
 
 def survey() -> list[Finding]:
@@ -67,16 +75,32 @@ def find_device(name: str) -> type[Device]:
     findings = survey()
     if not findings:
         raise DeviceError("No device plugin is installed. Install Polyrail with `pip install .`.")
-    by_name = {finding.name: finding for finding in findings} | {"auto": findings[0]}
+    by_name = {finding.name: finding for finding in findings}
+    choices = ", ".join(["auto", *by_name])
+    by_name = _by_alias(by_name) | by_name | {"auto": findings[0]}
     if not isinstance(name, str) or name not in by_name:
-        raise DeviceError(f"Unknown device {name!r}. Choose from: {', '.join(sorted(by_name))}.")
+        raise DeviceError(f"Unknown device {name!r}. Choose from: {choices}.")
     finding = by_name[name]
     if finding.device is None or not finding.available:
         raise DeviceError(
             f"The device {finding.name!r} is not available: {finding.detail}. "
             "`polyrail devices` lists the others."
         )
+    if name == "auto":
+        for other in findings:
+            if other.found is Found.CARD:
+                logger.warning("Running on %s, not %s: %s.", finding.name, other.name, other.detail)
     return finding.device
+
+
+def _by_alias(by_name: dict[str, Finding]) -> dict[str, Finding]:
+    """An alias that is a torch device type, as `cuda` is, means whichever vendor has that type."""
+    aliases = {alias: by_name[name] for alias, name in ALIASES.items() if name in by_name}
+    for finding in reversed(by_name.values()):  # so that the preferred one comes last, and stays
+        torch_type = getattr(finding.device, "torch_type", None)
+        if torch_type in ALIASES and (finding.available or finding.found):
+            aliases[torch_type] = finding
+    return aliases
 
 
 def _examine(entry: EntryPoint) -> Finding:
@@ -95,7 +119,8 @@ def _examine(entry: EntryPoint) -> Finding:
         probe = device.probe()
     except Exception as error:
         return Finding(entry.name, False, f"the plugin failed ({first_line(error)})")
-    return Finding(device.name, probe.available, probe.detail, device)
+    found = probe.found if isinstance(probe, PartialProbe) else None
+    return Finding(device.name, probe.available, probe.detail, device, found)
 
 
 def _preference(finding: Finding) -> tuple[bool, int, str]:

@@ -3,12 +3,32 @@
 import re
 import sys
 import warnings
-from importlib import import_module
+from dataclasses import dataclass
+from enum import Enum, auto
+from importlib import import_module, metadata
 from importlib.util import find_spec
 from typing import Any
 
+import torch
+
 from polyrail.devices.contract import Probe
 from polyrail.errors import first_line
+
+
+class Found(Enum):
+    """How much of an unavailable device is there."""
+
+    RUNTIME = auto()
+    """The vendor's build of torch, but no card."""
+    CARD = auto()
+    """A card, which this torch cannot use."""
+
+
+@dataclass(frozen=True)
+class PartialProbe(Probe):
+    """The probe of a device that is unavailable although a part of it was found."""
+
+    found: Found
 
 
 def installed(module: str) -> bool:
@@ -38,7 +58,22 @@ def probe_cards(runtime: Any, driver: str, visibility: str) -> Probe:
     if count:
         return Probe(True, f"{count} x {runtime.get_device_properties(0).name}")
     cause = f" ({_first_sentence(str(complaints[0].message))})" if complaints else ""
-    return Probe(False, f"torch finds no card{cause}; install {driver}, and check {visibility}")
+    cure = f"install {driver}, and check {visibility}"
+    return PartialProbe(False, f"torch finds no card{cause}; {cure}", Found.RUNTIME)
+
+
+def probe_package(package: str, torch_type: str, cure: str, driver: str, visibility: str) -> Probe:
+    """Probes for the cards of a vendor whose `package` adds the module `torch.<torch_type>`."""
+    if failure := import_failure(package):
+        return Probe(False, f"{failure}; install {cure}")
+    return probe_cards(getattr(torch, torch_type), driver, visibility)
+
+
+def package_version(package: str) -> str:
+    """The version of an imported package, from its metadata if it has no `__version__`."""
+    if version := getattr(sys.modules.get(package), "__version__", None):
+        return str(version)
+    return next((one.version for one in metadata.distributions(name=package)), "unknown")
 
 
 def _first_sentence(text: str) -> str:

@@ -2,17 +2,17 @@
 
 import sys
 import warnings
-from types import ModuleType, SimpleNamespace
 
 import pytest
 import torch
 
 from polyrail import DeviceError, Engine, ops
-from polyrail.devices import TORCH_KERNELS, accelerator, open_device, survey
+from polyrail.devices import TORCH_KERNELS, open_device, survey
 from polyrail.devices.kernels import gpu, triton
 from polyrail.devices.vendors.gcu import HostSample
 from polyrail.ops.cases import all_cases
 from polyrail.ops.conformance import check
+from tests.devices.machine import refusal
 from tests.support import run_python
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
@@ -23,94 +23,20 @@ VISIBILITY = {
     "kunlun": "XPU_VISIBLE_DEVICES",
     "xpu": "ZE_AFFINITY_MASK",
     "gcu": "TOPS_VISIBLE_DEVICES",
+    "cambricon": "MLU_VISIBLE_DEVICES",
+    "moore": "MUSA_VISIBLE_DEVICES",
+    "metax": "CUDA_VISIBLE_DEVICES",
+    "iluvatar": "CUDA_VISIBLE_DEVICES",
 }
-CUDA_VENDORS = {"nvidia": "NVIDIA", "rocm": "AMD", "dcu": "Hygon", "kunlun": "Kunlunxin"}
-GRAPHS = {"cuda": "CUDAGraph", "xpu": "XPUGraph", "gcu": "GCUGraph"}
+CUDA_VENDORS = {
+    "nvidia": "NVIDIA",
+    "rocm": "AMD",
+    "dcu": "Hygon",
+    "kunlun": "Kunlunxin",
+    "metax": "MetaX",
+    "iluvatar": "Iluvatar",
+}
 IPEX = "intel_extension_for_pytorch"
-
-
-class Machine:
-    """Starts with a CPU build of torch. The methods named after plugins add a vendor's stack."""
-
-    def __init__(self, patch, folder):
-        self.patch, self.folder, self.modules = patch, folder, []
-        patch.syspath_prepend(folder)
-        self.torch_build("2.8.0+cpu")
-        patch.setattr(torch.xpu, "_is_compiled", lambda: False)
-
-    def torch_build(self, version, cuda=None, hip=None):
-        self.patch.setattr(torch, "__version__", version)
-        self.patch.setattr(torch.version, "cuda", cuda)
-        self.patch.setattr(torch.version, "hip", hip)
-
-    def module(self, name, source=""):
-        (self.folder / f"{name}.py").write_text(source)
-        self.patch.syspath_prepend(self.folder)  # refreshes the import system's listing
-        self.modules.append(name)
-
-    def distribution(self, name, version):
-        (info := self.folder / f"{name}-{version}.dist-info").mkdir()
-        (info / "METADATA").write_text(f"Name: {name}\nVersion: {version}\n")
-
-    def triton_backend(self, name):
-        self.patch.setitem(sys.modules, name, ModuleType(name))
-
-    def cards(self, torch_type, count, **card):
-        def properties(index):
-            assert index < count
-            return SimpleNamespace(name="Test Card", total_memory=5000, **card)
-
-        members = {
-            "is_available": lambda: count > 0,
-            "device_count": lambda: count,
-            "current_device": lambda: 0,
-            "get_device_properties": properties,
-            "mem_get_info": lambda index: (3000, 5000),
-            "memory_reserved": lambda index: 1000,
-            "empty_cache": lambda: None,
-            GRAPHS[torch_type]: object,
-        }
-        for name, member in members.items():
-            self.patch.setattr(getattr(torch, torch_type), name, member, raising=False)
-
-    def nvidia(self, count=2, major=9, minor=0):
-        self.torch_build("2.8.0+cu128", cuda="12.8")
-        self.cards("cuda", count, major=major, minor=minor)
-
-    def rocm(self, count=2, arch="gfx942", version="2.8.0+rocm6.4"):
-        self.torch_build(version, hip="6.4.43482")
-        self.cards("cuda", count, gcnArchName=f"{arch}:sramecc+:xnack-")
-
-    def dcu(self, count=2, arch="gfx928"):
-        self.rocm(count, arch, "2.9.0+das.opt1.dtk2604")
-
-    def kunlun(self, count=2):
-        self.nvidia(count)
-        self.module("torch_xmlir")
-
-    def xpu(self, count=2, bfloat16=True):
-        self.torch_build("2.8.0+xpu")
-        self.patch.setattr(torch.xpu, "_is_compiled", lambda: True)
-        self.cards("xpu", count, has_fp16=True, has_bfloat16_conversions=bfloat16)
-
-    def gcu(self, count=2):
-        self.module("torch_gcu")
-        self.patch.setattr(torch, "gcu", SimpleNamespace(), raising=False)
-        self.cards("gcu", count)
-
-        # Teaching the real torch a new device type cannot be undone.
-        def device(kind, index):
-            return SimpleNamespace(type=kind, index=index)
-
-        self.patch.setattr(accelerator, "torch", SimpleNamespace(gcu=torch.gcu, device=device))
-
-
-@pytest.fixture
-def machine(monkeypatch, tmp_path):
-    machine = Machine(monkeypatch, tmp_path)
-    yield machine
-    for name in machine.modules:
-        sys.modules.pop(name, None)
 
 
 @pytest.fixture
@@ -120,33 +46,29 @@ def tiers(monkeypatch):
     monkeypatch.setattr(triton, "kernels", lambda wide_indices=True: [("triton", wide_indices)])
 
 
-def refusal(name):
-    with pytest.raises(DeviceError, match=f"'{name}' is not available") as error:
-        open_device(name)
-    assert "\n" not in str(error.value)
-    assert "plugin failed" not in str(error.value)
-    return str(error.value)
-
-
 @pytest.mark.parametrize(
-    ("name", "torch_type", "collectives", "block_size", "captures"),
+    ("name", "torch_type", "collectives", "block_size"),
     [
-        ("nvidia", "cuda", "nccl", 16, True),
-        ("rocm", "cuda", "nccl", 16, True),
-        ("dcu", "cuda", "nccl", 16, True),
-        ("kunlun", "cuda", "nccl", 16, False),
-        ("xpu", "xpu", "xccl", 64, False),
-        ("gcu", "gcu", "eccl", 64, True),
+        ("nvidia", "cuda", "nccl", 16),
+        ("rocm", "cuda", "nccl", 16),
+        ("dcu", "cuda", "nccl", 16),
+        ("kunlun", "cuda", "nccl", 16),
+        ("xpu", "xpu", "xccl", 64),
+        ("gcu", "gcu", "eccl", 64),
+        ("cambricon", "mlu", "cncl", 16),
+        ("moore", "musa", "mccl", 16),
+        ("metax", "cuda", "nccl", 16),
+        ("iluvatar", "cuda", "nccl", 16),
     ],
 )
-def test_auto_finds_the_vendor(machine, name, torch_type, collectives, block_size, captures):
+def test_auto_finds_the_vendor(machine, name, torch_type, collectives, block_size):
     getattr(machine, name)()
     assert [finding.name for finding in survey() if finding.available] == [name, "cpu"]
     assert survey()[0].detail == "2 x Test Card"
     device = open_device("auto")
     assert (device.name, device.torch_device.type) == (name, torch_type)
     assert (device.collective_backend, device.block_size) == (collectives, block_size)
-    assert (device.recorder is not None) == captures
+    assert device.recorder is not None
     assert device.free_memory() == 3000
 
 
@@ -157,6 +79,8 @@ def test_auto_finds_the_vendor(machine, name, torch_type, collectives, block_siz
         ("gfx906", "2.5.1+das.opt1.dtk25041", None, "dcu"),
         ("gfx906", "2.5.1", "2.5.1+das.opt1.dtk25041", "dcu"),
         ("gfx936", "2.5.1", None, "dcu"),
+        ("gfx92a", "2.5.1", None, "dcu"),
+        ("gfx946", "2.5.1", None, "dcu"),
     ],
 )
 def test_hygon_is_told_from_amd(machine, arch, version, packaged_as, name):
@@ -164,6 +88,80 @@ def test_hygon_is_told_from_amd(machine, arch, version, packaged_as, name):
     if packaged_as:
         machine.distribution("torch", packaged_as)
     assert open_device("auto").name == name
+
+
+@pytest.mark.parametrize(
+    ("holder", "attribute", "name"),
+    [(torch.version, "maca", "metax"), (torch, "corex", "iluvatar")],
+    ids=["metax", "iluvatar"],
+)
+def test_a_build_with_no_tag_is_told_from_nvidias_by_an_attribute(machine, holder, attribute, name):
+    machine.nvidia()
+    machine.patch.setattr(holder, attribute, True, raising=False)
+    assert open_device("auto").name == name
+
+
+def test_an_alibaba_ppu_is_not_taken_for_nvidias(machine):
+    machine.nvidia()
+    machine.patch.setenv("PPU_SDK", "/usr/local/PPU_SDK")
+    assert "Alibaba's PPUs, which have no plugin" in refusal("nvidia")
+    assert survey()[0].name == "cpu"
+
+
+@pytest.mark.parametrize("owner", CUDA_VENDORS)
+def test_cuda_names_whichever_vendor_is_behind_it(machine, owner):
+    getattr(machine, owner)()
+    assert open_device("cuda").name == owner
+    machine.cards("cuda", 0)
+    with pytest.raises(DeviceError, match=f"'{owner}' is not available: torch finds no card"):
+        open_device("cuda")
+
+
+@pytest.mark.parametrize(
+    ("alias", "name"), [("cuda", "nvidia"), ("npu", "ascend"), ("hygon", "dcu")]
+)
+def test_an_alias_of_a_missing_device_says_what_to_install(machine, alias, name):
+    with pytest.raises(DeviceError, match=f"'{name}' is not available: .*install"):
+        open_device(alias)
+
+
+def test_hygon_never_names_an_amd_card(machine):
+    machine.dcu()
+    assert open_device("hygon").name == "dcu"
+    machine.rocm()
+    with pytest.raises(DeviceError, match="drives AMD cards"):
+        open_device("hygon")
+
+
+@pytest.mark.parametrize(
+    ("name", "versions"),
+    [
+        ("kunlun", {"torch_xmlir": "1.0.0.1"}),
+        ("xpu", {"driver": "1.6.3", "ipex": "none"}),
+        ("gcu", {"torch_gcu": "2.8.0+3.5"}),
+        ("cambricon", {"torch_mlu": "1.25.0"}),
+        ("moore", {"torch_musa": "2.7.1", "musa": "4.3.0"}),
+        ("metax", {"maca": "2.10.0+metax3.8.0.7"}),
+        ("iluvatar", {"corex": "2.10.0+corex.4.5.0"}),
+    ],
+)
+def test_identity_adds_the_vendors_versions(machine, name, versions):
+    getattr(machine, name)()
+    expected = versions | {"device": name, "card": "Test Card"}
+    assert expected.items() <= open_device(name).identity().items()
+
+
+def test_kunlun_has_graphs_only_with_the_vendors_switch(machine, caplog):
+    machine.kunlun()
+    machine.patch.delenv("XMLIR_FORCE_USE_XPU_GRAPH")
+    assert open_device("kunlun").recorder is None
+    assert "Export XMLIR_FORCE_USE_XPU_GRAPH=1" in caplog.text
+
+
+def test_an_xpu_build_that_is_older_than_its_graphs_still_opens(machine):
+    machine.xpu()
+    machine.patch.delattr(torch.xpu, "XPUGraph")
+    assert open_device("xpu").recorder is None
 
 
 @pytest.mark.parametrize("owner", CUDA_VENDORS)
@@ -182,6 +180,10 @@ def test_the_other_cuda_plugins_say_whose_cards_they_are(machine, owner):
         ("kunlun", "install Kunlunxin's xpytorch"),
         ("xpu", "install an XPU build of torch"),
         ("gcu", "install Enflame's TopsRider, and its torch_gcu for torch 2.8.0"),
+        ("cambricon", "install Cambricon's Neuware, and its torch and torch_mlu"),
+        ("moore", "install Moore Threads' MUSA SDK, and its torch and torch_musa"),
+        ("metax", "install MetaX's MACA build of torch"),
+        ("iluvatar", "install Iluvatar's CoreX build of torch"),
     ],
 )
 def test_a_missing_package_is_named_and_the_cpu_does_not_step_in(tiny, machine, name, cure):
@@ -207,7 +209,15 @@ def test_torchs_warning_of_an_old_driver_joins_the_line(machine, recwarn):
 
 
 @pytest.mark.parametrize("failure", ["OSError('no libvendor.so\\nat all')", "SystemExit(1)"])
-@pytest.mark.parametrize(("name", "package"), [("kunlun", "torch_xmlir"), ("gcu", "torch_gcu")])
+@pytest.mark.parametrize(
+    ("name", "package"),
+    [
+        ("kunlun", "torch_xmlir"),
+        ("gcu", "torch_gcu"),
+        ("cambricon", "torch_mlu"),
+        ("moore", "torch_musa"),
+    ],
+)
 def test_a_package_that_does_not_load_stops_nothing_else(machine, name, package, failure):
     getattr(machine, name)()
     machine.module(package, f"raise {failure}")
@@ -230,6 +240,13 @@ def test_a_package_that_does_not_load_stops_nothing_else(machine, name, package,
         ("xpu", {}, True),
         ("kunlun", {}, True),
         ("gcu", {}, True),
+        ("cambricon", {"bfloat16": False}, False),
+        ("cambricon", {}, True),
+        ("moore", {"minor": 1}, False),
+        ("moore", {}, True),
+        ("moore", {"major": 3, "minor": 1}, True),
+        ("metax", {}, True),
+        ("iluvatar", {}, True),
     ],
 )
 def test_dtypes_are_the_cards_own(machine, name, card, bfloat16):
@@ -260,6 +277,11 @@ def test_compiled_kernels_come_first(machine, name, card, target):
         ("xpu", "triton.backends.intel", True, []),
         ("gcu", "triton.backends.enflame", False, [HostSample]),
         ("gcu", "triton_gcu.triton", False, [HostSample]),
+        ("cambricon", "triton.backends.mlu", True, []),
+        ("moore", "triton.backends.mtgpu", True, []),
+        ("moore", "triton.backends.mthreads", True, []),
+        ("metax", "triton.backends.metax", True, []),
+        ("iluvatar", "triton.backends.iluvatar", True, []),
     ],
 )
 @pytest.mark.usefixtures("tiers")

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from polyrail import ops
 from polyrail.devices import TORCH_KERNELS, Accelerator, Device, Probe, hookimpl
-from polyrail.devices.probing import import_failure, probe_cards
+from polyrail.devices.probing import package_version, probe_package
 from polyrail.devices.vendors.triton_forks import forked_kernels
 
 
@@ -41,11 +41,11 @@ class Gcu(Accelerator):
 
     @classmethod
     def probe(cls) -> Probe:
-        if failure := import_failure("torch_gcu"):
-            cure = f"Enflame's TopsRider, and its torch_gcu for torch {torch.__version__}"
-            return Probe(False, f"{failure}; install {cure}")
-        runtime = getattr(torch, cls.torch_type)
-        return probe_cards(runtime, "Enflame's driver", cls.visibility)
+        cure = f"Enflame's TopsRider, and its torch_gcu for torch {torch.__version__}"
+        return probe_package("torch_gcu", cls.torch_type, cure, "Enflame's driver", cls.visibility)
+
+    def identity(self) -> dict[str, str]:
+        return super().identity() | {"torch_gcu": package_version("torch_gcu")}
 
     def kernels(self) -> Sequence[type[ops.Op]]:
         triton = forked_kernels(

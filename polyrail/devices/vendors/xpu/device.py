@@ -6,7 +6,7 @@ import torch
 from polyrail.devices import TORCH_KERNELS, Accelerator, Claim, Probe
 from polyrail.devices.probing import probe_cards
 from polyrail.devices.vendors.triton_forks import forked_kernels
-from polyrail.devices.vendors.xpu.extension import ipex_kernels
+from polyrail.devices.vendors.xpu.extension import ipex_kernels, ipex_version
 from polyrail.ops import Op
 
 
@@ -16,6 +16,7 @@ class Xpu(Accelerator):
     visibility = "ZE_AFFINITY_MASK"
 
     torch_type = "xpu"
+    graph_class = "XPUGraph"
     block_size = 64
     collective_backend = "xccl"
 
@@ -35,6 +36,10 @@ class Xpu(Accelerator):
             torch.float32: True,
         }
         self.dtypes = tuple(dtype for dtype in present if present[dtype])
+
+    def identity(self) -> dict[str, str]:
+        versions = {"driver": self.card.driver_version, "ipex": ipex_version() or "none"}
+        return super().identity() | versions
 
     def free_memory(self) -> int:
         try:

@@ -15,10 +15,15 @@ OLDEST = (2, 8)
 """Earlier releases take the arguments of paged attention in another order."""
 
 
-def ipex_kernels() -> list[type[Op]]:
+def ipex_version() -> str | None:
     try:
-        version = metadata.version(PACKAGE)
+        return metadata.version(PACKAGE)
     except metadata.PackageNotFoundError:
+        return None
+
+
+def ipex_kernels() -> list[type[Op]]:
+    if (version := ipex_version()) is None:
         return []
     if reason := _mismatch(version) or import_failure("intel_extension_for_pytorch"):
         logger.warning("%s %s is not used: %s.", PACKAGE, version, reason)

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from polyrail import ops
+from polyrail.devices.vendors.sliding_window import without_freed_blocks
 
 llm = import_module("intel_extension_for_pytorch").llm
 
@@ -79,10 +80,11 @@ class Attention(Kernel, ops.Attention):
         llm.modules.PagedAttention.reshape_and_cache_flash(k, v, *cache, slots)
 
     def __call__(self, q: Tensor, cache: Tensor, rows: ops.AttentionMetadata) -> Tensor:
-        tables, lengths = self._live_blocks(rows)
+        rows = without_freed_blocks(self, rows)
+        assert rows.block_tables is not None
         q = q.contiguous().view(-1, self.heads, self.head_dim)
         out = torch.empty_like(q)
-        key_starts = functional.pad(lengths.cumsum(0, dtype=torch.int32), (1, 0))
+        key_starts = functional.pad(rows.lengths.cumsum(0, dtype=torch.int32), (1, 0))
         behind, ahead = (-1, -1) if self.window is None else (self.window - 1, 0)
         llm.modules.PagedAttention.flash_attn_varlen_func(
             out,
@@ -94,29 +96,13 @@ class Attention(Kernel, ops.Attention):
             max(rows.host_lengths),
             self.scale,
             self.causal,
-            tables.contiguous(),
+            rows.block_tables.contiguous(),
             None,  # ALiBi. Releases insert arguments after it, so the rest go by keyword.
             window_size_left=behind,
             window_size_right=ahead,
             softcap=self.soft_cap or -1.0,
         )
         return out.flatten(1)
-
-    def _live_blocks(self, rows: ops.AttentionMetadata) -> tuple[Tensor, Tensor]:
-        """The block tables and the lengths, without the blocks that have left the sliding window.
-
-        IPEX may read keys that it masks, so NaN in a freed block would reach the output. It aligns
-        its masks with the end of each sequence, so dropping leading blocks changes nothing else.
-        """
-        assert rows.block_tables is not None
-        assert self.block_size is not None
-        if self.window is None:
-            return rows.block_tables, rows.lengths
-        first_visible = rows.lengths - rows.query_starts.diff() + 1 - self.window
-        freed = first_visible.clamp(min=0) // self.block_size
-        width = rows.block_tables.shape[1]
-        columns = (torch.arange(width, device=freed.device) + freed[:, None]).clamp(max=width - 1)
-        return rows.block_tables.gather(1, columns), rows.lengths - freed * self.block_size
 
 
 KERNELS = tuple(Kernel.__subclasses__())
