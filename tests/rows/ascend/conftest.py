@@ -9,10 +9,12 @@ from polyrail.devices import open_device
 from tests import offhost
 from tests.rows.ascend import doubles, wheel
 
+WITH_BFLOAT16 = doubles.A2, doubles.A3, doubles.A950
+
 runtime = offhost.install("npu")
 runtime.NPUGraph = runtime.Graph
 runtime.get_soc_version = lambda: doubles.A2
-runtime.is_bf16_supported = lambda: runtime.get_soc_version() in (doubles.A2, doubles.A3)
+runtime.is_bf16_supported = lambda: runtime.get_soc_version() in WITH_BFLOAT16
 runtime.set_compile_mode = lambda jit_compile: None
 library, meta_kernels = wheel.load_ops()
 doubles.register(library, runtime)
@@ -30,6 +32,7 @@ def torch_npu(monkeypatch):
 
     monkeypatch.setattr(offhost.OffHost, "__torch_dispatch__", classmethod(with_tanh_gelu))
     monkeypatch.setitem(sys.modules, "torch_npu", wheel.stand_in(runtime))
+    monkeypatch.delenv("TASK_QUEUE_ENABLE", raising=False)
     doubles.calls.clear()
 
 

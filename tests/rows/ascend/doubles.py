@@ -12,13 +12,13 @@ import torch
 from torch.nn import functional
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-A2, A3, P310, UNKNOWN = 223, 253, 202, 104
+A2, A3, A950, P310, UNKNOWN = 223, 253, 260, 202, 104
 """Values of `get_soc_version()`."""
 
 CAUSAL_TILE = torch.ones(2048, 2048, dtype=torch.int8).triu(1)
 
-NIBBLES = torch.tensor([2, 5, 7, 0, 3, 6, 1, 4], dtype=torch.int32)
-"""Where a word's eight codes lie. The manual does not say, so this is an order nobody guesses."""
+NIBBLES = torch.arange(8, dtype=torch.int32)
+"""Where a word's eight codes lie, as the source of the vendor's packer has it."""
 
 calls = Counter()
 _doubles = []
@@ -46,10 +46,6 @@ def _checked(function, chips, runtime):
         if runtime.get_soc_version() == P310:
             assert all(tensor.dtype != torch.bfloat16 for tensor in tensors)
         result = function(*args, **kwargs)
-        if function is npu_top_k_top_p:
-            args += args[1:]  # its meta kernel wants a `k`, though the schema and the manual do not
-        if function is npu_convert_weight_to_int4pack:
-            return result  # it has no meta kernel
         args, kwargs = tree_map_only(torch.Tensor, lambda x: x.to("meta"), (args, kwargs))
         assert _forms(result) == _forms(getattr(torch.ops.npu, function.__name__)(*args, **kwargs))
         return result
@@ -61,7 +57,7 @@ def _forms(result):
     return [(one.shape, one.dtype) for one in tree_leaves(result) if one is not None]
 
 
-@double(A2, A3, P310)
+@double(A2, A3, A950, P310)
 def npu_rms_norm(x, gamma, epsilon=1e-6):
     assert 2 <= x.ndim <= 8
     assert (gamma.shape, gamma.dtype) == (x.shape[-1:], x.dtype)
@@ -69,16 +65,16 @@ def npu_rms_norm(x, gamma, epsilon=1e-6):
     return (x * rstd * gamma).to(x.dtype), rstd
 
 
-@double(A2, A3, P310)
+@double(A2, A3, A950, P310)
 def npu_add_rms_norm(x1, x2, gamma, epsilon=1e-6):
     assert (x1.shape, x1.dtype) == (x2.shape, x2.dtype)
     return *npu_rms_norm(x1 + x2, gamma, epsilon), x1 + x2
 
 
-@double(A2, A3)
+@double(A2, A3, A950, P310)
 def npu_swiglu(x, dim=-1):
     assert x.is_contiguous()
-    assert x.shape[dim] % 2 == 0
+    assert x.shape[dim] % (32 if torch.npu.get_soc_version() == P310 else 2) == 0
     first, second = x.float().chunk(2, dim)
     return (first * first.sigmoid() * second).to(x.dtype)
 
@@ -111,7 +107,21 @@ def npu_mrope(positions, query, key, table, head_size, *, rotary_mode="half"):
     return turned(query), turned(key)
 
 
-@double(A2, A3)
+@double(A2, A3, A950, P310)
+def npu_apply_rotary_pos_emb(query, key, cos, sin):
+    """In the default layout and mode. It rotates in place."""
+    batch, tokens, _, head_size = query.shape
+    assert head_size == key.shape[3] in (64, 128)
+    assert key.shape[:2] == (batch, tokens)
+    assert cos.shape == sin.shape == (batch, tokens, 1, head_size)
+    assert query.dtype == key.dtype == cos.dtype == sin.dtype
+    for x in query, key:
+        first, second = x.float().chunk(2, -1)
+        x.copy_(x.float() * cos + torch.cat([-second, first], -1) * sin)
+    return query.clone(), key.clone()
+
+
+@double(A2, A3, A950)
 def npu_scatter_pa_kv_cache(key, value, key_cache, value_cache, slots, *, cache_mode="PA_NZ"):
     assert cache_mode == "Norm"
     assert slots.dtype in (torch.int32, torch.int64)
@@ -126,7 +136,7 @@ def npu_scatter_pa_kv_cache(key, value, key_cache, value_cache, slots, *, cache_
         cache[slots // block_size, slots % block_size] = new
 
 
-@double(A2, A3)
+@double(A2, A3, A950)
 def npu_fused_infer_attention_score(
     query,
     key,
@@ -138,6 +148,8 @@ def npu_fused_infer_attention_score(
     block_table=None,
     num_heads=1,
     scale=1.0,
+    pre_tokens=2**31 - 1,
+    next_tokens=2**31 - 1,
     input_layout="BSH",
     num_key_value_heads=0,
     sparse_mode=0,
@@ -149,7 +161,7 @@ def npu_fused_infer_attention_score(
     assert query.dtype == key.dtype == value.dtype in (torch.float16, torch.bfloat16)
     assert all(x.is_contiguous() for x in (query, key, value))
     assert key.shape == value.shape
-    assert head_size in (64, 128, 192)
+    assert head_size in (64, 128, 192, 256)  # the manual lacks two that Huawei's own engine uses
     assert heads == num_heads <= 256
     assert heads % kv_heads == 0
     assert heads // kv_heads <= 64
@@ -169,17 +181,57 @@ def npu_fused_infer_attention_score(
         assert start < end
         assert 0 < len(place) <= 262144
         visible = torch.ones(end - start, len(place), dtype=torch.bool)
+        own_key = len(place) - (end - start)  # the first query's
         if sparse_mode == 3:
-            visible = visible.tril(len(place) - (end - start))
-        q, k, v = (x.float().transpose(0, 1) for x in (query[start:end], key[place], value[place]))
-        out[start:end] = functional.scaled_dot_product_attention(
-            q, k, v, visible, scale=scale, enable_gqa=True
-        ).transpose(0, 1)
+            visible = visible.tril(own_key)
+        if sparse_mode == 4:
+            visible = visible.tril(own_key + next_tokens).triu(own_key - pre_tokens)
+        out[start:end] = _attended(query[start:end], key[place], value[place], visible, scale)
     return out, torch.zeros(0)
 
 
+@double(A2, P310)
+def npu_incre_flash_attention(
+    query,
+    key,
+    value,
+    *,
+    actual_seq_lengths,
+    block_table,
+    block_size,
+    num_heads=1,
+    scale_value=1.0,
+    num_key_value_heads=0,
+):
+    """Paged, in the default layout, and within the limits of the 310P."""
+    sequences, queries, width = query.shape
+    head_size, kv_heads = width // num_heads, num_key_value_heads or num_heads
+    assert queries == 1
+    assert query.dtype == key.dtype == value.dtype in (torch.float16, torch.bfloat16)
+    assert key.shape == value.shape == (len(key), block_size, kv_heads * head_size)
+    assert sequences == len(actual_seq_lengths) <= 256
+    assert max(actual_seq_lengths) <= 65536
+    assert head_size <= 512
+    assert num_heads <= min(256, 64 * kv_heads)
+    places = _paged_places(block_table, block_size, actual_seq_lengths, len(key))
+    key, value = (x.view(-1, kv_heads, head_size) for x in (key, value))
+    rows = [
+        _attended(q.view(1, num_heads, head_size), key[place], value[place], None, scale_value)
+        for q, place in zip(query, places, strict=True)
+    ]
+    return torch.cat(rows).view(query.shape).to(query.dtype)
+
+
+def _attended(q, k, v, visible, scale):
+    """Each is [tokens, heads, head_size]. A NaN among the masked keys reaches the result."""
+    q, k, v = (x.float().transpose(0, 1) for x in (q, k, v))
+    return functional.scaled_dot_product_attention(
+        q, k, v, visible, scale=scale, enable_gqa=True
+    ).transpose(0, 1)
+
+
 def _check_mask(mask, sparse_mode):
-    assert sparse_mode == (0 if mask is None else 3)
+    assert sparse_mode in ((0,) if mask is None else (3, 4))
     if mask is not None:
         assert mask.is_contiguous()
         assert mask.dtype == CAUSAL_TILE.dtype
@@ -197,20 +249,7 @@ def _paged_places(table, block_size, lengths, blocks):
     return [row[:length] for row, length in zip(places, lengths, strict=True)]
 
 
-@double(A2, A3)
-def npu_top_k_top_p(logits, p):
-    """It takes no `k`, since the plugin cannot keep one within the documented 1 to 1024."""
-    assert logits.ndim == 2
-    assert (p.shape, p.dtype) == (logits.shape[:1], logits.dtype)
-    assert 0 <= p.min() <= p.max() <= 1
-    assert logits.amax(-1).isfinite().all()
-    ascending, order = logits.sort(stable=True)
-    dropped = ascending.softmax(-1).cumsum(-1) <= 1 - p[:, None]
-    dropped[:, -1] = False
-    return logits.scatter(1, order, ascending.masked_fill(dropped, -math.inf))
-
-
-@double(A2, A3)
+@double(A2, A3, A950)
 def npu_moe_init_routing_v2(
     x,
     expert_idx,
@@ -234,7 +273,7 @@ def npu_moe_init_routing_v2(
     return x[order // expert_idx.shape[1]], order.argsort().int(), counts, undefined
 
 
-@double(A2, A3)
+@double(A2, A3, A950)
 def npu_grouped_matmul(
     x,
     weight,
@@ -270,14 +309,6 @@ def npu_grouped_matmul(
     assert 1 < len(group_list) == len(weight) <= 1024
     groups = zip(x.float().split(group_list.tolist()), weight.float(), strict=True)
     return [torch.cat([rows @ matrix for rows, matrix in groups]).to(x.dtype)]
-
-
-@double(A2, A3)
-def npu_convert_weight_to_int4pack(weight, inner_k_tiles=0):
-    assert (weight.dtype, weight.ndim, weight.shape[1] % 8) == (torch.int32, 2, 0)
-    assert weight.is_contiguous()
-    assert -8 <= weight.min() <= weight.max() <= 7
-    return ((weight.unflatten(1, (-1, 8)) & 15) << 4 * NIBBLES).sum(2).int()
 
 
 @double(A2, A3, P310)

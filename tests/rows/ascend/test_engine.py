@@ -7,11 +7,13 @@ from polyrail import Engine, OptionError, SamplingParams
 from tests.internals import runner_of
 from tests.rows import wirings
 from tests.rows.ascend import chatglm3
-from tests.rows.ascend.doubles import A2, A3, P310, calls
+from tests.rows.ascend.doubles import A2, A3, A950, P310, calls
+from tests.rows.ascend.test_ops import DECODING, FUSED
 from tests.support import random_ids
 from tests.tiny import write_tiny
 
 HEADS_OF_128 = {"hidden_size": 256, "num_attention_heads": 2, "num_key_value_heads": 1}
+HEADS_OF_256 = HEADS_OF_128 | {"head_dim": 256}
 PROMPTS = [random_ids(length, length) for length in (3, 122, 250)]
 GREEDY = SamplingParams(max_tokens=12, ignore_eos=True, logprobs=0)
 
@@ -24,6 +26,7 @@ def folders(tmp_path_factory):
         name: write_tiny(tmp_path_factory.mktemp(name), family, dtype=dtype, **sizes)
         for name, family, dtype, sizes in [
             ("llama", "llama", torch.float16, HEADS_OF_128),
+            ("window", "mistral", torch.float16, HEADS_OF_256 | {"sliding_window": 40}),
             ("gpt2", "gpt2", torch.float16, {"n_embd": 256, "n_head": 2}),
             ("bfloat16", "llama", torch.bfloat16, HEADS_OF_128),
             ("mixtral", "mixtral", torch.float16, HEADS_OF_128),
@@ -67,7 +70,6 @@ def test_float16_runs_on_the_vendors_ops_alone(folders, ascend, caplog, chip):
         "npu_add_rms_norm",
         "npu_mrope",
         "npu_swiglu",
-        "npu_top_k_top_p",
     }
 
 
@@ -97,6 +99,21 @@ def test_int8_experts_are_in_groups_that_the_vendor_cannot_take(folders):
     params = SamplingParams(max_tokens=4, ignore_eos=True, logprobs=0)
     runner = agrees_with_the_cpu(folders["tied"], params, quantization="int8")
     assert fallbacks(runner) == {"quantized_experts"}
+
+
+def test_a_sliding_window_and_heads_of_256_need_no_fallback(folders):
+    runner = agrees_with_the_cpu(folders["window"], max_batch_tokens=100)
+    (attention,) = runner.model.cached_layers()[0]
+    assert (attention.op.window, attention.op.head_dim) == (40, 256)
+    assert not fallbacks(runner)
+
+
+@pytest.mark.parametrize(("chip", "attention"), [(A950, FUSED), (P310, DECODING)])
+def test_other_chips_run_the_main_ops_on_the_vendors(folders, ascend, chip, attention):
+    ascend(chip)
+    runner = agrees_with_the_cpu(folders["llama"])
+    assert "reference" not in {binding.provider for binding in runner.registry.bindings}
+    assert {attention, "npu_apply_rotary_pos_emb", "npu_swiglu", "npu_add_rms_norm"} <= set(calls)
 
 
 def test_layer_norm_and_learned_positions(folders):
@@ -132,13 +149,13 @@ def test_forks_share_and_copy_blocks(folders):
 def test_a_full_batch_of_a_deep_model_has_streams_for_its_graphs(folders):
     with Engine(folders["llama"], device="ascend") as engine:
         sizes = set(map(runner_of(engine).graphs.padded, range(1, 257)))
-    assert len(sizes) * (126 + 1) < 1800
+        assert len(sizes) * (126 + 1) < runner_of(engine).device.max_graph_segments
 
 
 @pytest.mark.parametrize(
     ("model", "chip", "dtype", "expected"),
     [
-        ("llama", P310, "auto", {"attention", "rope", "activation", "sample"}),
+        ("mixtral", P310, "auto", {"attention", "rope", "experts"}),
         ("heads-of-24", A2, "auto", {"attention", "rope"}),
         ("llama", A2, "float32", {"attention"}),
     ],
@@ -151,7 +168,8 @@ def test_a_model_beyond_the_vendors_limits_still_runs(
 
 
 @pytest.mark.parametrize(
-    ("chip", "dtype", "graphs"), [(A2, torch.bfloat16, True), (P310, torch.float16, False)]
+    ("chip", "dtype", "graphs"),
+    [(A2, torch.bfloat16, True), (A950, torch.bfloat16, True), (P310, torch.float16, False)],
 )
 def test_the_chip_decides_on_dtype_and_graphs(folders, ascend, chip, dtype, graphs):
     assert (ascend(chip).recorder is not None) == graphs

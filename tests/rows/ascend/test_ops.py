@@ -12,8 +12,10 @@ from polyrail import ops
 from polyrail.devices.accelerator import GraphRecorder
 from polyrail.devices.vendors.ascend import vendor
 from polyrail.ops.cases import all_cases
+from polyrail.ops.cases.attention import paged
 from polyrail.ops.conformance import Case, check
-from tests.rows.ascend.doubles import A2, A3, P310, UNKNOWN, calls
+from tests.rows.ascend import wheel
+from tests.rows.ascend.doubles import A2, A3, A950, P310, UNKNOWN, calls
 
 CASES = {case.name: case for case in all_cases()}
 PAGED = [name for name, case in CASES.items() if getattr(case.op, "block_size", None)]
@@ -24,18 +26,22 @@ VENDOR_OPS = (
     ops.Norm,
     ops.Activation,
     ops.Rope,
-    ops.Sample,
     *QUANTIZED,
 )
 IN_A_GRAPH = (ops.Add, ops.Experts, ops.RopeAngles, ops.Scale)
 BEYOND_THE_VENDOR = (
-    *("odd-heads", "one-kv-head", "heads-of-256", "10of10"),
-    *("window", "soft-cap", "alibi", "relative", "prefixed", "attention-int8"),
+    *("odd-heads", "10of10", "soft-cap", "alibi", "relative", "prefixed", "attention-int8"),
     *("quantized_experts-int4-zeros", "quantized_experts-int8"),
 )
 ATTENTION = ops.Attention(heads=4, kv_heads=2, head_dim=128, scale=0.1, block_size=128)
 EXPERTS = CASES["experts-2-of-8"].op
-FUSED = "npu_fused_infer_attention_score"
+FUSED, DECODING = "npu_fused_infer_attention_score", "npu_incre_flash_attention"
+WRITE = "npu_scatter_pa_kv_cache"
+DECODE_ONLY = "torch-npu+reference"
+
+
+def in_blocks_of_128(name, **settings):
+    return replace(CASES[name], op=replace(CASES[name].op, block_size=128, **settings))
 
 
 def passes(case, device, dtype=torch.float16):
@@ -48,14 +54,14 @@ def passes(case, device, dtype=torch.float16):
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=ops.dtype_name)
 @pytest.mark.parametrize("name", CASES)
 def test_kernel_matches_reference(ascend, name, dtype):
-    case = CASES[name]
-    if name in PAGED:
-        case = replace(case, op=replace(case.op, block_size=128))
+    case = in_blocks_of_128(name) if name in PAGED else CASES[name]
     provider = passes(case, ascend(), dtype)
     if not isinstance(case.op, VENDOR_OPS):
         assert provider == "torch"
     elif any(variant in name for variant in BEYOND_THE_VENDOR):
         assert provider == "reference"
+    elif "one-kv-head" in name:  # its heads are of 16
+        assert provider == DECODE_ONLY
     else:
         assert provider == "torch-npu"
 
@@ -91,7 +97,7 @@ def test_the_reference_experts_could_not_be_recorded(ascend):
         passes(recorded(CASES["experts-odd"], GraphRecorder(torch.npu, torch.npu.NPUGraph)), device)
 
 
-@pytest.mark.parametrize("chip", [A2, A3, P310, UNKNOWN])
+@pytest.mark.parametrize("chip", [A2, A3, A950, P310, UNKNOWN])
 @pytest.mark.parametrize(
     "name",
     [name for name in CASES if name not in PAGED and not isinstance(CASES[name].op, QUANTIZED)],
@@ -107,28 +113,57 @@ def test_torchs_gelu_would_be_wrong(ascend):
     assert not check(CASES["activation-gelu"], references, device.torch_device).passed
 
 
-@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32], ids=str)
-@pytest.mark.parametrize("top_p", [1, 0.7, 0.05])
-@pytest.mark.parametrize("spacing", [2**-20, 1], ids=["distinct", "ties"])
-def test_sampling_takes_any_top_k_and_keeps_ties(ascend, dtype, top_p, spacing):
+def test_sampling_never_waits_for_the_device(ascend):
     device = ascend()
+    sample = device.registry(torch.float16).bind(ops.Sample())
+    logits = torch.randn(2, 3000).half().to(device.torch_device)
+    settings = device.upload([(1, 2000, 0.9, 0, 0.5), (0, 0, 1, 0, 0)], torch.float32)
+    syncs = torch.npu.syncs
+    sample(logits, settings)
+    assert torch.npu.syncs == syncs
 
+
+@pytest.mark.parametrize("chip", [A2, A950])
+def test_the_cache_write_is_fused_where_the_release_takes_the_layout(ascend, chip):
+    assert passes(CASES["attention-step-rope"], ascend(chip)) == "torch-npu"
+    assert (calls[FUSED], calls[WRITE]) == (1, 0 if wheel.VERSION.startswith("2.9.") else 1)
+
+
+@pytest.mark.parametrize("window", [1, 128, 129, 130])
+def test_a_window_ends_on_the_right_key_at_a_blocks_edge(ascend, window):
+    freed = partial(paged, sequences=[(1, 256), (1, 257), (3, 258), (140, 400)], freed=True)
+    assert passes(Case("", replace(ATTENTION, window=window), freed), ascend()) == "torch-npu"
+
+
+def test_a_window_applies_without_a_cache(ascend):
+    case = CASES["attention-uncached"]
+    assert passes(replace(case, op=replace(case.op, window=7)), ascend()) == "torch-npu"
+
+
+@pytest.mark.parametrize(("chip", "head_dim"), [(P310, 128), (A2, 80)])
+@pytest.mark.parametrize(("name", "fused_calls"), [("mixed-decode", 1), ("mixed", 0)])
+def test_decoding_is_fused_where_prefill_cannot_be(ascend, chip, head_dim, name, fused_calls):
+    case = in_blocks_of_128(f"attention-{name}", head_dim=head_dim)
+    assert passes(case, ascend(chip)) == DECODE_ONLY
+    assert calls[DECODING] == fused_calls
+
+
+def test_a_310p_splits_more_than_256_sequences(ascend):
+    op = replace(ATTENTION, heads=1, kv_heads=1, head_dim=16)
+    case = Case("", op, partial(paged, sequences=[(1, 2)] * 257))
+    assert passes(case, ascend(P310)) == DECODE_ONLY
+    assert calls[DECODING] == 2
+
+
+@pytest.mark.parametrize("chip", [A950, P310])
+def test_whole_heads_are_rotated_on_chips_without_the_general_op(ascend, chip):
     def prepare(op, make):
-        ks = [0, 1, 2, 1024, 1025, 1500, 2999, 3000, 9999]
-        settings = [(3, k, top_p, 0, (draw + 0.37) / 8) for k in ks for draw in range(8)]
-        logits = (make.normal(len(settings), 3000) * 2 / spacing).round() * spacing
-        call = partial(op, make.activation(logits), make.floats(settings))
+        q, k = make.activation(make.normal(5, 3 * 64)).split([128, 64], dim=1)
+        angles = make.normal(5, 32) * 3
+        return partial(op, q, k, make.floats(torch.cat([angles.cos(), angles.sin()], dim=1)))
 
-        def without_waiting():
-            syncs = torch.npu.syncs
-            tokens = call()
-            assert torch.npu.syncs == syncs
-            return tokens
-
-        return without_waiting
-
-    assert passes(Case("", ops.Sample(), prepare), device, dtype) == "torch-npu"
-    assert calls["npu_top_k_top_p"] == 1
+    passes(Case("", ops.Rope(head_dim=64, rotary_dim=64), prepare), ascend(chip))
+    assert calls["npu_apply_rotary_pos_emb"] == 1
 
 
 def sharing_blocks(op, make, lengths, blocks):
@@ -174,22 +209,23 @@ def test_attention_splits_more_than_4096_sequences(ascend):
 @pytest.mark.parametrize(
     ("op", "chip", "dtype", "reason"),
     [
-        (ATTENTION, P310, torch.float16, "this chip is 310P"),
+        (replace(ATTENTION, window=9), P310, torch.float16, "has no sliding window"),
+        (replace(ATTENTION, block_size=None), P310, torch.float16, "needs a KV cache"),
+        (replace(ATTENTION, window=9, causal=False), A2, torch.float16, "looks ahead"),
         (ATTENTION, UNKNOWN, torch.float16, "this chip is SoC 104"),
         (ATTENTION, A2, torch.float32, "not float32"),
-        (replace(ATTENTION, head_dim=80), A2, torch.float16, "heads of 80"),
-        (replace(ATTENTION, head_dim=256), A3, torch.bfloat16, "heads of 256"),
+        (replace(ATTENTION, head_dim=80), A3, torch.float16, "heads of 80"),
+        (replace(ATTENTION, head_dim=72), A2, torch.bfloat16, "multiples of 16"),
         (replace(ATTENTION, heads=65, kv_heads=1), A2, torch.float16, "64 to a KV head"),
         (replace(ATTENTION, heads=257, kv_heads=257), A2, torch.float16, "256 heads at most"),
         (replace(ATTENTION, block_size=16), A2, torch.float16, "blocks of 128 tokens, not 16"),
         (ops.Rope(head_dim=80, rotary_dim=32), A2, torch.float16, "multiples of 32"),
         (ops.Rope(head_dim=64, rotary_dim=16), A2, torch.float16, "multiples of 32"),
-        (ops.Rope(head_dim=128, rotary_dim=128), P310, torch.float16, "this chip is 310P"),
+        (ops.Rope(head_dim=128, rotary_dim=64), P310, torch.float16, "this chip is 310P"),
         (replace(ATTENTION, prefixed=True), A2, torch.float16, "does not implement prefixed"),
         (EXPERTS, P310, torch.float16, "this chip is 310P"),
         (replace(EXPERTS, experts=1025), A2, torch.float16, "from 2 to 1024 experts"),
         (replace(EXPERTS, inner=65536), A2, torch.float16, "rows of 65535"),
-        (ops.Sample(), P310, torch.float16, "this chip is 310P"),
     ],
 )
 def test_what_is_beyond_the_vendor_falls_back_at_load(ascend, caplog, op, chip, dtype, reason):
@@ -200,14 +236,14 @@ def test_what_is_beyond_the_vendor_falls_back_at_load(ascend, caplog, op, chip, 
 @pytest.mark.parametrize(
     ("op", "name", "schema"),
     [
-        (ATTENTION, "npu_scatter_pa_kv_cache", "f(Tensor key, *, Tensor? seq_lens=None) -> ()"),
-        (ops.Sample(), "npu_top_k_top_p", "f(Tensor logits, Tensor p, Tensor k) -> Tensor"),
-        (ops.Rope(head_dim=128, rotary_dim=128), "npu_mrope", None),
+        (ops.Rope(head_dim=128, rotary_dim=64), "npu_mrope", None),
         (EXPERTS, "npu_moe_init_routing_v2", None),
+        (EXPERTS, "npu_grouped_matmul", "f(Tensor[] x, Tensor[] weight) -> Tensor[]"),
     ],
 )
 def test_an_older_release_falls_back_at_load(ascend, caplog, monkeypatch, op, name, schema):
-    older = SimpleNamespace(**{FUSED: getattr(torch.ops.npu, FUSED)})
+    others = {"npu_moe_init_routing_v2", "npu_grouped_matmul"} - {name}
+    older = SimpleNamespace(**{other: getattr(torch.ops.npu, other) for other in others})
     if schema:
         overload = SimpleNamespace(_schema=torch._C.parse_schema(schema))
         setattr(older, name, SimpleNamespace(default=overload))

@@ -7,8 +7,8 @@ import torch
 
 from polyrail import ops
 from polyrail.ops.cases.quantized import AWQ, INT4, INT8, random_weight
-from polyrail.ops.conformance import Case
-from tests.rows.ascend.doubles import A2, A3, P310, UNKNOWN, calls
+from polyrail.ops.conformance import Case, Inputs
+from tests.rows.ascend.doubles import A2, A3, A950, P310, UNKNOWN, calls
 from tests.rows.ascend.test_ops import CASES, passes, recorded
 
 PRODUCT = "npu_weight_quant_batchmatmul"
@@ -23,7 +23,6 @@ def product_and_lookup(op, make):
     x = make.activation(make.normal(2, op.in_features))
     bias = make.parameter("bias", make.normal(op.out_features))
     ids = make.ints([*range(0, op.out_features, op.out_features // 50 | 1), op.out_features - 1])
-    op.lookup(ids, weight)  # as the engine would before it records
     return lambda: (op(x, weight, bias), op.lookup(ids, weight))
 
 
@@ -55,6 +54,17 @@ def test_experts_with_no_groups_are_served_in_a_graph(ascend, scheme, dtype):
     assert passes(recorded(case, device.recorder), device, dtype) == "torch-npu"
 
 
+def test_4_bit_codes_are_packed_without_leaving_the_device(ascend):
+    device = ascend()
+    registry = device.registry(torch.float16)
+    op = registry.bind(LINEAR.op)
+    make = Inputs(op, registry, device.torch_device)
+    weight = random_weight(op.quantization, op.out_features, op.in_features, make)
+    syncs = torch.npu.syncs
+    op.pack_weight(weight)
+    assert (torch.npu.syncs, calls) == (syncs, {})
+
+
 def test_the_310p_takes_8_bits_with_no_groups(ascend):
     assert passes(BY_OUTPUT, ascend(P310)) == "torch-npu"
 
@@ -67,6 +77,7 @@ def test_the_310p_takes_8_bits_with_no_groups(ascend):
         (replace(LINEAR.op, quantization=INT8), P310, torch.float16, "this chip is 310P"),
         (BY_OUTPUT.op, UNKNOWN, torch.float16, "this chip is SoC 104"),
         (replace(LINEAR.op, in_features=65536), A2, torch.float16, "rows of 65535"),
+        (EXPERTS.op, A950, torch.float16, "this chip is 950"),
         (EXPERTS.op, A2, torch.float32, "not float32"),
         (
             replace(EXPERTS.op, up_quantization=AWQ, down_quantization=AWQ),

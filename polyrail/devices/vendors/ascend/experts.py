@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from polyrail import ops
-from polyrail.devices.vendors.ascend.vendor import A2_AND_A3, Kernel, npu
+from polyrail.devices.vendors.ascend.vendor import A2_AND_LATER, Kernel, npu
 from polyrail.ops.experts import ExpertsBase
 
 MOST_GROUPS, LONGEST_ROW = 1024, 65535
@@ -22,8 +22,8 @@ class GroupedExperts(Kernel, ExpertsBase):
             return f"it takes from 2 to {MOST_GROUPS} experts"
         if max(self.width, self.inner) > LONGEST_ROW:
             return f"it takes rows of {LONGEST_ROW} values at most"
-        return self.lacks("npu_moe_init_routing_v2", A2_AND_A3) or self.lacks(
-            "npu_grouped_matmul", A2_AND_A3, optional="group_list_type"
+        return self.lacks("npu_moe_init_routing_v2", A2_AND_LATER) or self.lacks(
+            "npu_grouped_matmul", A2_AND_LATER, optional="group_list_type"
         )
 
     def mixture(self, x: Tensor, scores: Tensor, up: Any, down: Any) -> Tensor:

@@ -1,7 +1,5 @@
 """Quantised weights on torch-npu's products, which take them as `(code + offset) * scale`."""
 
-from functools import cached_property
-
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -11,7 +9,7 @@ from polyrail.devices.vendors.ascend.experts import LONGEST_ROW, GroupedExperts
 from polyrail.devices.vendors.ascend.vendor import A2_AND_A3, Kernel, npu
 
 IN_WORD = 8
-"""4-bit codes of neighbouring outputs share an int32."""
+"""4-bit codes of neighbouring outputs share an int32, the first in the lowest bits."""
 
 
 class QuantizedLinear(Kernel, ops.QuantizedLinear):
@@ -21,9 +19,7 @@ class QuantizedLinear(Kernel, ops.QuantizedLinear):
         if self.in_features > LONGEST_ROW:
             return f"it takes rows of {LONGEST_ROW} values at most"
         chips = (*A2_AND_A3, "310P") if self._by_output else A2_AND_A3
-        return _refusal(self, self.quantization) or self.lacks(
-            "npu_weight_quant_batchmatmul", chips
-        )
+        return _refusal(self) or self.lacks("npu_weight_quant_batchmatmul", chips)
 
     def pack(self, name: str, parameter: Tensor) -> Tensor:
         bias = parameter.float() if self.dtype == torch.bfloat16 else parameter
@@ -61,7 +57,7 @@ class QuantizedLinear(Kernel, ops.QuantizedLinear):
         if of.bits == 8:
             codes = codes[slab, output] if self._by_output else codes[slab, :, output]
         else:
-            shifts = self._shifts[output % IN_WORD, None]
+            shifts = (output % IN_WORD * 4).int()[:, None]
             codes = (((codes[slab, :, output // IN_WORD] >> shifts) & 15) ^ 8) - 8
         group = torch.arange(self.in_features, device=ids.device) // of.group_size
         values: Tensor = codes.float()
@@ -83,16 +79,6 @@ class QuantizedLinear(Kernel, ops.QuantizedLinear):
             rows = functional.pad(rows, (0, 0, 0, short))
         return rows.reshape(slabs, -1, *rows.shape[1:])
 
-    @cached_property
-    def _shifts(self) -> Tensor:
-        """The bit offset of each code in a word.
-
-        It is undocumented, so this probes the packing op.
-        """
-        places = torch.arange(IN_WORD, dtype=torch.int32, device=self.device.torch_device)
-        word: Tensor = npu.npu_convert_weight_to_int4pack(places[None])[0]
-        return ((word >> 4 * places) & 15).float().argsort().int() * 4
-
 
 class QuantizedExperts(GroupedExperts, ops.QuantizedExperts):
     def unsupported(self) -> str | None:
@@ -103,7 +89,8 @@ class QuantizedExperts(GroupedExperts, ops.QuantizedExperts):
             return f"it takes 4-bit experts only with outputs in multiples of {IN_WORD}"
         if 2 * self.inner > LONGEST_ROW:
             return f"it takes rows of {LONGEST_ROW} values at most"
-        return _refusal(self, self.up_quantization) or super().unsupported()
+        lacking = self.lacks("npu_grouped_matmul", A2_AND_A3)
+        return _refusal(self) or lacking or super().unsupported()
 
     def pack_weight(self, name: str, weight: ops.QuantizedWeight) -> ops.Packed:
         of = self.up_quantization if name == "up" else self.down_quantization
@@ -126,10 +113,8 @@ class QuantizedExperts(GroupedExperts, ops.QuantizedExperts):
         return self.product(x, codes, sizes, antiquant_scale=[scales], antiquant_offset=[offsets])
 
 
-def _refusal(op: Kernel, quantization: ops.Quantization) -> str | None:
-    if op.dtype == torch.float32:
-        return "it takes float16 and bfloat16, not float32"
-    return op.lacks("npu_convert_weight_to_int4pack", A2_AND_A3) if quantization.bits == 4 else None
+def _refusal(op: Kernel) -> str | None:
+    return "it takes float16 and bfloat16, not float32" if op.dtype == torch.float32 else None
 
 
 def _signed(
@@ -147,6 +132,6 @@ def _by_input(codes: Tensor, of: ops.Quantization) -> Tensor:
     """[matrices, outputs, inputs] -> [matrices, inputs, outputs or their words]."""
     if of.bits == 8:
         return codes.mT.contiguous()
-    return torch.stack(
-        [npu.npu_convert_weight_to_int4pack(matrix.T.contiguous().int()) for matrix in codes]
-    )
+    # torch-npu's own packer would copy each weight to the host as an int32, and pack it there.
+    low, high = codes[:, 0::2], codes[:, 1::2]
+    return (high * 16 + (low & 15)).mT.contiguous().view(torch.int32)

@@ -8,12 +8,13 @@ from torch.nn import functional
 
 from polyrail import ops
 from polyrail.devices.accelerator import ServedByTorch
-from polyrail.devices.vendors.ascend.vendor import A2_AND_A3, Kernel, npu
+from polyrail.devices.vendors.ascend.vendor import A2_AND_A3, A2_AND_LATER, Kernel, npu
 
 
 class Norm(Kernel, ops.Norm):
     def unsupported(self) -> str | None:
-        return self.lacks("npu_add_rms_norm", (*A2_AND_A3, "310P")) if self.kind == "rms" else None
+        chips = ("310P", *A2_AND_LATER)
+        return self.lacks("npu_add_rms_norm", chips) if self.kind == "rms" else None
 
     def __call__(
         self, x: Tensor, residual: Tensor | None, weight: Tensor, bias: Tensor | None
@@ -36,11 +37,12 @@ class Activation(Kernel, ops.Activation):
 
     def unsupported(self) -> str | None:
         if self.swiglu:
-            return self.lacks("npu_swiglu", A2_AND_A3)
+            return self.lacks("npu_swiglu", ("310P", *A2_AND_LATER))
         return self.lacks("npu_gelu", ("A2", "310P")) if self.kind == "gelu" else None
 
     def __call__(self, x: Tensor) -> Tensor:
-        if self.swiglu:
+        # The 310P's op takes only rows of whole 32-value units.
+        if self.swiglu and (self.device.chip != "310P" or x.shape[1] % 32 == 0):
             y: Tensor = npu.npu_swiglu(x.contiguous(), -1)
         elif self.kind == "gelu":
             width = self.output_width(x.shape[1])
@@ -77,3 +79,20 @@ class Rope(Kernel, ops.Rope):
         mode = "interleave" if self.interleaved else "half"
         q, k = npu.npu_mrope(rows, q, k, angles.to(q.dtype), self.head_dim, rotary_mode=mode)
         return q, k
+
+
+class WholeHeadRope(Kernel, ops.Rope):
+    """Llama's kind of RoPE, for the chips that lack the more general op."""
+
+    def unsupported(self) -> str | None:
+        if self.interleaved or self.rotary_dim != self.head_dim or self.head_dim not in (64, 128):
+            return "it rotates only whole heads of 64 or 128, with pairs as in Llama"
+        return self.lacks("npu_apply_rotary_pos_emb", ("310P", *A2_AND_LATER))
+
+    def __call__(self, q: Tensor, k: Tensor, angles: Tensor) -> tuple[Tensor, Tensor]:
+        shape = 1, len(angles), -1, self.head_dim
+        # The op rotates in place, and wants an angle for each value instead of each pair.
+        q, k = (x.clone(memory_format=torch.contiguous_format).view(shape) for x in (q, k))
+        cos, sin = (half.repeat(1, 2).view(shape) for half in angles.to(q.dtype).chunk(2, dim=-1))
+        q, k = npu.npu_apply_rotary_pos_emb(q, k, cos, sin)
+        return q.view(len(angles), -1), k.view(len(angles), -1)

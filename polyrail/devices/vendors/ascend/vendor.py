@@ -7,8 +7,14 @@ from polyrail.ops import Op
 npu = torch.ops.npu
 """Empty until torch-npu is imported, which the probe does."""
 
-SOC_VERSIONS = {"310P": range(200, 210), "A2": range(220, 230), "A3": range(250, 260)}
+SOC_VERSIONS = {
+    "310P": range(200, 210),
+    "A2": range(220, 230),
+    "A3": range(250, 260),
+    "950": range(260, 261),
+}
 A2_AND_A3 = ("A2", "A3")
+A2_AND_LATER = (*A2_AND_A3, "950")
 
 
 def chip_name(soc_version: int) -> str:
