@@ -10,7 +10,7 @@ import torch
 
 PACKAGE = Path(__file__).parents[1]
 SOURCE_SUFFIXES = {".py", ".h", ".cu", ".cpp"}
-KERNEL_PACKAGES = ("triton", "pytorch-triton-rocm", "triton-rocm", "flash-attn-3")
+KERNEL_PACKAGES = ("triton", "pytorch-triton-rocm", "triton-rocm", "flagtree", "flash-attn-3")
 
 
 @cache

@@ -17,6 +17,7 @@ MAX_WEIGHTS = 2**25
 """The host makes each weight twice in float32, so a larger one gets fewer rows."""
 TILE = 256
 """Rows are dropped in multiples of this, so that the ragged edge of a kernel's tiles is kept."""
+NARROW_WINDOW = 23
 QUANTIZED_ROWS = (1, 4, 19, 48, 130)
 """Quantised products change their kernel or their tiles as the rows grow."""
 
@@ -58,6 +59,13 @@ def _attention_cases(op: Attention) -> list[Case]:
         Case(label, op, partial(paged, sequences=sequences, copied=True, prefixes=[0, 9, 5, 30]))
         for label, sequences in steps.items()
     ]
+    if op.window is not None and not op.prefixed:
+        # In a window of thousands, one key too many would hide within the tolerance.
+        narrow = replace(op, window=min(op.window, NARROW_WINDOW))
+        cases += [
+            Case(f"{label}-window", narrow, partial(paged, sequences=sequences, freed=True))
+            for label, sequences in steps.items()
+        ]
     # That case has neither prefixes nor a bias, and puts `block_size + 3` tokens in two blocks.
     if not op.prefixed and op.relative_reach is None and op.block_size >= 3:
         cases.append(_borrow(op, "step"))

@@ -90,7 +90,7 @@ def test_an_int4_mixture_needs_no_fallback(folders):
     params = SamplingParams(max_tokens=4, ignore_eos=True, logprobs=0)
     runner = agrees_with_the_cpu(folders["tied"], params, quantization="int4")
     assert not fallbacks(runner)
-    assert list(runner.graphs.by_size) == [4]
+    assert list(runner.graphs.by_size) == [384, 4]
     assert calls["npu_weight_quant_batchmatmul"]
     assert calls["npu_grouped_matmul"]
 
@@ -136,7 +136,7 @@ def test_replay_is_right_as_lengths_grow_past_a_block(folders):
     """One recording, made at 124 and 252 keys, serves until there are 133 and 261."""
     replays = torch.npu.replays
     runner = agrees_with_the_cpu(folders["llama"])
-    assert list(runner.graphs.by_size) == [4]
+    assert list(runner.graphs.by_size) == [384, 4]
     graphs, steps = 3, GREEDY.max_tokens - 2  # after the prompts and a warm-up
     assert torch.npu.replays - replays == graphs * steps
 
