@@ -14,7 +14,9 @@ from triton.runtime.jit import JITFunction
 
 from polyrail import ops
 from polyrail.devices.kernels.triton import backend, kernels
+from polyrail.devices.tuning import Tuner
 from polyrail.ops.cases.quantized import AWQ, INT4, INT8
+from tests.rows.triton.doubles import DTYPES, EveryCandidate, device_with
 
 # Each target, and the shared memory that one program may take there.
 TARGETS = {
@@ -23,7 +25,6 @@ TARGETS = {
     "sm_86": (GPUTarget("cuda", 86, 32), 99 * 1024),
     "sm_75": (GPUTarget("cuda", 75, 32), 64 * 1024),
 }
-DTYPES = [torch.bfloat16, torch.float16, torch.float32]
 
 LLAMA = ops.Attention(
     heads=32,
@@ -66,9 +67,9 @@ class Compiler:
     """Stands in for a card's driver, and turns each launch into a compilation."""
 
     def __init__(self, target, monkeypatch):
-        self.built = {}
+        self.built, self.target = {}, target
         dtypes = DTYPES[1:] if target == "sm_75" else DTYPES
-        self._device = SimpleNamespace(torch_device=torch.device("cpu"), dtypes=dtypes)
+        self._device = device_with(Tuner(None, None, None), dtypes)
         self._target, self._shared_memory = TARGETS[target]
 
         def run(program, *arguments, run=JITFunction.run, **keywords):
@@ -89,11 +90,14 @@ class Compiler:
         assert bound.provider == "triton"
         return bound
 
-    def checked(self):
+    def try_every_candidate(self):
+        self._device.tuner = EveryCandidate()
+
+    def checked(self, must_fit=True):
         """The names of the programs built, once it is sure that the card could load them."""
         for kernel in self.built.values():
             assert kernel.asm["cubin" if self._target.backend == "cuda" else "hsaco"]
-            assert kernel.metadata.shared <= self._shared_memory
+            assert kernel.metadata.shared <= self._shared_memory or not must_fit
         return {kernel.name for kernel in self.built.values()}
 
 
@@ -142,8 +146,12 @@ def quantized_calls(op, *batches):
         op.lookup(torch.zeros(tokens).int(), weight)
 
 
+def sample(op, rows, vocabulary=151936):
+    op(torch.empty(rows, vocabulary, dtype=op.dtype), torch.empty(rows, 5))
+
+
 def layer(compiler, attention, dtype, wide=True):
-    """Every launch of a layer, in a step with prompts and in one without."""
+    """Every launch of a layer and of sampling, in a step with prompts and in one without."""
     for sequences in (PROMPTS, DECODING):
         step(compiler.bind(attention, dtype, wide), sequences)
     step(compiler.bind(replace(attention, int8_cache=True), dtype, wide), DECODING)
@@ -153,6 +161,7 @@ def layer(compiler, attention, dtype, wide=True):
     for tokens in (FEW_TOKENS, MANY_TOKENS):
         mixture(compiler.bind(EXPERTS, dtype, wide), tokens)
     quantized_calls(compiler.bind(QUANTIZED, dtype, wide), FEW_TOKENS, MANY_TOKENS)
+    sample(compiler.bind(ops.Sample(), dtype, wide), 2)
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=ops.dtype_name)
@@ -162,6 +171,8 @@ def test_every_program_compiles(compiler, dtype):
     for kernel in compiler.built.values():
         # TF32, which AMD calls XF32, would keep only 10 bits of a float32.
         assert not re.search(r"\.tf32|_xf32", kernel.asm.get("ptx") or kernel.asm["amdgcn"])
+        # Their order would change a result from run to run.
+        assert "tt.atomic" not in kernel.asm["ttir"]
 
 
 def test_the_variants_compile(compiler):
@@ -179,6 +190,8 @@ def test_the_variants_compile(compiler):
     scheme = replace(INT8, group_size=77, reordered=True, scale_dtype=torch.float32)
     odd = ops.QuantizedLinear(in_features=77, out_features=45, quantization=scheme)
     quantized_calls(compiler.bind(odd, dtype), FEW_TOKENS)
+    quantized_calls(compiler.bind(replace(odd, in_features=777, quantization=INT8), dtype), 1)
+    sample(compiler.bind(ops.Sample(), dtype), 1, vocabulary=77)
     backend.programs().raise_flag[(1,)](torch.zeros(1).int())
     assert compiler.checked() == {*backend.programs().__all__, "raise_flag"}
 
@@ -197,8 +210,9 @@ def test_the_largest_heads_fit(compiler, dtype, head_bytes, int8):
     "scheme", [INT4, replace(AWQ, bits=8, scale_dtype=torch.bfloat16)], ids=["int4", "int8"]
 )
 def test_each_quantised_tile_fits(compiler, dtype, scheme):
+    compiler.try_every_candidate()
     linear = replace(QUANTIZED, activation=None, quantization=scheme)
-    quantized_calls(compiler.bind(linear, dtype), FEW_TOKENS, MANY_TOKENS)
+    quantized_calls(compiler.bind(linear, dtype), FEW_TOKENS, 32, 64, 128, MANY_TOKENS)
     facts = vars(EXPERTS) | {"up_quantization": scheme, "down_quantization": scheme}
     op = compiler.bind(ops.QuantizedExperts(**facts), dtype)
     up = packed(partial(op.pack_weight, "up"), scheme, op.experts * 2 * op.inner, op.width)
@@ -206,6 +220,21 @@ def test_each_quantised_tile_fits(compiler, dtype, scheme):
     for tokens in (FEW_TOKENS, MANY_TOKENS):
         op(*(torch.empty(tokens, n, dtype=dtype) for n in (op.width, op.experts)), up, down)
     assert compiler.checked() >= {"multiply_quantized", "multiply_groups"}
+
+
+def test_each_prompt_tile_compiles(compiler):
+    """Only the first must fit every card: the tuner rules out a candidate that does not load."""
+    compiler.try_every_candidate()
+    step(compiler.bind(LLAMA, torch.bfloat16), PROMPTS)
+    compiler.checked(must_fit=compiler.target == "sm_90")
+    assert sum(kernel.name == "attend" for kernel in compiler.built.values()) == 5
+
+
+def test_decoding_and_prompts_use_tensor_cores(monkeypatch):
+    compiler = Compiler("sm_90", monkeypatch)
+    step(compiler.bind(LLAMA, torch.bfloat16), PROMPTS)
+    both = [kernel for kernel in compiler.built.values() if kernel.name == "attend"]
+    assert ["mma" in kernel.asm["ptx"] for kernel in both] == [True, True]
 
 
 def test_every_program_compiles_for_a_card_without_bfloat16(monkeypatch):
@@ -224,16 +253,18 @@ def test_narrow_indices_leave_no_64_bit_integer(monkeypatch):
 
 def test_no_length_or_batch_size_compiles_anything_new(monkeypatch):
     compiler = Compiler("sm_90", monkeypatch)
-    op, experts, linear = (
-        compiler.bind(one, torch.bfloat16) for one in (LLAMA, EXPERTS, QUANTIZED)
+    op, experts, linear, sampler = (
+        compiler.bind(one, torch.bfloat16) for one in (LLAMA, EXPERTS, QUANTIZED, ops.Sample())
     )
-    quantized_calls(linear, FEW_TOKENS, MANY_TOKENS)
+    quantized_calls(linear, *(2**power for power in range(4, 11)))  # as a warm-up does
+    sample(sampler, 2)
     for sequences, tokens in (PROMPTS, MANY_TOKENS), (DECODING, FEW_TOKENS):
         step(op, sequences)
         mixture(experts, tokens)
     before = set(compiler.built)
-    quantized_calls(linear, 1, 2, 16, 17, 32, 33, 64)
+    quantized_calls(linear, 1, 2, 16, 17, 32, 33, 65, 129, 257, 513, 999)
     for batch in (1, 2, 16, 17, 64):
+        sample(sampler, batch)
         for queries, keys, table_width in ((1, 1, 1), (1, 4096, 256), (16, 16, 1), (17, 99, 7)):
             step(op, [(queries, keys)] * batch, table_width)
             mixture(experts, queries * batch)

@@ -16,6 +16,7 @@ OPS = [
     ops.Norm(kind="rms", width=64, eps=1e-6),
     ops.Rope(head_dim=64, rotary_dim=64),
     ops.Activation(kind="silu"),
+    ops.Sample(),
 ]
 
 
@@ -62,4 +63,5 @@ def test_a_backend_that_cannot_launch_on_the_device(monkeypatch):
     other_card = SimpleNamespace(get_current_target=lambda: None, get_current_device=no_context)
     monkeypatch.setattr(type(driver), "active", other_card)
     assert triton.unavailable() is None
-    assert "(no context)" in refusal(SimpleNamespace(torch_device=torch.device("cpu")))
+    line = refusal(SimpleNamespace(torch_device=torch.device("cpu")))
+    assert all(part in line for part in ("(no context)", "a C compiler", "python3-dev"))

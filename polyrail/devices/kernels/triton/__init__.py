@@ -8,15 +8,16 @@ from polyrail.devices.kernels.triton.backend import unavailable
 from polyrail.devices.kernels.triton.experts import Experts, QuantizedExperts
 from polyrail.devices.kernels.triton.quantized import QuantizedLinear
 from polyrail.devices.kernels.triton.rowwise import Activation, Norm, Rope
+from polyrail.devices.kernels.triton.sampling import Sample
 from polyrail.ops import Op
 
-__all__ = ["Attention", "QuantizedLinear", "kernels", "unavailable"]
+__all__ = ["Attention", "QuantizedLinear", "Sample", "kernels", "unavailable"]
 
 
 def kernels(*, wide_indices: bool = True) -> list[type[Op]]:
     """Returns the Triton ops. `wide_indices=False` is for compilers that reject 64-bit integers."""
     wide: list[type[Op]] = [Attention, Experts, Norm, Rope, Activation]
-    wide += [QuantizedLinear, QuantizedExperts]
+    wide += [QuantizedLinear, QuantizedExperts, Sample]
     if wide_indices:
         return wide
     return [type(kernel.__name__, (kernel,), {"wide_indices": False}) for kernel in wide]

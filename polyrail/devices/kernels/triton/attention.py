@@ -1,7 +1,8 @@
 """Launches attention over the reference's cache layout. Grids depend only on tensor shapes."""
 
 import math
-from functools import cache
+from functools import cache, cached_property, partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,10 +20,32 @@ from polyrail.errors import DeviceError
 # The tiles of queries, keys and values must together fit in AMD's 64 KiB of shared memory.
 TILE_BYTES = 16384
 
-# A small batch of decoding sequences would leave most of a device idle, so their keys are split.
-BUSY_PROGRAMS = 512
-MOST_SPLITS = 32
-KEYS_WORTH_A_SPLIT = 256
+SPLIT_PROGRAMS = (1024, 512, 2048)
+"""Candidates for the number of programs that share the keys of the decoding sequences.
+
+Tuning sees only contexts of one length, so even the least must be enough for a very long one.
+"""
+MOST_SPLITS = 256
+"""One program merges all the splits of a head."""
+SHORTEST_SPLIT = 128
+MERGE_TILE = 16
+
+
+class Tile(NamedTuple):
+    rows: int
+    keys: int
+    warps: int
+    stages: int
+
+
+class Keys(NamedTuple):
+    """Where a call's keys and values are. Without a cache, a table is a sequence's first key."""
+
+    k: Tensor
+    v: Tensor
+    scales: Tensor | None
+    tables: Tensor
+    block_size: int | None
 
 
 class Attention(Kernel, ops.Attention):
@@ -73,67 +96,157 @@ class Attention(Kernel, ops.Attention):
         assert self.block_size is not None
         assert rows.block_tables is not None
         (k, v), scales = self._by_slot(cache)
-        out = q.new_empty(q.shape)
-        if len(q) > len(rows.lengths):
-            self._launch(q, k, v, scales, rows, rows.block_tables, self.block_size, out)
-            return out
-
-        longest = rows.block_tables.shape[1] * self.block_size
-        wanted = tiles(BUSY_PROGRAMS, len(q) * self.kv_heads)
-        splits = min(wanted, tiles(longest, KEYS_WORTH_A_SPLIT), MOST_SPLITS)
-        parts = q.new_empty(len(q), self.heads, splits, self.head_dim, dtype=torch.float32)
-        log_totals = parts.new_empty(parts.shape[:-1])
-        self._launch(q, k, v, scales, rows, rows.block_tables, self.block_size, parts, log_totals)
-        self.launch(
-            "merge_splits",
-            (len(q) * self.heads,),
-            *(parts, log_totals, out, splits),
-            head_dim=self.head_dim,
-            tile_splits=MOST_SPLITS,
-            tile_depth=padded(self.head_dim),
+        keys = Keys(k, v, scales, rows.block_tables, self.block_size)
+        if len(q) == len(rows.lengths):
+            subject = f"{self._subject}, decoding up to {padded(len(q))} sequences"
+            run = partial(self._paged, q, keys, rows, None)
+            return self.run_fastest(subject, self._split_counts, run)
+        splits = next(iter(self._split_counts.values()))
+        return self.run_fastest(
+            f"{self._subject}, over prompts of up to {padded(len(q))} tokens",
+            self._prompt_tiles,
+            partial(self._paged, q, keys, rows, splits=splits),
         )
-        return out
 
     def uncached(self, q: Tensor, k: Tensor, v: Tensor, rows: ops.AttentionMetadata) -> Tensor:
         key_starts = rows.lengths.cumsum(0, dtype=torch.int32) - rows.lengths
+        keys = Keys(k, v, None, key_starts, None)
+
+        def run(tile: Tile) -> Tensor:
+            out = q.new_empty(q.shape)
+            self._attend_prompts(q, keys, rows, tile, 0, out)
+            return out
+
+        subject = f"{self._subject}, over up to {padded(len(q))} tokens without a cache"
+        return self.run_fastest(subject, self._prompt_tiles, run)
+
+    @cached_property
+    def _subject(self) -> str:
+        traits = {
+            f"{self.heads} heads of {self.head_dim}": True,
+            f"{self.kv_heads} KV heads": True,
+            f"blocks of {self.block_size}": self.block_size,
+            "an int8 cache": self.int8_cache,
+            "no causal mask": not self.causal,
+            "prefixes": self.prefixed,
+            f"a window of {self.window}": self.window,
+            "a soft cap": self.soft_cap,
+            "ALiBi": self.alibi_slopes,
+            "relative biases": self.relative_reach,
+        }
+        listed = ", ".join(trait for trait, applies in traits.items() if applies)
+        return f"Triton's {ops.dtype_name(self.dtype)} attention ({listed})"
+
+    @cached_property
+    def _split_counts(self) -> dict[str, int]:
+        counts = (min(tiles(programs, self.kv_heads), MOST_SPLITS) for programs in SPLIT_PROGRAMS)
+        return {f"up to {count} splits": count for count in counts}
+
+    @cached_property
+    def _prompt_tiles(self) -> dict[str, Tile]:
+        """The first fits every card. The tuner rules out any other that does not fit."""
+        first = self._default_tile
+        choices = [first]
+        if self.dtype != torch.float32:
+            tall = first._replace(rows=2 * first.rows, warps=8)
+            choices += [tall, tall._replace(stages=3), tall._replace(keys=2 * first.keys)]
+        return {f"tiles of {one.rows} x {one.keys} in {one.stages} stages": one for one in choices}
+
+    @cached_property
+    def _default_tile(self) -> Tile:
+        # Exact float32 matmuls cannot use tensor cores and are unrolled into registers, so their
+        # tiles are smaller.
+        largest, warps = (32, 8) if self.dtype == torch.float32 else (64, 4)
+        side = min(TILE_BYTES // (self._tile_depth * self.dtype.itemsize), largest)
+        return Tile(side, side, warps, stages=2)
+
+    @property
+    def _tile_depth(self) -> int:
+        return max(padded(self.head_dim), SMALLEST_TILE)
+
+    @property
+    def _group(self) -> int:
+        return self.heads // self.kv_heads
+
+    def _paged(
+        self, q: Tensor, keys: Keys, rows: ops.AttentionMetadata, tile: Tile | None, splits: int
+    ) -> Tensor:
+        """`tile` is for the prompts, and is None in a step that can have none."""
         out = q.new_empty(q.shape)
-        self._launch(q, k, v, None, rows, key_starts, None, out)
+        # A sequence counts as decoding if its queries fit the smallest tile, as a short draft does.
+        most_queries = min(max(SMALLEST_TILE // self._group, 1), len(q) - len(rows.lengths) + 1)
+        if tile is not None:
+            self._attend_prompts(q, keys, rows, tile, most_queries, out)
+        self._attend_decoding(q, keys, rows, splits, most_queries, out)
         return out
+
+    def _attend_prompts(
+        self,
+        q: Tensor,
+        keys: Keys,
+        rows: ops.AttentionMetadata,
+        tile: Tile,
+        most_queries: int,
+        out: Tensor,
+    ) -> None:
+        """Fills in `out` for the sequences that have more than `most_queries` queries."""
+        grid = len(q) * self._group // tile.rows + len(rows.lengths), self.kv_heads
+        self._launch(grid, q, keys, rows, tile, most_queries, (out, None, None))
+
+    def _attend_decoding(
+        self,
+        q: Tensor,
+        keys: Keys,
+        rows: ops.AttentionMetadata,
+        splits: int,
+        most_queries: int,
+        out: Tensor,
+    ) -> None:
+        """Fills in `out` for the other sequences, which share `splits` by their lengths."""
+        assert keys.block_size is not None
+        sequences, most_keys = len(rows.lengths), keys.tables.numel() * keys.block_size
+        # Each sequence's share is rounded up, which may add a split.
+        splits = min(splits, tiles(most_keys, SHORTEST_SPLIT)) + sequences
+        parts = q.new_empty(splits, most_queries, self.heads, self.head_dim, dtype=torch.float32)
+        results = parts, parts.new_empty(parts.shape[:-1]), rows.lengths.new_empty(sequences, 2)
+        tile = self._default_tile._replace(rows=SMALLEST_TILE)
+        grid = splits, self.kv_heads, tiles(self._group, tile.rows)
+        self._launch(grid, q, keys, rows, tile, most_queries, results)
+        self.launch(
+            "merge_splits",
+            (sequences, self.heads, most_queries),
+            *(*results, rows.query_starts, out),
+            heads=self.heads,
+            head_dim=self.head_dim,
+            tile_splits=MERGE_TILE,
+            tile_depth=padded(self.head_dim),
+        )
 
     def _launch(
         self,
+        grid: tuple[int, ...],
         q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        scales: Tensor | None,
+        keys: Keys,
         rows: ops.AttentionMetadata,
-        tables: Tensor,
-        block_size: int | None,
-        out: Tensor,
-        log_totals: Tensor | None = None,
+        tile: Tile,
+        most_queries: int,
+        results: tuple[Tensor, Tensor | None, Tensor | None],
     ) -> None:
-        sequences, group = len(rows.lengths), self.heads // self.kv_heads
-        tile_depth = max(padded(self.head_dim), SMALLEST_TILE)
-        operands = k.dtype if scales is None else q.dtype
-        # Exact float32 matmuls cannot use tensor cores and are unrolled into registers, so their
-        # tiles are smaller.
-        largest, warps = (32, 8) if operands == torch.float32 else (64, 4)
-        tile_keys = min(TILE_BYTES // (tile_depth * operands.itemsize), largest)
-        tile_rows = tile_keys if log_totals is None else SMALLEST_TILE
-        splits = 1 if log_totals is None else log_totals.shape[-1]
+        k, v, scales, tables, block_size = keys
         slopes = None if self.alibi_slopes is None else _placed(self.alibi_slopes, q.device)
         prefixes = rows.prefixes if self.prefixed else None
         bias = None if self.relative_reach is None else rows.relative_bias
         self.launch(
             "attend",
-            (len(q) * group // tile_rows + sequences, self.kv_heads, splits),
-            *(q, k, v, out, log_totals, rows.query_starts, rows.lengths, tables),
+            grid,
+            *(q, k, v, *results, rows.query_starts, rows.lengths, tables),
             *(prefixes, slopes, bias),
             *((None, None) if scales is None else scales),
-            *(sequences, q.stride(0), k.stride(0), v.stride(0), tables.stride(0)),
+            *(len(rows.lengths), most_queries),
+            *(q.stride(0), k.stride(0), v.stride(0), tables.stride(0)),
             0 if bias is None else bias.stride(0),
             heads=self.heads,
-            group=group,
+            group=self._group,
             head_dim=self.head_dim,
             block_size=block_size,
             scale=self.scale,
@@ -141,11 +254,12 @@ class Attention(Kernel, ops.Attention):
             window=self.window,
             soft_cap=self.soft_cap,
             reach=self.relative_reach,
-            tile_rows=tile_rows,
-            tile_keys=tile_keys,
-            tile_depth=tile_depth,
-            num_warps=warps,
-            num_stages=2,
+            shortest_split=SHORTEST_SPLIT,
+            tile_rows=tile.rows,
+            tile_keys=tile.keys,
+            tile_depth=self._tile_depth,
+            num_warps=tile.warps,
+            num_stages=tile.stages,
         )
 
 

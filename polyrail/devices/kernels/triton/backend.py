@@ -37,5 +37,7 @@ def unavailable(device: torch.device | None = None) -> str | None:
         build = "the build of triton 3.0 or later that goes with this device's torch"
         if isinstance(error, ModuleNotFoundError) and error.name == "triton":
             return f"Triton is not installed: install {build}"
-        return f"Triton does not work here ({first_line(error)}): install {build}, and a C compiler"
+        # Triton builds a Python extension to launch its kernels.
+        tools = "a C compiler, and Python's headers (python3-dev on Debian and Ubuntu)"
+        return f"Triton does not work here ({first_line(error)}): install {build}, {tools}"
     return None

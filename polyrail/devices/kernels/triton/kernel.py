@@ -1,6 +1,7 @@
 """What the ops that Triton serves have in common."""
 
-from typing import Any, ClassVar
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar, TypeVar
 
 import torch
 from torch import Tensor
@@ -8,6 +9,8 @@ from torch import Tensor
 from polyrail.devices.kernels.triton.backend import interpreted, programs, unavailable
 from polyrail.errors import DeviceError
 from polyrail.ops import Op
+
+T = TypeVar("T")
 
 INT32_LIMIT = 2**31
 """How many values a 32-bit offset can address."""
@@ -29,6 +32,14 @@ class Kernel(Op):
         if interpreted() and torch.bfloat16 in (self.dtype, self.activation_dtype):
             return "Triton's interpreter computes bfloat16 wrongly"
         return None
+
+    def run_fastest(
+        self, subject: str, candidates: Mapping[str, T], run: Callable[[T], Tensor]
+    ) -> Tensor:
+        """Runs the candidate that the device's tuner chooses, or without a device the first."""
+        if self.device is None:
+            return run(next(iter(candidates.values())))
+        return run(self.device.tuner.choose(subject, candidates, run))
 
     def launch(self, name: str, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
         if not self.wide_indices and any(map(_exceeds_int32, arguments)):

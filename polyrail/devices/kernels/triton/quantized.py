@@ -1,14 +1,17 @@
 """Launches products with quantised weights, which stay packed."""
 
+from functools import cached_property, partial
+
 import torch
 from torch import Tensor
 
 from polyrail import ops
 from polyrail.devices.kernels import packed_layout
-from polyrail.devices.kernels.triton.kernel import INT32_LIMIT, SMALLEST_TILE, Kernel, tiles
+from polyrail.devices.kernels.triton import product_tiles
+from polyrail.devices.kernels.triton.kernel import INT32_LIMIT, SMALLEST_TILE, Kernel, padded, tiles
 
-FEW_TOKENS = 2 * SMALLEST_TILE
 LOOKUP_TILE = 1024
+SUM_TILE = 512
 
 
 class QuantizedLinear(Kernel, ops.QuantizedLinear):
@@ -22,30 +25,19 @@ class QuantizedLinear(Kernel, ops.QuantizedLinear):
         return packed_layout.pack(weight, self.quantization, self.dtype)
 
     def __call__(self, x: Tensor, weight: ops.Packed, bias: Tensor | None) -> Tensor:
-        parts, activation = (
-            packed_layout.PackedWeight.of(weight, self.quantization),
-            self.activation,
+        parts = packed_layout.PackedWeight.of(weight, self.quantization)
+        most_tokens = max(padded(len(x)), SMALLEST_TILE)
+        # Triton uses no tensor cores for exact float32 matmuls, or on cards without bfloat16.
+        tensor_cores = self.dtype != torch.float32 and (
+            self.device is None or torch.bfloat16 in self.device.dtypes
         )
-        x, out = parts.ordered(x), x.new_empty(len(x), self.output_width)
-        tile_rows, tile_width, tile_depth, warps = self._tile(len(x))
-        gated = activation is not None and activation.gated
-        tile_width //= 2 if gated else 1
-        self.launch(
-            "multiply_quantized",
-            (tiles(len(x), tile_rows), tiles(self.output_width, tile_width)),
-            *(x, parts.codes, parts.scales, parts.zeros, bias, out),
-            *(x.stride(0), len(x)),
-            depth=self.in_features,
-            width=self.output_width,
-            kind=activation and activation.kind,
-            gated=gated,
-            **layout(self.quantization),
-            tile_rows=tile_rows,
-            tile_width=tile_width,
-            tile_depth=tile_depth,
-            num_warps=warps,
+        return self.run_fastest(
+            f"{self._subject}, for up to {most_tokens} tokens",
+            product_tiles.candidates(
+                most_tokens, self.out_features, self.in_features, tensor_cores
+            ),
+            partial(self._product, parts.ordered(x), parts, bias),
         )
-        return out
 
     def lookup(self, ids: Tensor, weight: ops.Packed) -> Tensor:
         out = ids.new_empty(len(ids), self.in_features, dtype=self.activation_dtype)
@@ -60,18 +52,68 @@ class QuantizedLinear(Kernel, ops.QuantizedLinear):
         )
         return out
 
-    def _tile(self, tokens: int) -> tuple[int, int, int, int]:
-        """Chooses a tile: its tokens, its rows and columns of weights, and its number of warps."""
-        few = tokens <= FEW_TOKENS
-        # Triton uses no tensor cores for exact float32 matmuls, or on cards without bfloat16.
-        if self.dtype == torch.float32 or (
-            self.device and torch.bfloat16 not in self.device.dtypes
-        ):
-            return SMALLEST_TILE if few else 32, 32, 32, 4
-        # A few tokens are memory-bound, so many programs each read a long part of a row. Many
-        # tokens are compute-bound, so each dequantised weight is used for as many tokens as
-        # possible.
-        return (SMALLEST_TILE, 32, 256, 4) if few else (128, 128, 64, 8)
+    @cached_property
+    def _subject(self) -> str:
+        of, activation = self.quantization, self.activation
+        zeros = "" if of.symmetric else " with zero points"
+        gate = ", gated" if activation and activation.gated else ""
+        return (
+            f"Triton's {ops.dtype_name(self.dtype)} product with {self.out_features} x "
+            f"{self.in_features} int{of.bits} weights in groups of {of.group_size}{zeros}{gate}"
+        )
+
+    def _product(
+        self,
+        x: Tensor,
+        weight: packed_layout.PackedWeight,
+        bias: Tensor | None,
+        tiling: product_tiles.Tiling,
+    ) -> Tensor:
+        out, activation = x.new_empty(len(x), self.output_width), self.activation
+        if tiling.splits == 1:
+            self._multiply(x, weight, bias, activation, tiling, out)
+            return out
+        # A second launch adds the partial sums in a fixed order. With atomic additions, the result
+        # would change from run to run.
+        sums = x.new_empty(tiling.splits, len(x), self.out_features, dtype=torch.float32)
+        self._multiply(x, weight, None, None, tiling, sums)
+        self.launch(
+            "sum_splits",
+            (len(x), tiles(self.output_width, SUM_TILE)),
+            *(sums, bias, out, tiling.splits),
+            width=self.output_width,
+            kind=activation and activation.kind,
+            gated=activation is not None and activation.gated,
+            tile=SUM_TILE,
+        )
+        return out
+
+    def _multiply(
+        self,
+        x: Tensor,
+        weight: packed_layout.PackedWeight,
+        bias: Tensor | None,
+        activation: ops.Activation | None,
+        tiling: product_tiles.Tiling,
+        out: Tensor,
+    ) -> None:
+        gated = activation is not None and activation.gated
+        width, tile_width = out.shape[-1], tiling.width // (2 if gated else 1)
+        self.launch(
+            "multiply_quantized",
+            (tiles(len(x), tiling.rows), tiles(width, tile_width), tiling.splits),
+            *(x, weight.codes, weight.scales, weight.zeros, bias, out),
+            *(x.stride(0), len(x)),
+            depth=self.in_features,
+            width=width,
+            kind=activation and activation.kind,
+            gated=gated,
+            **layout(self.quantization),
+            tile_rows=tiling.rows,
+            tile_width=tile_width,
+            tile_depth=tiling.depth,
+            num_warps=tiling.warps,
+        )
 
 
 def layout(quantization: ops.Quantization | None) -> dict[str, int | None]:

@@ -17,12 +17,24 @@ from polyrail.devices.kernels.triton.programs.experts import (
     route,
 )
 from polyrail.devices.kernels.triton.programs.norm import normalise
-from polyrail.devices.kernels.triton.programs.quantized import look_up_quantized, multiply_quantized
+from polyrail.devices.kernels.triton.programs.quantized import (
+    look_up_quantized,
+    multiply_quantized,
+    sum_splits,
+)
 from polyrail.devices.kernels.triton.programs.rope import rotate
+from polyrail.devices.kernels.triton.programs.sampling import (
+    draw,
+    find_maxima,
+    search_cutoff,
+    sum_kept,
+)
 
 __all__ = [
     "activate",
     "attend",
+    "draw",
+    "find_maxima",
     "group_by_expert",
     "look_up_quantized",
     "merge_splits",
@@ -32,6 +44,9 @@ __all__ = [
     "normalise",
     "rotate",
     "route",
+    "search_cutoff",
+    "sum_kept",
+    "sum_splits",
     "write_int8_kv",
     "write_kv",
 ]

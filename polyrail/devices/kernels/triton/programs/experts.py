@@ -114,6 +114,8 @@ def multiply_groups(
         zeros,
         None,
         expert * (2 * width if gated else width),
+        0,
+        depth,
         depth,
         width,
         gate_kind,

@@ -20,6 +20,8 @@ def multiply_tile(
     zeros: tl.tensor,
     bias: tl.tensor,
     first_row: tl.tensor,
+    begin: tl.tensor,
+    end: tl.tensor,
     depth: tl.constexpr,
     width: tl.constexpr,
     kind: tl.constexpr,
@@ -32,6 +34,7 @@ def multiply_tile(
     """The grid's second axis picks a tile of `width`. The first three arguments are [rows, 1].
 
     The weights are `width` rows from `first_row` on, or if `gated` twice that, with gates first.
+    Only their columns from `begin` to `end` are used. Those bounds must not cut a tile.
     """
     tile_rows: tl.constexpr = real.shape[0]
     column = tl.program_id(1) * tile_width + tl.arange(0, tile_width)
@@ -44,8 +47,10 @@ def multiply_tile(
 
     y = tl.full([tile_rows, row.shape[0]], 0, tl.float32)
     if scales is not None:
-        scale, zero = of_words(scales, zeros, row, exists, 0, depth, bits, group_size, tile_depth)
-    for first in range(0, depth, tile_depth):
+        scale, zero = of_words(
+            scales, zeros, row, exists, begin, depth, bits, group_size, tile_depth
+        )
+    for first in range(begin, end, tile_depth):
         along = first + tl.arange(0, tile_depth)
         inputs = tl.load(x_rows + along[None, :], real & (along[None, :] < depth), 0.0)
         if scales is None:

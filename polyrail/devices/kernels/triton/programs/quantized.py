@@ -1,6 +1,7 @@
 import triton
 import triton.language as tl
 
+from polyrail.devices.kernels.triton.programs.activation import activated
 from polyrail.devices.kernels.triton.programs.product import expanded, multiply_tile, of_words
 
 
@@ -25,17 +26,24 @@ def multiply_quantized(
     tile_depth: tl.constexpr,
     index: tl.constexpr,
 ) -> None:
-    """Grid: tiles of tokens, tiles of `width`. In this order, neighbours share cached weights."""
+    """Grid: tiles of tokens, tiles of `width`, splits of `depth`. `out` is [splits, tokens, width].
+
+    In this order, neighbours share cached weights.
+    """
+    split, splits = tl.program_id(2), tl.num_programs(2)
+    steps: tl.constexpr = (depth + tile_depth - 1) // tile_depth
     token = (tl.program_id(0).to(index) * tile_rows + tl.arange(0, tile_rows))[:, None]
     multiply_tile(
         x + token * x_stride,
-        out + token * width,
+        out + (split * tokens + token) * width,
         token < tokens,
         words,
         scales,
         zeros,
         bias,
         tl.full([], 0, index),
+        split * steps // splits * tile_depth,
+        (split + 1) * steps // splits * tile_depth,
         depth,
         width,
         kind,
@@ -45,6 +53,49 @@ def multiply_quantized(
         tile_width,
         tile_depth,
     )
+
+
+@triton.jit(do_not_specialize=["splits"])
+def sum_splits(
+    sums: tl.tensor,
+    bias: tl.tensor,
+    out: tl.tensor,
+    splits: tl.tensor,
+    width: tl.constexpr,
+    kind: tl.constexpr,
+    gated: tl.constexpr,
+    tile: tl.constexpr,
+    index: tl.constexpr,
+) -> None:
+    """Grid: tokens, tiles of `width`. Adds up the splits, then applies the bias and activation."""
+    token = tl.program_id(0).to(index)
+    column = tl.program_id(1) * tile + tl.arange(0, tile)
+    inside = column < width
+    stride: tl.constexpr = 2 * width if gated else width
+    y = _summed(sums, bias, token, column, inside, splits, stride)
+    if kind is not None:
+        y = activated(y, kind)
+    if gated:
+        y *= _summed(sums, bias, token, width + column, inside, splits, stride)
+    tl.store(out + token * width + column, y, inside)
+
+
+@triton.jit
+def _summed(
+    sums: tl.tensor,
+    bias: tl.tensor,
+    token: tl.tensor,
+    column: tl.tensor,
+    inside: tl.tensor,
+    splits: tl.tensor,
+    stride: tl.constexpr,
+) -> tl.tensor:
+    y = tl.full(column.shape, 0, tl.float32)
+    for split in range(splits):
+        y += tl.load(sums + (split * tl.num_programs(0) + token) * stride + column, inside, 0.0)
+    if bias is not None:
+        y += tl.load(bias + column, inside, 0.0).to(tl.float32)
+    return y
 
 
 @triton.jit

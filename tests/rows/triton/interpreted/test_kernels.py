@@ -1,4 +1,4 @@
-"""The kernels' results, in Triton's interpreter. It needs TRITON_INTERPRET=1 from the start."""
+"""The kernels' results, in Triton's interpreter."""
 
 import math
 import mmap
@@ -8,22 +8,21 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
-from triton.runtime.interpreter import InterpreterBuilder, interpreter_builder
 
 from polyrail import DeviceError, Engine, SamplingParams, ops
 from polyrail.devices import Device, Finding, Probe, discovery
 from polyrail.devices.kernels.triton import kernels
-from polyrail.devices.kernels.triton.kernel import Kernel
 from polyrail.ops.cases import all_cases
 from polyrail.ops.cases.attention import paged
 from polyrail.ops.cases.quantized import AWQ, random_weight
 from polyrail.ops.conformance import Case, check
 from tests.rows import wirings
+from tests.rows.triton.doubles import LaunchRecorder
 from tests.tiny import write_tiny
 
 HOST = torch.device("cpu")
 SERVED = (ops.Attention, ops.Experts, ops.Norm, ops.Rope, ops.Activation)
-SERVED += (ops.QuantizedLinear, ops.QuantizedExperts)
+SERVED += (ops.QuantizedLinear, ops.QuantizedExperts, ops.Sample)
 ATTENTION = ops.Attention(heads=6, kv_heads=2, head_dim=64, scale=0.2, block_size=16)
 EXPERTS = ops.Experts(
     experts=3,
@@ -34,14 +33,6 @@ EXPERTS = ops.Experts(
     activation=ops.Activation(kind="silu", gated=True),
 )
 
-# The interpreter computes with numpy, which warns of a sigmoid's harmless overflow and of NaN.
-pytestmark = pytest.mark.filterwarnings(
-    "ignore:overflow encountered in exp", "ignore:invalid value encountered in subtract"
-)
-
-# It spends a third of its time on overflow checks whose results it ignores.
-interpreter_builder.options = replace(interpreter_builder.options, sanitize_overflow=False)
-
 
 def edge_cases():
     """Where this tiling has edges that the shared cases miss."""
@@ -49,11 +40,12 @@ def edge_cases():
     everything = replace(everything, relative_reach=260, prefixed=True)
     decoding = [(1, 1), (1, 530), (1, 17)]
     for label, (op, sequences) in {
-        "empty-splits": (ATTENTION, decoding),
+        "uneven-splits": (ATTENTION, decoding),
         "every-variant-split": (everything, decoding),
         "group-wider-than-a-tile": (replace(ATTENTION, heads=19, kv_heads=1), [(1, 9), (1, 40)]),
         "window-of-one": (replace(ATTENTION, heads=1, kv_heads=1, window=1), [(70, 75)]),
         "bidirectional-window": (replace(ATTENTION, causal=False, window=3), [(9, 40)]),
+        "drafts": (replace(ATTENTION, window=130), [(5, 257), (6, 300), (1, 200), (2, 129)]),
         "every-variant-chunk": (everything, [(2, 2), (30, 300), (70, 70)]),
     }.items():
         yield Case(label, op, partial(paged, sequences=sequences, prefixes=[1, 290, 17]))
@@ -78,7 +70,7 @@ def edge_cases():
         bias = make.parameter("bias", make.normal(140))
         return lambda: (op(x, weight, bias), op.lookup(ids, weight))
 
-    # The tile for many tokens, a second one of lookup, and groups that no tile is a multiple of.
+    # A taller tile, a second tile of lookup, and groups that no tile is a multiple of.
     for bits, inputs in (4, 1030), (8, 200):
         scheme = replace(AWQ, bits=bits, group_size=96, reordered=True)
         op = ops.QuantizedLinear(
@@ -88,31 +80,6 @@ def edge_cases():
 
 
 CASES = [case for case in all_cases() if isinstance(case.op, SERVED)] + list(edge_cases())
-
-
-@pytest.fixture(autouse=True)
-def no_stray_access(monkeypatch):
-    """Fails a load or a store outside the memory of a launch's tensors, outputs included."""
-    spans = []
-
-    def launch(op, name, grid, *arguments, launch=Kernel.launch, **constants):
-        storages = [x.untyped_storage() for x in arguments if isinstance(x, torch.Tensor)]
-        spans[:] = [(one.data_ptr(), one.data_ptr() + one.nbytes()) for one in storages]
-        launch(op, name, grid, *arguments, **constants)
-
-    def guard(method, mask_position):
-        def guarded(builder, pointers, *arguments, **keywords):
-            used = pointers.data[arguments[mask_position].data.astype(bool)]
-            if spans and used.size:
-                assert any(start <= np.min(used) and np.max(used) < end for start, end in spans)
-            return original(builder, pointers, *arguments, **keywords)
-
-        original = getattr(InterpreterBuilder, method)
-        monkeypatch.setattr(InterpreterBuilder, method, guarded)
-
-    monkeypatch.setattr(Kernel, "launch", launch)
-    guard("create_masked_load", 0)
-    guard("create_masked_store", 1)
 
 
 def registry(dtype, wide=True):
@@ -129,7 +96,7 @@ def test_kernel_matches_reference(case, dtype):
 
 def test_more_sequences_than_one_search_covers():
     op = replace(ATTENTION, heads=1, kv_heads=1, head_dim=16)
-    case = Case("crowd", op, partial(paged, sequences=[(1, 2)] * 258 + [(3, 5)]))
+    case = Case("crowd", op, partial(paged, sequences=[(1, 2)] * 258 + [(1, 200), (17, 20)]))
     assert check(case, registry(torch.float32), HOST).passed
 
 
@@ -185,40 +152,6 @@ def test_narrow_indices_refuse_what_they_cannot_reach():
 def test_what_cannot_be_served_falls_back_at_load(op, dtype, reason, caplog):
     assert registry(dtype).bind(op).provider == "reference"
     assert reason in caplog.text
-
-
-class LaunchRecorder:
-    """Like a graph, it replays launches with the grids and arguments that they first had."""
-
-    granularity = 4
-
-    def __init__(self, monkeypatch):
-        self._launches = None
-        self.replayed = []
-
-        def launch(*arguments, launch=Kernel.launch, **constants):
-            if self._launches is None:
-                launch(*arguments, **constants)
-            else:
-                self._launches.append(partial(launch, *arguments, **constants))
-
-        monkeypatch.setattr(Kernel, "launch", launch)
-
-    def accepts(self, op):
-        return op.provider == "triton" and op.capturable
-
-    def begin(self):
-        self._launches = []
-
-    def end(self):
-        launches, self._launches = self._launches, None
-
-        def replay():
-            for launch in launches:
-                self.replayed.append(launch.args[1])
-                launch()
-
-        return replay
 
 
 @pytest.mark.parametrize(
