@@ -1,4 +1,4 @@
-"""NVIDIA GPUs: the CUDA kernels, then Triton's."""
+"""NVIDIA GPUs: FlashAttention-3 where it is installed, the CUDA kernels, then Triton's."""
 
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
@@ -36,9 +36,10 @@ class Nvidia(Accelerator):
             self.dtypes = (torch.float16, torch.float32)
 
     def kernels(self) -> Sequence[type[Op]]:
-        from polyrail.devices.kernels import gpu, triton
+        from polyrail.devices.kernels import flash_attention, gpu, triton
 
-        return [*gpu.kernels(self._target()), *triton.kernels(), *TORCH_KERNELS]
+        tiers = [*gpu.kernels(self._target()), *triton.kernels(), *TORCH_KERNELS]
+        return [*flash_attention.kernels(self.arch, tiers), *tiers]
 
     def identity(self) -> dict[str, str]:
         from polyrail.devices.kernels import gpu

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from polyrail.devices import Claim
-from polyrail.devices.kernels import gpu
+from polyrail.devices.kernels import flash_attention, gpu
 from polyrail.devices.vendors.dcu import Dcu
 from polyrail.devices.vendors.nvidia import Nvidia
 from polyrail.devices.vendors.rocm import Rocm
@@ -31,3 +31,15 @@ def test_the_claimed_card_gives_the_target_and_identity(monkeypatch, plugin, fac
     identity = device.identity()
     assert (identity["card"], identity["architecture"]) == ("Test Card", target.arch)
     assert identity["driver"].split()[0] == driver
+
+
+def test_flash_attention_comes_first_on_nvidia_where_it_is_installed(monkeypatch):
+    card = SimpleNamespace(name="Test Card", warp_size=32, major=9, minor=0)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda index: card)
+    monkeypatch.setattr(torch.cuda, "set_device", lambda index: None)
+    device = Nvidia(Claim(card=0))
+    without = device.kernels()
+    monkeypatch.setattr(flash_attention, "installed", lambda module: True)
+    first, *rest = device.kernels()
+    assert issubclass(first, flash_attention.Attention)
+    assert (first.arch, len(rest)) == ("sm_90", len(without))
