@@ -1,6 +1,7 @@
 """Every error that Polyrail raises on purpose. A message names the cause and the cure."""
 
 import difflib
+import subprocess
 from collections.abc import Iterable
 
 
@@ -42,3 +43,10 @@ def is_out_of_memory(error: BaseException) -> bool:
     """Whether a device's allocator raised it. Some vendors' raise a plain `RuntimeError`."""
     says_so = isinstance(error, RuntimeError) and "out of memory" in first_line(error).lower()
     return says_so or type(error).__name__ == "OutOfMemoryError"
+
+
+def is_host_error(error: BaseException) -> bool:
+    """Whether the host lacked something, such as disk space or a compiler, that it may get."""
+    kinds = OSError, MemoryError, ImportError, subprocess.SubprocessError
+    phrases = "allocate memory", "C compiler"  # torch and Triton raise a plain `RuntimeError`
+    return isinstance(error, kinds) or any(phrase in first_line(error) for phrase in phrases)

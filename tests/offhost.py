@@ -46,6 +46,9 @@ class Graph:
     def pool(self):
         return "pool"
 
+    def reset(self):
+        self.calls = None
+
     def replay(self):
         runtime.replays += 1
         with torch.inference_mode():

@@ -3,7 +3,7 @@
 import inspect
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cached_property
 from statistics import median
 from typing import Any, ClassVar
@@ -117,6 +117,8 @@ class Accelerator(Device):
         self.runtime.synchronize(self.torch_device.index)
 
     def close(self) -> None:
+        if isinstance(self.recorder, GraphRecorder):
+            self.recorder.release()
         self.recorder = None
         self.runtime.empty_cache()
 
@@ -130,7 +132,9 @@ class GraphRecorder:
 
     def __init__(self, runtime: Any, graph_class: Callable[[], Any]) -> None:
         self._runtime, self._graph_class = runtime, graph_class
-        self._first: Any = None  # keeps the pool alive
+        self._first: Any = None
+        self._graphs: list[Any] = []
+        """Even those that failed or are unused. Ending one frees the cuBLAS workspace of all."""
 
     def accepts(self, op: Op) -> bool:
         return op.capturable or (isinstance(op, Collective) and op.device.captures_collectives)
@@ -151,7 +155,7 @@ class GraphRecorder:
             current.wait_stream(stream)
 
     def begin(self) -> None:
-        self._graph = self._graph_class()
+        self._graphs.append(graph := self._graph_class())
         pool = self._first and self._first.pool()
         with ExitStack() as capture:
             capture.enter_context(_ONE_CAPTURE)
@@ -160,14 +164,21 @@ class GraphRecorder:
             if hasattr(self._runtime, "set_stream"):
                 # If a capture fails, torch leaves the thread on the capture's stream.
                 capture.callback(self._runtime.set_stream, self._runtime.current_stream())
-            capture.enter_context(self._runtime.graph(self._graph, pool=pool, **self._options))
+            capture.enter_context(self._runtime.graph(graph, pool=pool, **self._options))
             self._capture = capture.pop_all()
 
     def end(self) -> Callable[[], None]:
         self._capture.close()
-        self._first = self._first or self._graph
-        replay: Callable[[], None] = self._graph.replay
+        self._first = self._first or self._graphs[-1]
+        replay: Callable[[], None] = self._graphs[-1].replay
         return replay
+
+    def release(self) -> None:
+        """Ends every graph now, whoever still refers to it. None may be replayed afterwards."""
+        graphs, self._graphs, self._first = self._graphs, [], None
+        for graph in graphs:
+            with suppress(Exception):  # a device that has failed refuses this too
+                graph.reset()
 
     @cached_property
     def _options(self) -> dict[str, Any]:

@@ -49,7 +49,8 @@ class Recorder(Protocol):
 
     A recording may reuse the memory of any tensor that is gone by the time that it is made.
 
-    A recorder may also have `warming_up()`, a context for the eager run that precedes a recording.
+    A recorder may also have `warming_up()`, a context for the eager run that precedes a recording,
+    and `release()`, which ends all its recordings.
     """
 
     granularity: int

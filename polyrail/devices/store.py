@@ -1,11 +1,13 @@
 """Keeps what Polyrail has found out about a device on disk, so that a later start need not."""
 
+import fcntl
 import hashlib
 import json
 import logging
 import os
 import uuid
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -13,6 +15,7 @@ from typing import Any
 logger = logging.getLogger(__name__)
 
 CACHE_VARIABLE = "POLYRAIL_KERNEL_CACHE"
+ATTEMPTS = "attempts"
 
 Record = dict[str, Any]
 
@@ -47,10 +50,32 @@ class DeviceStore:
             draft.write_text(json.dumps(record))
             draft.replace(path)
         except OSError as error:
-            _warn_unwritable(cache_folder(), error.strerror)
+            warn_unwritable(cache_folder(), error.strerror)
 
     def all(self, kind: str) -> list[Record]:
         return list(filter(None, map(_read, sorted((self.folder / kind).glob("*.json")))))
+
+    @contextmanager
+    def attempting(self, key: str) -> Iterator[None]:
+        """Leaves a trace for `was_fatal` if the process dies in the block, as on a fault on ROCm.
+
+        The trace is a file that stays locked for as long as its process lives.
+        """
+        folder, unique = self.folder / ATTEMPTS, uuid.uuid4().hex
+        with ExitStack() as stack:
+            with suppress(OSError):
+                folder.mkdir(parents=True, exist_ok=True)
+                fcntl.flock(stack.enter_context((folder / unique).open("w")), fcntl.LOCK_EX)
+                stack.callback((folder / unique).rename(folder / f"{_digest(key)}.{unique}").unlink)
+            yield
+
+    def was_fatal(self, key: str) -> bool:
+        for path in (self.folder / ATTEMPTS).glob(f"{_digest(key)}.*"):
+            with suppress(OSError), path.open() as trace:
+                fcntl.flock(trace, fcntl.LOCK_SH | fcntl.LOCK_NB)
+                if path.exists():  # or the attempt has just ended well
+                    return True
+        return False
 
     def _path(self, kind: str, key: str) -> Path:
         return self.folder / kind / f"{_digest(key)}.json"
@@ -70,9 +95,9 @@ def _digest(text: str) -> str:
 
 
 @cache
-def _warn_unwritable(folder: Path, cause: str) -> None:
+def warn_unwritable(folder: Path, cause: str | None) -> None:
     logger.warning(
-        "Cannot write to %s (%s), so every start will check and tune the kernels again. "
+        "Cannot write to %s (%s), so every start will compile, check and tune the kernels again. "
         "Set %s to a writable folder.",
         folder,
         cause,

@@ -9,7 +9,7 @@ from typing import TypeVar
 from torch import Tensor
 
 from polyrail.devices.store import DeviceStore
-from polyrail.errors import DeviceError, first_line, is_out_of_memory
+from polyrail.errors import DeviceError, first_line, is_host_error, is_out_of_memory
 
 logger = logging.getLogger(__name__)
 
@@ -33,19 +33,34 @@ class Tuner:
     ) -> None:
         self._open_store, self._measure, self._synchronize = open_store, measure, synchronize
         self._chosen: dict[str, str | None] = {}
-        self._is_timing = False
+        self._is_timing = self._is_checking = False
         self.enabled = False
         """Whether choices apply at all, those of earlier starts included."""
 
-    def choose(self, subject: str, candidates: Mapping[str, T], run: Callable[[T], Tensor]) -> T:
+    def choose(
+        self,
+        subject: str,
+        candidates: Mapping[str, T],
+        run: Callable[[T], Tensor],
+        own: str | None = None,
+    ) -> T:
         """Returns the fastest candidate, or the first if `subject` has not been tuned.
 
         `subject` says in words what is chosen, with every size that the choice depends on. Round
         the sizes that vary between steps up to a power of two. `run` does the work with a given
         candidate, and may be called many times. A candidate is ruled out if it raises, or if its
         result differs from that of the first, which is the one that the kernel's check has run.
+        If the first is another tier's kernel, `own` names one that the check must run too.
         """
         default = next(iter(candidates))
+        if self._is_checking:
+            if (
+                own
+                and own != default
+                and not _agree(run(candidates[own]), run(candidates[default]))
+            ):
+                raise DeviceError(f"the result of {own} differs from that of {default}")
+            return candidates[default]
         if not self.enabled or len(candidates) == 1:
             return candidates[default]
         if subject not in self._chosen:
@@ -62,6 +77,15 @@ class Tuner:
         finally:
             self._is_timing = False
 
+    @contextmanager
+    def checking(self) -> Iterator[None]:
+        """Surrounds a kernel's check on first use, which must not depend on earlier choices."""
+        self._is_checking = True
+        try:
+            yield
+        finally:
+            self._is_checking = False
+
     def _time(self, subject: str, candidates: Mapping[str, T], run: Callable[[T], Tensor]) -> str:
         logger.info("Tuning %s", subject)
         store, default = self._open_store(), next(iter(candidates))
@@ -70,15 +94,21 @@ class Tuner:
         record = {"subject": subject, "seconds": seconds, "failures": failures}
         expected = run(candidates[default]).clone()
         self._synchronize()
+        is_complete = True
         for label in (label for label in candidates if label not in failures):
-            call = partial(run, candidates[label])
+            call, attempt = partial(run, candidates[label]), f"{subject} {label}"
+            if label != default and store.was_fatal(attempt):
+                failures[label] = "an earlier start died while it ran"
+                continue
             try:
-                if label == default or _agree(call(), expected):
-                    seconds[label] = self._measure(call)
-                else:
-                    failures[label] = f"its result differs from that of {default}"
+                with store.attempting(attempt):
+                    if label == default or _agree(call(), expected):
+                        seconds[label] = self._measure(call)
+                    else:
+                        failures[label] = f"its result differs from that of {default}"
             except Exception as error:
-                if is_out_of_memory(error):  # which says nothing about the candidate
+                if is_out_of_memory(error) or is_host_error(error):  # not the candidate's fault
+                    is_complete = False
                     continue
                 failures[label] = first_line(error)
                 store.put(KIND, subject, record)
@@ -86,7 +116,8 @@ class Tuner:
         chosen = min(seconds, key=seconds.__getitem__, default=default)
         if default in seconds and seconds[chosen] > (1 - LEAST_GAIN) * seconds[default]:
             chosen = default
-        store.put(KIND, subject, record | {"chosen": chosen})
+        if is_complete:  # or the next start tunes again
+            store.put(KIND, subject, record | {"chosen": chosen})
         return chosen
 
     def _check_device_survived(self, subject: str, label: str) -> None:

@@ -1,6 +1,5 @@
 """The main program of a local worker. It ties itself to its parent before it imports torch."""
 
-import ctypes
 import os
 import signal
 import sys
@@ -9,16 +8,13 @@ from contextlib import suppress
 from polyrail.core.distributed.topology import SUPERVISOR
 from polyrail.errors import PolyrailError
 from polyrail.gc_pause import gc_paused
-
-PR_SET_PDEATHSIG = 1
+from polyrail.parent_process import signal_when_parent_ends
 
 
 def main(entry_point: str, parent_pid: int, parent_rank: int, rank: int, port: int) -> None:
     signal.signal(signal.SIGINT, _interrupt_once)
-    if sys.platform == "linux":  # Elsewhere the lifeline does this, unless the worker hangs.
-        # Ranks that lose only their supervisor can still work together, and save their state.
-        on_parent_death = signal.SIGINT if parent_rank == SUPERVISOR else signal.SIGKILL
-        ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, int(on_parent_death))
+    # Ranks that lose only their supervisor can still work together, and save their state.
+    signal_when_parent_ends(signal.SIGINT if parent_rank == SUPERVISOR else signal.SIGKILL)
     if os.getppid() == parent_pid:
         with gc_paused():
             from polyrail.core.distributed.job import run_local

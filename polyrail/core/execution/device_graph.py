@@ -134,6 +134,7 @@ class DeviceGraph:
                     recorder.end()
             raise
         self.segments.append(recorder.end())
+        del self._function  # It refers to this graph's owner, and a cycle would outlive `close`.
 
     def replay(self, batch: Batch) -> Outputs:
         for segment, eager_call in zip(self.segments, self._eager_calls, strict=False):

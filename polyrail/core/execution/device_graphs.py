@@ -23,7 +23,7 @@ from polyrail.core.execution.records import ModelInput
 from polyrail.core.execution.replay_check import ReplayCheck
 from polyrail.core.options import EngineOptions
 from polyrail.devices import Device, Recorder
-from polyrail.errors import first_line
+from polyrail.errors import first_line, is_out_of_memory
 from polyrail.models.batch import Batch
 from polyrail.models.decoder import Decoder
 
@@ -74,6 +74,8 @@ class DeviceGraphCache(GraphCache):
         self.by_size = self.by_kind[self._decode_kind]
         self._stopped: set[Kind] = set()
         """No more graphs of these kinds are captured."""
+        self._too_large: set[tuple[Kind, int]] = set()
+        """The graphs whose capture ran out of memory. Smaller ones may still fit."""
         self._check: ReplayCheck | None = None
         if options.check_kernels and self._device.checks_kernels:
             self._check = ReplayCheck(self._device, model, self._layers, all_ranks)
@@ -117,10 +119,6 @@ class DeviceGraphCache(GraphCache):
         is_drawn = _wanted_sampler(step) == kind and not step.beams
         return Forwarded(hidden, logits, tokens if is_drawn else None)
 
-    def clear(self) -> None:
-        for kind in self.by_kind:
-            self._drop(kind)
-
     def _choose(self, step: ModelInput) -> tuple[Kind, int] | None:
         """Returns the kind and size of the graph that will run the step, or None to run eagerly."""
         num_tokens, decodes, kinds = len(step.token_ids), step.decodes, list[Kind]()
@@ -131,7 +129,8 @@ class DeviceGraphCache(GraphCache):
         kinds.append(self._decode_kind if decodes else "piecewise")
         for kind in kinds:
             size = self.padded(num_tokens) if decodes else self.piecewise_size(num_tokens)
-            if size in self.by_kind[kind] or kind not in self._stopped:
+            may_capture = kind not in self._stopped and (kind, size) not in self._too_large
+            if size in self.by_kind[kind] or may_capture:
                 return kind, size
             if kind != "random" and (larger := [n for n in self.by_kind[kind] if n > size]):
                 return kind, min(larger)
@@ -171,14 +170,17 @@ class DeviceGraphCache(GraphCache):
         if in_use > (self._device.max_graph_segments or math.inf):
             self._stopped.add(kind)  # Later steps are padded to a size that has a graph.
             return outputs
-        failure = None
+        failure, size, may_go_on = None, len(batch.ids), True
         try:
             graph.capture(batch, self.recorder)
         except Exception as error:
-            failure = first_line(error)
+            failure, may_go_on = first_line(error), is_out_of_memory(error)
         # If one rank replayed while another did not, their collectives would not match.
         if self._all_ranks(failure is None):
-            self.by_kind[kind][len(batch.ids)], _segments_in_use[self._device] = graph, in_use
+            self.by_kind[kind][size], _segments_in_use[self._device] = graph, in_use
+        elif self._all_ranks(may_go_on):
+            self._too_large.add((kind, size))
+            self._fallback.warn(f"The graph for {size} tokens does not fit in memory")
         else:
             self._stop(kind, f"A graph capture failed ({failure or 'on another rank'})")
         return outputs
@@ -198,15 +200,10 @@ class DeviceGraphCache(GraphCache):
 
         num_rows = batch.rows.host_query_starts[-1]
         if failure := self._check.run(kind, partial(graph.replay, batch), expected, num_rows):
-            self._drop(kind)
+            self.by_kind[kind].clear()
             self._stop(kind, failure)
             return run_eagerly()
         return graph.replay(batch)
-
-    def _drop(self, kind: Kind) -> None:
-        num_segments = sum(graph.num_segments for graph in self.by_kind[kind].values())
-        _segments_in_use[self._device] = _segments_in_use.get(self._device, 0) - num_segments
-        self.by_kind[kind].clear()
 
     def _stop(self, kind: Kind, cause: str) -> None:
         self._stopped.add(kind)

@@ -18,11 +18,10 @@ from polyrail import ops
 from polyrail.core.distributed.link import Link
 from polyrail.core.distributed.world import World
 from polyrail.core.execution.executor import Executor, StepSampler
-from polyrail.core.execution.graphs import Forwarded, GraphCache, Padding
-from polyrail.core.execution.kv_cache import KVCache
+from polyrail.core.execution.graphs import Forwarded, Padding
 from polyrail.core.execution.model_runner import ModelRunner
 from polyrail.core.execution.records import ModelInput, ModelOutput, OutputFuture
-from polyrail.devices import Device
+from polyrail.devices import Device, Recorder
 from polyrail.errors import PolyrailError
 from polyrail.models.batch import Batch
 from polyrail.models.loading.loader import ModelSource
@@ -42,7 +41,7 @@ class DistributedExecutor(Executor):
     def __init__(self, runner: "StageRunner", sampler: StepSampler, world: World) -> None:
         super().__init__(runner, sampler)
         self._monitor = world.monitor
-        self._close_world = weakref.finalize(self, _close, runner.graphs, world)
+        self._close_world = weakref.finalize(self, _close, runner.graphs.recorder, world)
         self._replica = [world.links[rank] for rank in world.topology.replica[1:]]
         self._first_stage = self._replica[: world.topology.tp - 1]
 
@@ -87,8 +86,10 @@ class DistributedExecutor(Executor):
         return output
 
 
-def _close(graphs: GraphCache, world: World) -> None:
-    graphs.clear()  # NCCL does not let a group end while a graph holds one of its collectives
+def _close(recorder: Recorder | None, world: World) -> None:
+    # NCCL does not let a group end while a graph holds one of its collectives.
+    if release := getattr(recorder, "release", None):
+        release()
     world.close()
 
 
@@ -124,10 +125,6 @@ class StageRunner(ModelRunner):
         weights, kv = zip(*world.gather((self.weight_bytes, self.kv_bytes_per_token)), strict=True)
         self.weight_bytes = sum(weights[rank] for rank in self.topology.replica)
         self.kv_bytes_per_token = sum(kv[rank] for rank in self.topology.replica)
-
-    def count_blocks(self, caches: list[KVCache], reserved: int = 0) -> int:
-        """The fewest that any rank can hold."""
-        return int(min(self._world.gather(super().count_blocks(caches, reserved))))
 
     def allocate_cache(self, num_blocks: int, steps_as_for: int | None = None) -> None:
         super().allocate_cache(num_blocks, steps_as_for)
@@ -173,8 +170,8 @@ class StageRunner(ModelRunner):
             transfer.wait()
         return step, Forwarded(hidden)
 
-    def _default_batch_tokens(self) -> int:
-        return int(min(self._world.gather(super()._default_batch_tokens())))
+    def _gather(self, value: Any) -> list[Any]:
+        return self._world.gather(value)
 
     def _rank_vote(self) -> Callable[[bool], bool]:
         if self.topology.tp == 1:

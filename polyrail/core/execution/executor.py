@@ -46,7 +46,9 @@ class Executor:
         return nullcontext()
 
     def close(self) -> None:
-        self.runner.device.close()
+        device = self.runner.device
+        del self.runner, self.sampler  # first, so that the device can give their memory back
+        device.close()
 
     def _sample(self, step: ModelInput, forwarded: Forwarded) -> OutputFuture:
         return self.sampler(step, partial(self.runner.logits, forwarded), forwarded.tokens)

@@ -83,9 +83,6 @@ class GraphCache:
         is_padded = hidden.shape[0] > len(step.token_ids)
         return Forwarded(hidden[: len(step.token_ids)] if is_padded else hidden)
 
-    def clear(self) -> None:
-        self.by_size.clear()
-
     def forward(self, batch: Batch) -> Tensor:
         """A size runs eagerly the first time, is captured the second, and is replayed after."""
         tokens, num_seqs = batch.rows.host_query_starts[-1], len(batch.rows.host_lengths)

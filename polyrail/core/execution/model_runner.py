@@ -2,9 +2,8 @@
 
 import math
 from collections.abc import Callable
-from contextlib import ExitStack
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -68,17 +67,23 @@ class ModelRunner:
         self.registry = device.registry(self.dtype, reference)
         lengths = self.context_length, self.block_size
         device.tuner.enabled = options.tune_kernels
-        with ExitStack() as checking:
-            if options.check_kernels and device.checks_kernels:
-                self.registry.veto = checker = KernelChecker(self.registry)
-                checking.enter_context(checker.one_process())
-            groups = plan_cache_groups(model, self.registry, *lengths, int8_cache)
+        checker = KernelChecker(self.registry)
+        if options.check_kernels and device.checks_kernels:
+            self.registry.veto = checker
+
+        def plan_groups(registry: ops.OpRegistry) -> Any:
+            return plan_cache_groups(model, registry, *lengths, int8_cache)
+
+        def bind_all(registry: ops.OpRegistry) -> None:
+            bind_ops(model, registry, self.block_size, int8_cache)
+            for contract in STEP_OPS:
+                registry.bind(contract())
+
+        with checker.one_process():  # The checks run now, while the device's memory is still free.
+            self._check_kernels(checker, plan_groups)
+            groups = plan_groups(self.registry)
             self._shard()
-            if self.registry.veto:  # The checks run now, while the device's memory is still free.
-                trial = self.registry.silent_copy()
-                bind_ops(model, trial, self.block_size, int8_cache)
-                for contract in STEP_OPS:
-                    trial.bind(contract())
+            self._check_kernels(checker, bind_all)
         read = self._check_weights_fit()
         load(model, weights, self.registry, device.torch_device, self.block_size, int8_cache)
         # A device may hold a weight in fewer bytes than were planned for it.
@@ -95,7 +100,7 @@ class ModelRunner:
         self._gather_rows = self.registry.bind(ops.Embed())
 
     def count_blocks(self, caches: list[KVCache], reserved: int = 0) -> int:
-        """How many blocks each cache gets, from one budget that spares `reserved` bytes."""
+        """How many blocks each rank's caches get, from one budget that spares `reserved` bytes."""
         options, free = self.options, self.device.free_memory()
         block_bytes, spares = sum(cache.block_bytes for cache in caches), caches[0].num_spares
         if options.num_blocks is not None:
@@ -117,7 +122,7 @@ class ModelRunner:
                 f"The KV cache would take {blocks * block_bytes / 1e9:.3g} GB, and only "
                 f"{free / 1e9:.3g} GB are free. Lower kv_cache_memory or num_blocks."
             )
-        return blocks
+        return int(min(self._gather(blocks)))
 
     def allocate_cache(self, num_blocks: int, steps_as_for: int | None = None) -> None:
         """A trial's cache is small, but takes the steps that one of `steps_as_for` blocks would."""
@@ -158,12 +163,23 @@ class ModelRunner:
             table = self._gather_rows(self.device.upload(rows, torch.int32), table)
         return self.graphs.logits(table) if forwarded.logits is None else table
 
+    def _check_kernels(self, checker: KernelChecker, bind: Callable[[ops.OpRegistry], Any]) -> None:
+        """Runs the checks that `bind` needs, after which all ranks pass over the same kernels.
+
+        Ranks with other kernels would pad their steps differently, and their collectives with them.
+        """
+        while self.registry.veto:
+            bind(self.registry.silent_copy())
+            if not checker.adopt(self._gather(checker.vetoes)):
+                return
+
     def _default_batch_tokens(self) -> int:
         attention = (layer.op for block in self.model.cached_layers() for layer in block)
+        tokens = self.device.batch_tokens
         # The reference keeps a score for every query and key, so larger steps would not fit.
         if any("reference" in op.provider for op in attention):
-            return min(self.device.batch_tokens, Device.batch_tokens)
-        return self.device.batch_tokens
+            tokens = min(tokens, Device.batch_tokens)
+        return int(min(self._gather(tokens)))
 
     def _new_graphs(self, recorder: Recorder | None) -> GraphCache:
         if recorder and getattr(recorder, "records_torch_calls", False):
@@ -171,6 +187,10 @@ class ModelRunner:
                 self.model, recorder, self.registry, self._rank_vote(), self.options
             )
         return GraphCache(self.model, recorder)
+
+    def _gather(self, value: Any) -> list[Any]:
+        """Returns every rank's JSON value."""
+        return [value]
 
     def _rank_vote(self) -> Callable[[bool], bool]:
         """Returns what tells whether a condition holds on every tensor-parallel rank."""

@@ -34,7 +34,11 @@ class ReplayCheck:
         """The kinds that have no verdict yet."""
 
     def recall(self, kind: str) -> str | None:
-        record = self._device.store.get(KIND, f"{kind} {self._model_key}")
+        store, key = self._device.store, f"{kind} {self._model_key}"
+        if not store.get(KIND, key) and store.was_fatal(key):
+            fault = "an earlier start died during a replay"
+            save_verdict(self._device, key, self._subject(kind), "graph", fault)
+        record = store.get(KIND, key)
         if not self._all_ranks(record is not None):
             self.pending.add(kind)
         return self._failure(kind, record.get("fault") if record else None)
@@ -47,9 +51,11 @@ class ReplayCheck:
         num_rows: int,
     ) -> str | None:
         """Only the first `num_rows` rows of each output count. The others are padding."""
+        key = f"{kind} {self._model_key}"
         try:
-            replayed = tuple(output.clone() for output in replay())
-            self._device.synchronize()
+            with self._device.store.attempting(key):
+                replayed = tuple(output.clone() for output in replay())
+                self._device.synchronize()
         except Exception as error:
             if is_out_of_memory(error):
                 raise
@@ -59,7 +65,7 @@ class ReplayCheck:
             is_right = all(_is_close(ours[:num_rows], eager[:num_rows]) for ours, eager in pairs)
             fault = None if is_right else "a replay gave other results than an eager step"
         # It is saved first, since after a fault the device may refuse every call.
-        save_verdict(self._device, f"{kind} {self._model_key}", self._subject(kind), "graph", fault)
+        save_verdict(self._device, key, self._subject(kind), "graph", fault)
         self.pending.remove(kind)
         return self._failure(kind, fault)
 

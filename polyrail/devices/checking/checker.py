@@ -22,6 +22,8 @@ class KernelChecker:
     """Is the `veto` of a registry, so a kernel that fails gives way to the next tier."""
 
     def __init__(self, registry: OpRegistry) -> None:
+        self.vetoes: dict[str, str] = {}
+        """The reasons of all ranks, by the kernel's provider and subject."""
         self._device: Device = registry.device
         self._kernels, self._dtype = list(registry.kernels), registry.dtype
         self._outcomes: dict[str, Outcome] = {}
@@ -34,6 +36,9 @@ class KernelChecker:
         if kernel.provider == "torch" or not cases_for(op):  # such a kernel is the reference
             return None
         subject = f"{describe(op)} in {dtype_name(self._dtype)}"
+        name = f"{kernel.provider} {subject}"
+        if name in self.vetoes:
+            return self.vetoes[name]
         check = KernelCheck(op, self._dtype, tuple(self._locate(kernel)))
         key = f"{kernel.provider} {check}"
         if key not in self._outcomes:
@@ -41,12 +46,21 @@ class KernelChecker:
                 self._outcomes[key] = Outcome(record.get("fault"))
             else:
                 self._num_run += 1
-                logger.info("Checking kernel %d: %s %s", self._num_run, kernel.provider, subject)
+                logger.info("Checking kernel %d: %s", self._num_run, name)
                 self._outcomes[key] = outcome = self._run(check)
                 if outcome.is_conclusive:
                     save_verdict(self._device, key, subject, kernel.provider, outcome.fault)
-        fault = self._outcomes[key].fault
-        return fault and f"it failed its check on this card: {fault}"
+        if fault := self._outcomes[key].fault:
+            self.vetoes[name] = f"it failed its check on this card: {fault}"
+        return self.vetoes.get(name)
+
+    def adopt(self, by_rank: list[dict[str, str]]) -> bool:
+        """Takes over every rank's `vetoes`. Returns whether any rank has had to."""
+        differ = any(vetoes.keys() != self.vetoes.keys() for vetoes in by_rank)
+        for rank, vetoes in enumerate(by_rank):
+            others = {name: f"on rank {rank}, {reason}" for name, reason in vetoes.items()}
+            self.vetoes = others | self.vetoes
+        return differ
 
     @contextmanager
     def one_process(self) -> Iterator[None]:

@@ -14,9 +14,12 @@ from multiprocessing.connection import Connection
 from polyrail.devices.checking.run import KernelCheck, Outcome, run_check
 from polyrail.devices.contract import Claim, Device
 from polyrail.errors import DeviceError, first_line
+from polyrail.parent_process import signal_when_parent_ends
 
 TIMEOUT_SECONDS = 300
 """For one check, with the compilation of its kernels."""
+FAULT_SIGNALS = {signal.SIGABRT, signal.SIGBUS, signal.SIGFPE, signal.SIGILL, signal.SIGSEGV}
+"""Any other signal comes from outside: the host ran out of memory, or somebody ended the job."""
 
 
 class CheckProcess:
@@ -58,7 +61,7 @@ class CheckProcess:
             outcome: Outcome = self._connection.recv()
         except (EOFError, OSError):
             status = self._process.wait()
-            if status == -signal.SIGKILL:  # the host ran out of memory, or somebody killed it
+            if status < 0 and -status not in FAULT_SIGNALS:
                 return Outcome(None, is_conclusive=False)
             how = signal.strsignal(-status) if status < 0 else f"exit status {status}"
             return Outcome(f"it crashed its process: {how}")
@@ -84,4 +87,5 @@ def _serve(connection: Connection) -> None:
 
 
 if __name__ == "__main__":
+    signal_when_parent_ends(signal.SIGKILL)  # a kernel that hangs would keep the card for ever
     _serve(Connection(int(sys.argv[1])))

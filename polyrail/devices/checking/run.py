@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 
 from polyrail.devices.contract import Device
-from polyrail.errors import first_line, is_out_of_memory
+from polyrail.errors import first_line, is_host_error, is_out_of_memory
 from polyrail.ops import Op, conformance
 from polyrail.ops.cases.at_settings import cases_for
 
@@ -37,18 +37,21 @@ def run_check(device: Device, check: KernelCheck) -> Outcome:
     registry.kernels = [registry.kernels[index] for index, _ in check.kernels]
     registry.logs_fallbacks = False
     device.activate()
+    has_run = False
     for case in cases_for(check.op):
         try:
-            with torch.inference_mode():
+            with torch.inference_mode(), device.tuner.checking():
                 verdict = conformance.check(case, registry, device.torch_device)
         except Exception as error:
             if is_out_of_memory(error):
                 return Outcome(None, is_conclusive=False)
-            return Outcome(f"it raised {type(error).__name__}: {first_line(error)}")
+            fault = f"it raised {type(error).__name__}: {first_line(error)}"
+            return Outcome(fault, is_conclusive=not is_host_error(error))
+        has_run |= verdict.provider != "reference"  # the kernel may refuse a case in this process
         if not verdict.inputs_untouched:
             return Outcome("it wrote to its inputs, or around them")
         measures = (verdict.error, verdict.tolerance), (verdict.row_error, verdict.row_tolerance)
         for distance, tolerance in measures:
             if not distance <= SLACK * tolerance:
                 return Outcome(f"its error is {distance:.2g}, and {SLACK * tolerance:g} is allowed")
-    return Outcome(None)
+    return Outcome(None, is_conclusive=has_run)

@@ -18,7 +18,7 @@ MAX_WEIGHTS = 2**25
 TILE = 256
 """Rows are dropped in multiples of this, so that the ragged edge of a kernel's tiles is kept."""
 NARROW_WINDOW = 23
-QUANTIZED_ROWS = (1, 4, 19, 48, 130)
+QUANTIZED_ROWS = (1, 4, 9, 19, 48, 130, 300)
 """Quantised products change their kernel or their tiles as the rows grow."""
 
 BORROWED = {

@@ -113,9 +113,12 @@ def test_a_damaged_module(folder, install_nvcc):
     assert f"delete {folder}" in refusal()
 
 
-def test_a_cache_that_cannot_be_written(folder):
+def test_a_cache_that_cannot_be_written_costs_only_time(folder, install_nvcc, caplog):
     folder.write_text("a file is in the way")
-    assert "set POLYRAIL_KERNEL_CACHE" in refusal()
+    install_nvcc('echo compiled > "${@: -1}"')
+    module = cache.compiled(toolchain.ToolkitCompiler(CUDA), torch.float32)
+    assert module.read_text() == "compiled\n"
+    assert "Set POLYRAIL_KERNEL_CACHE" in caplog.text
 
 
 def test_a_driver_that_is_too_old(card, monkeypatch):

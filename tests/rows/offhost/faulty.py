@@ -1,6 +1,7 @@
 """Off-host devices with planted faults. A child process imports them too, to run their checks."""
 
 import os
+import signal
 
 import torch
 
@@ -34,6 +35,11 @@ class RuinousNorm(Tier, ops.Norm):
     def __call__(self, x, residual, weight, bias):
         offhost.runtime.is_ruined = True
         raise RuntimeError("an illegal memory access was encountered")
+
+
+class SignalledNorm(Tier, ops.Norm):
+    def __call__(self, x, residual, weight, bias):
+        os.kill(os.getpid(), signal.SIGTERM)
 
 
 class CrashingRope(Tier, ops.Rope):
@@ -73,6 +79,10 @@ class Careful(Captured):
 
 class Faulty(Careful):
     first_tier = (RuinousNorm, WrongNorm, RightNorm, CrashingRope)
+
+
+class Signalled(Careful):
+    first_tier = (SignalledNorm,)
 
 
 class Hungry(Tier, ops.Embed):

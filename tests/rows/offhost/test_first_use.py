@@ -1,19 +1,26 @@
 """A card that meets the kernels for the first time finds out what is right and what is fast."""
 
+import errno
 import json
 import logging
-from contextlib import contextmanager
+import os
+import weakref
+from contextlib import closing, contextmanager
 from dataclasses import replace
 from unittest import mock
 
 import pytest
 import torch
 
-from polyrail import DeviceError, Engine
+from polyrail import DeviceError, Engine, ops
 from polyrail.cli.main import main
-from polyrail.devices import Finding, discovery
+from polyrail.devices import Claim, Finding, discovery
+from polyrail.devices.accelerator import GraphRecorder
 from polyrail.devices.checking import process
-from polyrail.devices.store import CACHE_VARIABLE
+from polyrail.devices.checking.run import KernelCheck, Outcome, run_check
+from polyrail.devices.store import CACHE_VARIABLE, DeviceStore
+from polyrail.devices.tuning import Tuner
+from polyrail.gc_pause import gc_paused
 from tests import offhost
 from tests.internals import graphs_of, is_idle, runner_of
 from tests.rows.offhost import faulty
@@ -81,6 +88,92 @@ def test_a_hang_ends_the_check(monkeypatch):
     checks._connection, _silent_end = process.Pipe()
     monkeypatch.setattr(process, "TIMEOUT_SECONDS", 0.01)
     assert "did not finish" in checks.run(None).fault
+
+
+def check_first_norm(device_class, run=run_check):
+    device = device_class(Claim())
+    return run(
+        device, KernelCheck(ops.Norm(kind="rms", width=64, eps=1e-5), torch.float32, ((0, "norm"),))
+    )
+
+
+def test_a_signal_from_outside_is_no_verdict():
+    def in_a_child(device, check):
+        with closing(process.CheckProcess(device)) as child:
+            return child.run(check)
+
+    assert check_first_norm(faulty.Signalled, in_a_child) == Outcome(None, is_conclusive=False)
+
+
+def test_a_kernel_that_refuses_its_cases_has_not_passed():
+    class Local(faulty.Careful):
+        first_tier = (faulty.RightNorm,)
+
+    assert check_first_norm(Local).is_conclusive
+    with mock.patch.object(faulty.RightNorm, "unsupported", return_value="no compiler"):
+        assert not check_first_norm(Local).is_conclusive
+
+
+@pytest.mark.parametrize(
+    "error", [OSError(errno.ENOSPC, "No space left"), RuntimeError("Failed to find C compiler.")]
+)
+def test_a_fault_of_the_host_costs_a_kernel_only_that_start(tiny, error):
+    def provider():
+        with Engine(tiny, warm_up=False, **FEW_SIZES) as engine:
+            return next(binding.provider for binding in engine.info.ops if binding.op == "norm")
+
+    with with_kernels(faulty.RightNorm):
+        with mock.patch.object(faulty.RightNorm, "__call__", side_effect=error):
+            assert provider() == "reference"
+        assert provider() == "RightNorm"
+
+
+def tune(run):
+    """As a new start would. Each candidate is its own time."""
+    timed = []
+    tuner = Tuner(lambda: DeviceStore({}), lambda call: (call(), timed[-1])[1], lambda: None)
+    tuner.enabled = True
+
+    def run_and_note(seconds):
+        timed.append(seconds)
+        return run(seconds) or torch.ones(1, 1, device="cpu")
+
+    with tuner.timing():
+        return tuner.choose("tiles", {"default": 3, "good": 2, "best": 1}, run_and_note)
+
+
+def test_tuning_that_ran_out_of_memory_is_done_again():
+    def hungry(seconds):
+        if seconds == 1:
+            raise torch.OutOfMemoryError
+
+    assert (tune(hungry), tune(lambda seconds: None)) == (2, 1)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_candidate_that_ends_the_process_is_skipped_by_the_next_start():
+    if (child := os.fork()) == 0:
+        try:
+            tune(lambda seconds: seconds == 1 and os._exit(134))
+        finally:
+            os._exit(0)
+    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 134
+    assert tune(lambda seconds: None) == 2
+
+
+def test_a_candidate_that_another_rank_is_timing_is_not_skipped():
+    with DeviceStore({}).attempting("tiles best"):
+        assert tune(lambda seconds: None) == 1
+
+
+def test_the_check_runs_a_kernels_own_code_where_another_tier_is_the_default():
+    tuner, results = (
+        Tuner(None, None, None),
+        {"triton": torch.ones(1, 1), "cuda": torch.zeros(1, 1)},
+    )
+    assert tuner.choose("attention", results, torch.clone, own="cuda") is results["triton"]
+    with tuner.checking(), pytest.raises(DeviceError, match="cuda differs"):
+        tuner.choose("attention", results, torch.clone, own="cuda")
 
 
 def test_checks_can_be_turned_off_and_hold_for_one_driver(tiny, caplog, monkeypatch):
@@ -195,6 +288,34 @@ def test_a_capture_that_fails_at_start_leaves_an_eager_engine(tiny, runtime, cap
     with with_kernels(), failing, Engine(tiny, **FEW_SIZES) as engine:
         assert_alike(engine.generate(PROMPTS, PARAMS), on_the_cpu(tiny))
     assert caplog.text.count("A graph capture failed (no more streams)") == 1
+
+
+def test_a_graph_that_does_not_fit_leaves_the_smaller_ones(tiny, caplog):
+    errors, begin = iter([torch.OutOfMemoryError()]), GraphRecorder.begin
+
+    def begin_if_it_fits(recorder):
+        if error := next(errors, None):
+            raise error
+        begin(recorder)
+
+    hungry = mock.patch.object(GraphRecorder, "begin", begin_if_it_fits)
+    with with_kernels(), hungry, Engine(tiny, **FEW_SIZES) as engine:
+        assert_alike(engine.generate(PROMPTS, PARAMS), on_the_cpu(tiny))
+        assert sorted(graphs_of(engine)) == [1, 2]
+    assert "The graph for 4 tokens does not fit in memory" in caplog.text
+
+
+def test_closing_frees_everything_before_emptying_the_allocator(tiny, runtime, monkeypatch):
+    with with_kernels(), gc_paused():
+        engine = Engine(tiny, **FEW_SIZES)
+        engine.generate(PROMPTS, PARAMS)
+        graphs = list(runner_of(engine).device.recorder._graphs)
+        held = [weakref.ref(getattr(runner_of(engine), name)) for name in ("model", "cache")]
+        left = []
+        monkeypatch.setattr(runtime, "empty_cache", lambda: left.append([one() for one in held]))
+        engine.close()
+    assert left == [[None, None]]
+    assert {graph.calls for graph in graphs} == {None}
 
 
 @pytest.mark.parametrize(("tokens", "budget"), [(10, 160e6), (100, 190e6 - 104e6), (300, 90e6)])

@@ -19,6 +19,15 @@ def test_ranks_replay_together_or_not_at_all(tiny, offhost_environment, failing_
     assert ("A graph capture failed (on another rank)" in done.stderr) == bool(failing_rank)
 
 
+def test_a_kernel_that_fails_on_one_rank_is_passed_over_on_all(tiny, offhost_environment, tmp_path):
+    environment = offhost_environment | {"FAULTY_CARD": "1", "POLYRAIL_KERNEL_CACHE": str(tmp_path)}
+    command = [sys.executable, "-m", "polyrail", "generate", "--model", tiny, "--prompt", "a"]
+    command += ["--device", "offhost", "--tp", "2", "--max-tokens", "2"]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=600)
+    assert done.returncode == 0, done.stderr
+    assert "Norm: on rank 1, it failed its check" in done.stderr
+
+
 def count_on_two_ranks(model):
     """Installing the device changes torch for good, so this runs in a process of its own."""
     from tests.rows.offhost import test_engine as cases

@@ -91,8 +91,10 @@ class Attention(Kernel, ops.Attention):
         batch = next_power_of_two(sequences)
         if batch not in self._decoders:
             self._decoders[batch] = self._subject(batch), self._candidates(batch)
+        subject, candidates = self._decoders[batch]
+        own = next(label for label in candidates if label != "triton")
         attend: Attend = self.device.tuner.choose(
-            *self._decoders[batch], lambda candidate: candidate(q, cache, rows)
+            subject, candidates, lambda candidate: candidate(q, cache, rows), own
         )
         return attend(q, cache, rows)
 

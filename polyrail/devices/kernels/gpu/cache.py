@@ -5,13 +5,14 @@ import hashlib
 import logging
 import tempfile
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
 import torch
 
 from polyrail.devices.kernels.gpu import entry_points
 from polyrail.devices.kernels.gpu.compiler import SOURCES, Compiler
-from polyrail.devices.store import CACHE_VARIABLE, cache_folder
+from polyrail.devices.store import CACHE_VARIABLE, cache_folder, warn_unwritable
 from polyrail.errors import DeviceError
 from polyrail.ops import dtype_name
 
@@ -21,22 +22,35 @@ logger = logging.getLogger(__name__)
 def compiled(compiler: Compiler, dtype: torch.dtype) -> Path:
     """Returns the module's path. If several processes start together, only one compiles it."""
     name = f"{compiler.target.arch}-{dtype_name(dtype)}-{_key(compiler, dtype)}.bin"
-    module = cache_folder() / name
     try:
-        if not module.exists():
-            module.parent.mkdir(parents=True, exist_ok=True)
-            with module.with_suffix(".lock").open("w") as lock:
-                # Some network file systems have no locks. Then each compiles, which is still safe.
-                with suppress(OSError):
-                    fcntl.flock(lock, fcntl.LOCK_EX)
-                if not module.exists():
-                    _compile(compiler, dtype, module)
+        return _compiled_once(compiler, dtype, cache_folder() / name)
+    except OSError as error:  # as in a container whose root is read-only
+        warn_unwritable(cache_folder(), error.strerror)
+    try:
+        return _compiled_once(compiler, dtype, Path(_temporary_folder().name) / name)
     except OSError as error:
         raise DeviceError(
-            f"cannot write to {module.parent} ({error.strerror}); "
+            f"cannot write to {cache_folder()} or a temporary folder ({error.strerror}); "
             f"set {CACHE_VARIABLE} to a writable folder"
         ) from error
+
+
+def _compiled_once(compiler: Compiler, dtype: torch.dtype, module: Path) -> Path:
+    if not module.exists():
+        module.parent.mkdir(parents=True, exist_ok=True)
+        with module.with_suffix(".lock").open("w") as lock:
+            # Some network file systems have no locks. Then each compiles, which is still safe.
+            with suppress(OSError):
+                fcntl.flock(lock, fcntl.LOCK_EX)
+            if not module.exists():
+                _compile(compiler, dtype, module)
     return module
+
+
+@cache
+def _temporary_folder() -> tempfile.TemporaryDirectory[str]:
+    """It is deleted when the process ends."""
+    return tempfile.TemporaryDirectory(prefix="polyrail-")
 
 
 def _key(compiler: Compiler, dtype: torch.dtype) -> str:

@@ -41,6 +41,7 @@ class QuantizedLinear(Kernel, ops.QuantizedLinear):
             multiply = self.device.tuner.choose(
                 *self._choices[next_power_of_two(tokens)],
                 lambda candidate: candidate(x, weight, bias),
+                own=self.target.toolchain,
             )
         return multiply(x, weight, bias)
 
