@@ -51,9 +51,10 @@ def scripted(ids):
         lengths = (len(choice.generated) + len(draft) for choice, draft in rows)
         return replace(build(builder, rows), forced_tokens=[ids[length] for length in lengths])
 
-    def obeying(sampler, logits, step):
+    def obeying(sampler, logits, step, drawn):
         """The sampler would not take NO_TOKEN for a forced token."""
-        return sample(sampler, logits, step) | {"token_ids": (torch.tensor(step.forced_tokens),)}
+        forced = {"token_ids": (torch.tensor(step.forced_tokens),)}
+        return sample(sampler, logits, step, drawn) | forced
 
     with (
         mock.patch.object(SamplingInputBuilder, "build", forcing),

@@ -47,7 +47,8 @@ def test_options_come_as_an_object_as_keywords_or_both(tiny):
     assert list(EngineKeywords.__annotations__) == [one.name for one in fields(EngineOptions)]
     with Engine(tiny, EngineOptions(dtype="bf16", block_size=4), block_size=8) as engine:
         assert (engine.info.dtype, engine.info.block_size) == ("bfloat16", 8)
-        assert engine.info.options == EngineOptions(dtype="bfloat16", block_size=8)
+        expected = EngineOptions(dtype="bfloat16", block_size=8, max_batch_tokens=1024)
+        assert engine.info.options == expected
     with pytest.raises(OptionError, match="must be an EngineOptions"):
         Engine(tiny, {"dtype": "float32"})
 

@@ -78,8 +78,10 @@ class KernelChecker:
                 self._process = CheckProcess(self._device)
             except DeviceError as error:
                 self._has_child_access = False
+                # A log record that held the error would keep the model alive, by its traceback.
+                cause = str(error)
                 logger.info(
-                    "Checking in this process, since no other can open the device: %s", error
+                    "Checking in this process, since no other can open the device: %s", cause
                 )
         if self._process is None:
             return run_check(self._device, check)
