@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from polyrail import ops
-from polyrail.core.execution.graphs import _is_capturable
+from polyrail.core.execution.graphs import is_capturable
 from polyrail.devices.accelerator import GraphRecorder
 from polyrail.devices.kernels import flash_attention, triton
 from polyrail.devices.kernels.triton.kernel import Kernel
@@ -69,7 +69,7 @@ def test_it_stays_capturable_above_a_tier_that_is_not():
     op = registry().bind(ATTENTION)
     cache, k = torch.zeros(op.cache_shape(1), dtype=op.dtype), torch.ones(1, 128)
     op.write(cache, k, k, torch.zeros(1).int())
-    assert _is_capturable(op, GraphRecorder(None, None))
+    assert is_capturable(op, GraphRecorder(None, None))
 
 
 @pytest.mark.parametrize(
