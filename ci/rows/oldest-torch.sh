@@ -4,7 +4,7 @@ work=$PWD/build/oldest-torch
 POLYRAIL_REQUIRE_KERNELS=1 "$work/bin/pip" install -q --no-compile \
   "torch==2.5.*" "transformers==5.0.*" . pytest hypothesis jsonschema scipy
 # Run from outside the checkout, whose sources would hide the installed package.
-ln -sfn "$PWD/tests" "$work/tests"
+ln -sfn "$PWD/tests" "$PWD/ci" "$work"
 cd "$work"
 # This transformers is no oracle for the first Gemma: it takes that config's "gelu" literally.
 bin/python -m pytest -q -c /dev/null --rootdir . --import-mode=importlib \

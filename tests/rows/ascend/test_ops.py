@@ -73,6 +73,8 @@ def recorded(case, recorder):
         call = case.prepare(op, make)
         if op.device is None:  # the oracle
             return call
+        with recorder.warming_up():
+            call()
         recorder.begin()
         try:
             result = call()

@@ -41,7 +41,7 @@ def test_any_number_of_outputs_is_served_in_a_graph(ascend, quantization, output
     assert (
         passes(recorded(Case("", op, product_and_lookup), device.recorder), device) == "torch-npu"
     )
-    assert calls[PRODUCT] == slabs
+    assert calls[PRODUCT] == 2 * slabs  # in the warm-up, and in the capture
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=ops.dtype_name)
