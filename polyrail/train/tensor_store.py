@@ -112,6 +112,7 @@ def _failing(fault: str, advice: str) -> Iterator[None]:
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "torch.distributed is (disabled|unavailable)")
+            warnings.filterwarnings("ignore", "TypedStorage")  # torch 2.8 warns of its own code
             yield
     except CheckpointException as error:
         cause, _ = next(iter(error.failures.values()))
