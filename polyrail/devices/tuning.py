@@ -54,11 +54,8 @@ class Tuner:
         """
         default = next(iter(candidates))
         if self._is_checking:
-            if (
-                own
-                and own != default
-                and not _agree(run(candidates[own]), run(candidates[default]))
-            ):
+            other = candidates[own] if own and own != default else None
+            if other is not None and not _agree(run(other), run(candidates[default])):
                 raise DeviceError(f"the result of {own} differs from that of {default}")
             return candidates[default]
         if not self.enabled or len(candidates) == 1:
