@@ -9,8 +9,8 @@ from polyrail.evaluate.benchmarks import MMLU
 from polyrail.evaluate.dataset import load_tasks
 from polyrail.models.loading.hub import background
 from tests.evaluate.samples import ROWS, as_parquet, laid_out, mmlu_records, plainly
-from tests.models.hub_double import Handler
-from tests.models.test_hub import server  # noqa: F401
+from tests.models.hub.double import Handler
+from tests.models.hub.support import server  # noqa: F401
 
 SMALL_MMLU = replace(MMLU, subject_count=2)
 FARM, LOGIC = ROWS["farm_animals", "test"], ROWS["logic", "test"]
