@@ -84,7 +84,7 @@ def run_stage(stage: Stage, environment: dict[str, str], report: Report) -> str:
     timer.start()
     try:
         for line in process.stdout or ():
-            report.add(f"[{stage.name}] {line.rstrip()}")
+            report.add(f"[{stage.name} {time.monotonic() - start:.0f} s] {line.rstrip()}")
         status = process.wait()
     finally:
         timer.cancel()

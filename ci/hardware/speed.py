@@ -2,6 +2,7 @@
 
 import sys
 import time
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import closing
 from itertools import islice
@@ -26,14 +27,19 @@ def seconds_a_step(steps: Iterator[object]) -> float:
     return (time.perf_counter() - start) / count
 
 
-def device_seconds_a_step(steps: Iterator[object], trace: str | None) -> float:
-    """The time of the device's kernels, or 0 where torch's profiler does not see them."""
+def kernel_seconds_a_step(steps: Iterator[object], trace: str | None) -> Counter[str]:
+    """The time of each of the device's kernels. It is empty if torch's profiler sees none."""
     with torch.profiler.profile() as profile:
         count = len(list(islice(steps, STEPS)))
     if trace:
         profile.export_chrome_trace(str(OUT / trace))
     events = (one for one in profile.key_averages() if one.device_type.name != "CPU")
-    return float(sum(event.self_device_time_total for event in events)) / 1e6 / count
+    return Counter({event.key: event.self_device_time_total / 1e6 / count for event in events})
+
+
+def show_slowest(kernels: Counter[str]) -> None:
+    listed = (f"{name[:48]} {1e3 * seconds:.3f}" for name, seconds in kernels.most_common(12))
+    print("  Kernels, in ms a step:", "; ".join(listed))
 
 
 def decode(engine: Engine, prompts: list[list[int]], sampling: str, trace: str | None) -> None:
@@ -41,13 +47,16 @@ def decode(engine: Engine, prompts: list[list[int]], sampling: str, trace: str |
     requests = [engine.prepare(prompt, params) for prompt in prompts]
     with closing(engine.run(requests)) as steps:
         next(served for served in steps if len(served) == len(requests))  # all prompts are read
-        wall, on_device = seconds_a_step(steps), device_seconds_a_step(steps, trace)
+        wall, kernels = seconds_a_step(steps), kernel_seconds_a_step(steps, trace)
+    on_device = kernels.total()
     read = engine.info.weight_bytes + len(prompts) * CONTEXT * engine.info.kv_bytes_per_token
     print(
         f"{len(prompts)} sequences, {sampling}: {1e3 * wall:.2f} ms a step, "
         f"{1e3 * on_device:.2f} ms on the device ({on_device / wall:.0%} busy), "
         f"{read / wall / 1e9:.0f} GB/s"
     )
+    if len(prompts) in (1, 256):
+        show_slowest(kernels)
 
 
 def arrivals(engine: Engine) -> Iterator[Request | None]:

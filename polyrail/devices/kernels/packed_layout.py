@@ -1,8 +1,12 @@
 """The layout of quantised weights that the Triton, CUDA and HIP kernels share.
 
-It is the layout of `Quantization.compact`, with each row padded to a multiple of `RUN` codes and
-read as 32-bit words. A word holds neighbouring codes, starting at its low bits. A run never spans
-two quantisation groups.
+Each row of codes is padded to whole runs of `RUN`, and a run never spans two quantisation groups.
+The row is stored in pieces of four 32-bit words, which hold 32 codes of 4 bits or 16 of 8 bits.
+
+Within a piece, the codes are in the order that tensor cores take them. Four threads share a row of
+a matmul's operand, and take turns at its pairs of neighbouring columns. So word `w` holds the pairs
+`w`, `w + 4` and so on. The first codes of its pairs fill its low half, from the low bits up, and
+the second codes fill its high half. One shift and one mask then unpack a whole pair.
 """
 
 from typing import NamedTuple
@@ -15,6 +19,7 @@ from polyrail.ops import Packed, Quantization, QuantizedWeight
 
 RUN = 32
 """The number of codes in a run."""
+WORDS_IN_PIECE = 4
 
 
 class PackedWeight(NamedTuple):
@@ -44,15 +49,24 @@ def words_in_row(quantization: Quantization, inputs: int) -> int:
 
 
 def pack(weight: QuantizedWeight, quantization: Quantization, dtype: torch.dtype) -> Packed:
-    if short := -weight.codes.shape[1] % RUN:
-        weight = weight._replace(codes=functional.pad(weight.codes, (0, short)))
+    codes, scales, zeros, order = weight
+    if short := -codes.shape[1] % RUN:
+        codes = functional.pad(codes, (0, short))
+    pairs = codes.unflatten(1, (-1, 16 // quantization.bits, WORDS_IN_PIECE, 2))
     # The card may not support bfloat16.
-    if weight.scales.dtype == torch.bfloat16 != dtype:
-        weight = weight._replace(scales=weight.scales.float())
-    codes, *others = (part.contiguous() for part in quantization.compact(weight))
+    if scales.dtype == torch.bfloat16 != dtype:
+        scales = scales.float()
+    arranged = QuantizedWeight(pairs.permute(0, 1, 3, 4, 2).flatten(1), scales, zeros, order)
+    codes, *others = (part.contiguous() for part in quantization.compact(arranged))
     return codes.view(torch.int32), *others
 
 
 def as_compact(packed: Packed, quantization: Quantization, inputs: int) -> Packed:
-    """Views the same memory in the layout that the references take."""
-    return packed[0].view(torch.uint8)[:, : -(-inputs * quantization.bits // 8)], *packed[1:]
+    """Copies a weight into the layout that the references take."""
+    words, scales, zeros, order = PackedWeight.of(packed, quantization)
+    codes = words.view(torch.uint8)
+    if quantization.bits == 4:
+        codes = torch.stack([codes & 15, codes >> 4], dim=-1).flatten(1)
+    halves = codes.unflatten(1, (-1, WORDS_IN_PIECE, 2, 16 // quantization.bits))
+    in_order = halves.permute(0, 1, 4, 2, 3).flatten(1)[:, :inputs]
+    return quantization.compact(QuantizedWeight(in_order, scales, zeros, order))

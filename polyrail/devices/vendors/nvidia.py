@@ -31,7 +31,8 @@ class Nvidia(Accelerator):
     def __init__(self, claim: Claim) -> None:
         super().__init__(claim)
         card = self.runtime.get_device_properties(self.torch_device.index)
-        self.arch = f"sm_{card.major}{card.minor}"
+        self.compute_capability = 10 * card.major + card.minor
+        self.arch = f"sm_{self.compute_capability}"
         if card.major < 8:  # torch would emulate bfloat16
             self.dtypes = (torch.float16, torch.float32)
 

@@ -71,6 +71,8 @@ class Compiler:
         dtypes = DTYPES[1:] if target == "sm_75" else DTYPES
         self._device = device_with(Tuner(None, None, None), dtypes)
         self._target, self._shared_memory = TARGETS[target]
+        if self._target.backend == "cuda":
+            self._device.compute_capability = self._target.arch
 
         def run(program, *arguments, run=JITFunction.run, **keywords):
             kernel = run(program, *arguments, **keywords | {"warmup": True})

@@ -14,7 +14,7 @@ from polyrail.devices.kernels.triton.kernel import (
     padded,
     tiles,
 )
-from polyrail.devices.kernels.triton.quantized import layout
+from polyrail.devices.kernels.triton.quantized import has_packed_math, layout
 from polyrail.ops.experts import ExpertsBase
 
 ROW_TILE = 1024
@@ -104,6 +104,7 @@ class GroupedExperts(Kernel, ExpertsBase):
             width=width,
             gate_kind=self.activation.kind if gated else None,
             **layout(weights.quantization),
+            packed_math=has_packed_math(self, weights.quantization),
             tile_experts=padded(self.experts),
             tile_rows=tile_rows,
             tile_width=side,

@@ -33,6 +33,11 @@ class Kernel(Op):
             return "Triton's interpreter computes bfloat16 wrongly"
         return None
 
+    @property
+    def compute_capability(self) -> int:
+        """As in 90 for Hopper. It is 0 on any card but NVIDIA's, whose PTX no other can run."""
+        return getattr(self.device, "compute_capability", 0)
+
     def run_fastest(
         self, subject: str, candidates: Mapping[str, T], run: Callable[[T], Tensor]
     ) -> Tensor:

@@ -17,27 +17,28 @@ class Tiling(NamedTuple):
     width: int
     depth: int
     warps: int
+    stages: int
     splits: int
     """Split-K: how many programs share the columns of one tile of the output."""
 
 
-# By the most tokens that they serve, with the default first. Each is a tile's rows, width, depth
-# and warps, and then the number of programs that split-K should reach. That number is never below
-# 128, which is about the number of multiprocessors of a large card.
+# By the most tokens that they serve, with the default first. Each is a tile's rows, width, depth,
+# warps and stages, and then the number of programs that split-K should reach. That number is never
+# below 128, which is about the number of multiprocessors of a large card.
 #
 # A few tokens are memory-bound, so many programs each read a long part of a row. Many tokens are
 # compute-bound, so each dequantised weight is used for as many tokens as possible.
 WITH_TENSOR_CORES = {
-    16: [(16, 32, 256, 4, 128), (16, 32, 256, 4, 512), (16, 64, 128, 4, 512)],
-    32: [(32, 64, 128, 4, 256), (32, 64, 128, 4, 512), (32, 32, 256, 4, 128)],
-    64: [(64, 64, 128, 4, 256), (64, 64, 128, 4, 128), (64, 128, 64, 4, 256)],
-    256: [(64, 128, 64, 4, 256), (64, 64, 128, 4, 128), (128, 128, 64, 8, 128)],
-    None: [(128, 128, 64, 8, 128), (64, 128, 64, 4, 128)],
+    16: [(16, 64, 128, 4, 4, 384), (16, 64, 256, 4, 3, 256)],
+    32: [(32, 64, 128, 4, 3, 256), (32, 64, 128, 4, 3, 384)],
+    64: [(64, 64, 128, 4, 3, 256), (64, 128, 128, 8, 4, 128)],
+    256: [(128, 128, 64, 8, 3, 128), (128, 128, 64, 8, 3, 256)],
+    None: [(128, 128, 64, 8, 3, 128), (256, 128, 64, 8, 4, 128)],
 }
 # Without tensor cores a matmul is unrolled into registers, so the tiles are smaller.
 WITHOUT_TENSOR_CORES = {
-    16: [(16, 32, 32, 4, 256), (16, 32, 32, 4, 1024)],
-    None: [(32, 32, 32, 4, 256), (32, 32, 32, 4, 1024)],
+    16: [(16, 32, 32, 4, 2, 256), (16, 32, 32, 4, 2, 1024)],
+    None: [(32, 32, 32, 4, 2, 256), (32, 32, 32, 4, 2, 1024)],
 }
 
 
@@ -52,9 +53,9 @@ def candidates(
     table = WITH_TENSOR_CORES if tensor_cores else WITHOUT_TENSOR_CORES
     shapes = next(some for most, some in table.items() if most is None or most_tokens <= most)
     found = {}
-    for rows, tile_width, tile_depth, warps, programs in shapes:
+    for rows, tile_width, tile_depth, warps, stages, programs in shapes:
         unsplit = tiles(most_tokens // 2 + 1, rows) * tiles(width, tile_width)
         splits = min(tiles(programs, unsplit), max(depth // SHALLOWEST_SPLIT, 1))
         label = f"tiles of {rows} x {tile_width} x {tile_depth}, split-K {splits}"
-        found[label] = Tiling(rows, tile_width, tile_depth, warps, splits)
+        found[label] = Tiling(rows, tile_width, tile_depth, warps, stages, splits)
     return found

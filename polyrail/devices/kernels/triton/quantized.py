@@ -109,10 +109,12 @@ class QuantizedLinear(Kernel, ops.QuantizedLinear):
             kind=activation and activation.kind,
             gated=gated,
             **layout(self.quantization),
+            packed_math=has_packed_math(self, self.quantization),
             tile_rows=tiling.rows,
             tile_width=tile_width,
             tile_depth=tiling.depth,
             num_warps=tiling.warps,
+            num_stages=tiling.stages,
         )
 
 
@@ -124,3 +126,12 @@ def layout(quantization: ops.Quantization | None) -> dict[str, int | None]:
         "bits": quantization.bits,
         "group_size": packed_layout.in_whole_runs(quantization.group_size),
     }
+
+
+def has_packed_math(op: Kernel, quantization: ops.Quantization | None) -> bool:
+    """Whether weights can be dequantised in the op's dtype, which takes half the instructions."""
+    if quantization is None or op.compute_capability < 80:
+        return False
+    if op.dtype == torch.float16:  # a scale of another type might underflow
+        return quantization.scale_dtype == torch.float16
+    return op.dtype == torch.bfloat16 and quantization.bits == 4  # its mantissa has only 7 bits

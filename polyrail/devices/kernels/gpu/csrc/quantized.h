@@ -11,6 +11,17 @@ namespace polyrail {
 // In the order of `ELEMENTS`.
 enum class ScaleType : int { kHalf, kBFloat16, kFloat };
 
+// Where a code lies among the four words of its piece, or of its row.
+struct CodePlace {
+  int word, bit;
+
+  DEVICE CodePlace(int column, int bits) {
+    int in_piece = 128 / bits, pair = column % in_piece / 2;
+    word = column / in_piece * 4 + pair % 4;
+    bit = pair / 4 * bits + column % 2 * 16;
+  }
+};
+
 struct QuantizedWeight {
   Matrix<uint32_t> words;
   Matrix<char> scales;
@@ -42,7 +53,7 @@ constexpr int kProductThreads = 128;
 // weight is read once for `kTokens` tokens, and an input once for `kRows` rows.
 template <int kBits, int kTokens>
 struct QuantizedProduct {
-  static constexpr int kRows = 4, kInWord = 32 / kBits, kInStretch = 4 * kInWord;
+  static constexpr int kRows = 4, kInStretch = 128 / kBits;
 
   struct alignas(16) Words {
     uint32_t values[4];
@@ -140,8 +151,9 @@ struct QuantizedProduct {
   // Converting integers would be the slowest step. Instead a code stays where it is in its half
   // of the word, under the exponent that makes its lowest bit worth 1.
   DEVICE float centred(const Stretch& stretch, int i) const {
-    int bit = i % kInWord * kBits, shift = bit % 16;
-    uint32_t half = stretch.words.values[i / kInWord] >> (bit - shift);
+    CodePlace place(i, kBits);
+    int shift = place.bit % 16;
+    uint32_t half = stretch.words.values[place.word] >> (place.bit - shift);
     uint32_t exponent = (exponent_of_unit - shift) << 23, mask = ((1 << kBits) - 1) << shift;
     return __uint_as_float((half & mask) | exponent) -
            __uint_as_float(stretch.zero << shift | exponent);
@@ -171,8 +183,9 @@ struct QuantizedLookup {
   DEVICE void operator()() const {
     int column = blockIdx.y * blockDim.x + threadIdx.x;
     if (column >= out.columns) return;
-    int row = ids[blockIdx.x], bit = column * weight.bits, group = column / weight.group_size;
-    int code = weight.words[row][bit / 32] >> bit % 32 & ((1 << weight.bits) - 1);
+    int row = ids[blockIdx.x], group = column / weight.group_size;
+    CodePlace place(column, weight.bits);
+    int code = weight.words[row][place.word] >> place.bit & ((1 << weight.bits) - 1);
     float scale = weight.scale(weight.scale_bits(row, group));
     out[blockIdx.x][order ? order[column] : column] =
         Element((code - int(weight.zero(row, group))) * scale);

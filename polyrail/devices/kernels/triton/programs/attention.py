@@ -9,6 +9,9 @@ import triton.language as tl
 
 from polyrail.devices.kernels.triton.programs.attention_grid import locate_rows, locate_split
 
+LOG2_E = tl.constexpr(1.4426950408889634)
+"""Scores are scaled for a base-2 softmax, because `exp2` is one instruction and `exp` is four."""
+
 
 @triton.jit(do_not_specialize=["sequences", "most_queries", "table_stride"])
 def attend(
@@ -52,8 +55,8 @@ def attend(
 
     With `log_totals`, it serves the former, and splits their keys. The grid is then: splits of all
     sequences, KV heads, tiles of rows. `out` is [splits, most_queries, heads, head_dim],
-    `log_totals` gets the logarithm of each softmax's denominator, and `spans` gets each sequence's
-    first split and number of splits. Otherwise the grid is: tiles of rows of all sequences, KV
+    `log_totals` gets the base-2 logarithm of each softmax's denominator, and `spans` gets each
+    sequence's first split and number of splits. Otherwise the grid is: tiles of rows of all sequences, KV
     heads. `out` is then [tokens, heads, head_dim].
 
     With no `block_size`, a sequence's table is just its first key. `prefixes`, `slopes` and
@@ -143,7 +146,7 @@ def attend(
             keys = tl.load(k + slot[:, None] * k_stride + column, written, 0.0).to(queries.dtype)
             values = tl.load(v + slot[:, None] * v_stride + column, written, 0.0)
 
-            scores = tl.dot(queries, tl.trans(keys), input_precision="ieee") * scale
+            scores = tl.dot(queries, tl.trans(keys), input_precision="ieee") * (scale * LOG2_E)
             if k_scales is not None:
                 k_scale = tl.load(k_scales + slot * (k_stride // 4) + kv_head, present, 0.0)
                 scores *= k_scale[None, :]
@@ -152,13 +155,14 @@ def attend(
                 values = (values.to(tl.float32) * v_scale[:, None]).to(queries.dtype)
             ahead = key[None, :] - position[:, None]
             if soft_cap is not None:
-                scores = (2 * tl.sigmoid(scores * (2 / soft_cap)) - 1) * soft_cap  # a portable tanh
+                tanh = 2 * tl.sigmoid(scores * (2 / (soft_cap * LOG2_E))) - 1  # a portable form
+                scores = tanh * (soft_cap * LOG2_E)
             if slopes is not None:
-                scores += tl.load(slopes + head)[:, None] * ahead
+                scores += (tl.load(slopes + head) * LOG2_E)[:, None] * ahead
             if relative_bias is not None:
                 nearest = tl.minimum(tl.maximum(ahead + reach, 0), 2 * reach)
                 bias = tl.load(relative_bias + nearest * bias_stride + head[:, None])
-                scores += bias.to(tl.float32)
+                scores += bias.to(tl.float32) * LOG2_E
             if not unmasked:
                 visible = present[None, :]
                 if causal:
@@ -168,8 +172,8 @@ def attend(
                 scores = tl.where(visible, scores, float("-inf"))
 
             new_top = tl.maximum(top, tl.max(scores, 1))
-            fade = tl.exp(top - new_top)
-            weights = tl.exp(scores - new_top[:, None])
+            fade = tl.exp2(top - new_top)
+            weights = tl.exp2(scores - new_top[:, None])
             top = new_top
             total = total * fade + tl.sum(weights, 1)
             mixed *= fade[:, None]
@@ -181,7 +185,7 @@ def attend(
         place = token * heads + head
     else:
         place = (tl.program_id(0).to(index) * most_queries + row // group) * heads + head
-        tl.store(log_totals + place, top + tl.log(total), real)
+        tl.store(log_totals + place, top + tl.log2(total), real)
         is_first = (split == 0) & (kv_head == 0) & (first_row == 0)
         tl.store(spans + 2 * sequence, tl.program_id(0), is_first)
         tl.store(spans + 2 * sequence + 1, splits, is_first)
@@ -222,8 +226,8 @@ def merge_splits(
         inside = (split < end)[:, None] & (depth < head_dim)[None, :]
         results = tl.load(parts + place[:, None] * head_dim + depth[None, :], inside, 0.0)
         new_top = tl.maximum(top, tl.max(logs, 0))
-        fade = tl.exp(top - new_top)
-        weights = tl.exp(logs - new_top)
+        fade = tl.exp2(top - new_top)
+        weights = tl.exp2(logs - new_top)
         top = new_top
         total = total * fade + tl.sum(weights, 0)
         merged = merged * fade + tl.sum(results * weights[:, None], 0)

@@ -2,7 +2,11 @@ import triton
 import triton.language as tl
 
 from polyrail.devices.kernels.triton.programs.activation import activated
-from polyrail.devices.kernels.triton.programs.product import expanded, multiply_tile, of_words
+from polyrail.devices.kernels.triton.programs.dequantize import dequantized
+from polyrail.devices.kernels.triton.programs.product import multiply_tile
+
+SPLITS_AT_ONCE = tl.constexpr(4)
+"""The partial sums that a program loads together, so that it waits for them only once."""
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -21,6 +25,7 @@ def multiply_quantized(
     gated: tl.constexpr,
     bits: tl.constexpr,
     group_size: tl.constexpr,
+    packed_math: tl.constexpr,
     tile_rows: tl.constexpr,
     tile_width: tl.constexpr,
     tile_depth: tl.constexpr,
@@ -42,14 +47,15 @@ def multiply_quantized(
         zeros,
         bias,
         tl.full([], 0, index),
-        split * steps // splits * tile_depth,
-        (split + 1) * steps // splits * tile_depth,
+        split * steps // splits,
+        (split + 1) * steps // splits - split * steps // splits,
         depth,
         width,
         kind,
         gated,
         bits,
         group_size,
+        packed_math,
         tile_width,
         tile_depth,
     )
@@ -91,8 +97,10 @@ def _summed(
     stride: tl.constexpr,
 ) -> tl.tensor:
     y = tl.full(column.shape, 0, tl.float32)
-    for split in range(splits):
-        y += tl.load(sums + (split * tl.num_programs(0) + token) * stride + column, inside, 0.0)
+    for first in range(0, splits, SPLITS_AT_ONCE):
+        for offset in tl.static_range(SPLITS_AT_ONCE):
+            row = (first + offset) * tl.num_programs(0) + token
+            y += tl.load(sums + row * stride + column, inside & (first + offset < splits), 0.0)
     if bias is not None:
         y += tl.load(bias + column, inside, 0.0).to(tl.float32)
     return y
@@ -116,8 +124,20 @@ def look_up_quantized(
     """Grid: tokens, tiles of `depth`."""
     token, first = tl.program_id(0).to(index), tl.program_id(1) * tile
     row = tl.load(ids + token + tl.arange(0, 1)).to(index)
-    scale, zero = of_words(scales, zeros, row, row < rows, first, depth, bits, group_size, tile)
-    values = expanded(words, scale, zero, row, row < rows, first, depth, bits, tile)
+    values = dequantized(
+        words,
+        scales,
+        zeros,
+        row,
+        row < rows,
+        first,
+        tl.float32,
+        depth,
+        bits,
+        group_size,
+        False,
+        tile,
+    )
     column = (first + tl.arange(0, tile))[None, :]
     inside = column < depth
     if order is not None:
