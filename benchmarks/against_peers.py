@@ -1,7 +1,8 @@
-"""Polyrail beside llama.cpp, OpenVINO GenAI and CTranslate2, in turn, on the same threads.
+"""Polyrail beside llama.cpp, OpenVINO, ONNX Runtime and CTranslate2, in turn, on the same threads.
 
 Run it on an idle machine. The first run installs the peers and converts the models for them.
-A run replaces the cells that it measures in results.json, and keeps the others.
+A run replaces the cells that it measures in results.json, and keeps the others. It ends by
+measuring the KL divergence of the quantised models that the table shows.
 """
 
 import argparse
@@ -14,9 +15,11 @@ from pathlib import Path
 import psutil
 from peers.contest import Contest
 from peers.home import BenchError, Home
+from peers.quality import measure_quality
 from peers.report import draw_chart, table
-from peers.results import Results
+from peers.results import LEAST_ROUNDS, Results
 from peers.suites import NAMES, SUITES
+from quantized_quality import WINDOWS
 
 from polyrail.devices.cpu.host import usable_cpus
 from polyrail.devices.cpu.native import chosen_build
@@ -32,8 +35,12 @@ def arguments() -> argparse.Namespace:
     add("--bits", nargs="+", type=int, choices=(16, 8, 4), default=(16, 8, 4))
     add("--workloads", nargs="+", choices=workloads, default=workloads)
     add("--engines", nargs="+", choices=NAMES, default=list(NAMES))
-    add("--rounds", type=int, default=5, help="the most in a cell; 0 only sets the peers up")
-    add("--cell-seconds", type=float, default=60, help="no round starts in a cell after these")
+    add("--rounds", type=int, default=5, help="in a cell, time allowing; 0 times nothing")
+    after = (
+        f"after these, only Polyrail and its best peer go on, until they have {LEAST_ROUNDS} rounds"
+    )
+    add("--cell-seconds", type=float, default=60, help=after)
+    add("--kl-windows", type=int, default=WINDOWS, help="of 512 tokens; 0 measures no KL")
     add("--threads", type=int, default=min(usable_cpus(), psutil.cpu_count(logical=False) or 1))
     home = os.environ.get("POLYRAIL_PEERS", BUILD / "peers")
     add("--peers", type=Path, default=home, help="their folder; $POLYRAIL_PEERS, or build/peers")
@@ -70,6 +77,8 @@ def measure(given: argparse.Namespace, saved: Path) -> None:
     home, threads = Home(given.peers), given.threads
     if not 1 <= threads <= usable_cpus():
         raise BenchError(f"--threads must be from 1 to {usable_cpus()} here.")
+    if min(given.rounds, given.kl_windows) < 0:
+        raise BenchError("--rounds and --kl-windows cannot be negative.")
     machine = describe_machine(threads)
     results = Results.read(saved) if saved.exists() else Results(machine)
     if results.machine != machine:
@@ -77,10 +86,18 @@ def measure(given: argparse.Namespace, saved: Path) -> None:
     prepared = [(contest, contest.jobs(home, threads)) for contest in contests(given)]
     if hasattr(os, "sched_setaffinity"):  # Every engine inherits these cores.
         os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:threads])
-    for contest, jobs in prepared if given.rounds else ():
+
+    def probe() -> None:
         results.peaks.append(home.probe(threads))
-        for cell in contest.run(home, jobs, given.rounds, given.cell_seconds):
+
+    for contest, jobs in prepared if given.rounds else ():
+        for cell in contest.run(home, jobs, given.rounds, given.cell_seconds, probe):
             results.add(cell)
+            results.write(saved)
+    chosen = {(SUITES[contest.suite].model, contest.bits) for contest, _ in prepared}
+    for variant in results.unscored(given.kl_windows) if given.kl_windows else ():
+        if (variant.model, variant.bits) in chosen:
+            results.add_quality(measure_quality(home, variant, given.kl_windows, threads))
             results.write(saved)
 
 

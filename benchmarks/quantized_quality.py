@@ -5,6 +5,7 @@ Each model runs on the engine's own kernels, so its activations are quantised as
 """
 
 import argparse
+from collections.abc import Callable
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -26,15 +27,17 @@ def manual_windows(model: str, count: int) -> Windows:
     return [ids[at : at + LENGTH] for at in range(0, count * LENGTH, LENGTH)]
 
 
-def originals(
-    model: str, options: EngineOptions, windows: Windows, cache: Path | None
+def cached_predictions(
+    cache: Path | None, made_from: list[object], make: Callable[[], list[Tensor]]
 ) -> list[Tensor]:
-    made_from = [model, options.dtype, windows]
+    """Returns the predictions in the file if they were made from the same things, or new ones."""
     if cache and cache.exists() and (kept := torch.load(cache, mmap=True))["from"] == made_from:
         return list(kept["predictions"])
-    predictions = predict(model, options, windows)
+    predictions = make()
     if cache:
-        torch.save({"from": made_from, "predictions": predictions}, cache)
+        draft = cache.with_name(f"{cache.name}.draft")  # An interruption leaves no half of it.
+        torch.save({"from": made_from, "predictions": predictions}, draft)
+        draft.replace(cache)
     return predictions
 
 
@@ -54,7 +57,12 @@ def main() -> None:
 
     shared = {"device": given.device, "dtype": given.dtype, "threads": given.threads}
     windows = manual_windows(given.model, given.windows)
-    original = originals(given.model, EngineOptions.named(shared), windows, given.cache)
+    options = EngineOptions.named(shared)
+    original = cached_predictions(
+        given.cache,
+        [given.model, options.dtype, windows],
+        lambda: predict(given.model, options, windows),
+    )
     print(f"| {given.model} | mean KL | perplexity ratio | same best token |\n|---|---|---|---|")
     for variant in given.variants:
         at_load = variant in ("int8", "int4")

@@ -2,15 +2,17 @@
 
 import json
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
+from itertools import count
 
+from peers.conversions import converted
 from peers.engines import Job
 from peers.home import Home, checkpoint
 from peers.limit import Shape
 from peers.results import Cell
-from peers.suites import NAMES, SUITES
+from peers.suites import NAMES, OURS, SUITES
 from peers.worker import Worker
 
 WARM_TOKENS = 256
@@ -30,14 +32,19 @@ class Contest:
         suite = SUITES[self.suite]
         context = max(one.context for one in suite.workloads.values())
         longest = context + max(one.tokens_in + one.tokens_out for one in suite.workloads.values())
-        weights = {engine: home.weights(engine, suite.model, self.bits) for engine in self.engines}
+        weights = {one: converted(home, one, suite.model, self.bits) for one in self.engines}
         return {
             engine: Job(str(path), self.bits, threads, longest, context)
             for engine, path in weights.items()
         }
 
     def run(
-        self, home: Home, jobs: Mapping[str, Job], rounds: int, budget: float
+        self,
+        home: Home,
+        jobs: Mapping[str, Job],
+        rounds: int,
+        budget: float,
+        probe: Callable[[], None],
     ) -> Iterator[Cell]:
         """Yields a cell each time that it has grown."""
         config = checkpoint(SUITES[self.suite].model) / "config.json"
@@ -50,10 +57,20 @@ class Contest:
             for name in self.workloads:
                 cell = Cell(self.suite, self.bits, name, shape)
                 _warm_up(cell, workers)
-                for _ in range(rounds):
-                    yield from _round(cell, workers)
-                    if sum(map(sum, cell.seconds.values())) > budget:
-                        break
+                yield from play(cell, workers, rounds, budget, probe)
+
+
+def play(
+    cell: Cell, workers: Mapping[str, Worker], rounds: int, budget: float, probe: Callable[[], None]
+) -> Iterator[Cell]:
+    """Plays all the rounds of a cell, and yields it after each turn."""
+    for done in count():
+        if not (playing := cell.next_round(list(workers), done, rounds, budget)):
+            return
+        for engine in workers.keys() - playing:
+            cell.missed.setdefault(engine, []).append(done)
+        probe()  # A shared host's speed changes, so the limit is read just before our turn.
+        yield from _round(cell, {engine: workers[engine] for engine in playing})
 
 
 def _warm_up(cell: Cell, workers: Mapping[str, Worker]) -> None:
@@ -68,9 +85,9 @@ def _warm_up(cell: Cell, workers: Mapping[str, Worker]) -> None:
 def _round(cell: Cell, workers: Mapping[str, Worker]) -> Iterator[Cell]:
     workload = cell.workload
     prompts = workload.prompts()
-    for engine in [engine for engine in workers if not cell.is_out(engine)]:
+    for engine, worker in workers.items():
         patience = cell.patience(engine)
-        seconds = workers[engine].time(prompts, workload.tokens_out, workload.beams, patience)
+        seconds = worker.time(prompts, workload.tokens_out, workload.beams, patience)
         if seconds is not None:
             cell.seconds.setdefault(engine, []).append(seconds)
             outcome = f"{workload.counted / seconds:.1f} in {seconds:.2f} s"
@@ -78,6 +95,9 @@ def _round(cell: Cell, workers: Mapping[str, Worker]) -> Iterator[Cell]:
             assert patience is not None
             cell.ended[engine] = patience
             outcome = f"under {workload.counted / patience:.1f}, ended"
+        if engine == OURS:
+            assert worker.weight_bytes is not None
+            cell.weight_bytes = worker.weight_bytes
         title = f"{cell.suite}, {cell.bits}-bit, {cell.name}"
         print(f"{title}: {NAMES[engine]} {outcome}", file=sys.stderr)
         yield cell

@@ -6,8 +6,10 @@ from typing import Any, Self
 
 from workloads import Workload
 
-BYTES = {16: (2, 2), 8: (8.125 / 8, 8.125 / 8), 4: (4.5 / 8, 8.125 / 8)}
-"""Of a weight in a layer and in the head, with its share of a scale, at each precision."""
+FLOAT_PEAKS = ("float32", "bfloat16", "AMX bfloat16")
+INT8_PEAKS = (*FLOAT_PEAKS, "int8", "AMX int8")
+USABLE_PEAKS = {16: FLOAT_PEAKS, 8: INT8_PEAKS, 4: (*INT8_PEAKS, "int4")}
+"""The probe's kinds of arithmetic that can multiply weights of each precision."""
 
 
 @dataclass(frozen=True)
@@ -52,25 +54,27 @@ class Step:
     """Of a query and a key."""
 
 
-def least_seconds(shape: Shape, workload: Workload, bits: int, peaks: Mapping[str, float]) -> float:
-    floats = max(peaks["float32"], peaks.get("bfloat16", 0))
-    products = floats if bits == 16 else max(floats, peaks.get("int8", 0))
+def least_seconds(
+    shape: Shape, workload: Workload, bits: int, weight_bytes: int, peaks: Mapping[str, float]
+) -> float:
+    """`weight_bytes` is the size of the weights that a decoding step reads."""
+    floats = max(peaks.get(kind, 0) for kind in FLOAT_PEAKS)
+    products = max(peaks.get(kind, 0) for kind in USABLE_PEAKS[bits])
     return sum(
         max(
             (step.weights + step.cached * shape.keys * 2 * 2) / peaks["bandwidth"],
             2 * step.products / products + 4 * step.pairs * shape.queries / floats,
         )
-        for step in _steps(shape, workload, bits)
+        for step in _steps(shape, workload, weight_bytes)
     )
 
 
-def _steps(shape: Shape, workload: Workload, bits: int) -> Iterator[Step]:
-    layer_bytes, head_bytes = BYTES[bits]
-    weights = shape.layers * layer_bytes + shape.head * head_bytes
+def _steps(shape: Shape, workload: Workload, weights: int) -> Iterator[Step]:
     requests, fresh, context = workload.requests, workload.tokens_in, workload.context
     tokens = requests * fresh
     if shape.encoder:
-        yield Step(shape.encoder * layer_bytes, tokens * shape.encoder, 0, tokens * fresh)
+        encoder_bytes = weights * shape.encoder / (shape.layers + shape.head)
+        yield Step(encoder_bytes, tokens * shape.encoder, 0, tokens * fresh)
     else:
         products = tokens * shape.layers + requests * shape.head
         yield Step(weights, products, requests * context, tokens * (context + fresh // 2))

@@ -2,15 +2,15 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from statistics import median
+from statistics import geometric_mean, median
 
 from peers.limit import least_seconds
-from peers.results import Cell, Results
-from peers.suites import BASELINE, NAMES, OURS
+from peers.results import Cell, Results, Variant
+from peers.suites import BASELINE, HEADLINE, NAMES, OURS, SUITES
 
 HEADING = (
     "| Model | Bits | Workload | Polyrail | Peer | Its rate | Ratio | Range | Rounds "
-    "| Share of limit |"
+    "| Share of limit | Polyrail's KL | Peer's KL |"
 )
 AHEAD, SHORT, INK = "#2b7bba", "#d1782f", "#444444"
 
@@ -44,7 +44,6 @@ def table(results: Results) -> str:
     lines = [HEADING, "|---" * (HEADING.count("|") - 1) + "|"]
     for row in rows(results):
         cell, ratios = row.cell, row.ratios
-        least = least_seconds(cell.shape, cell.workload, cell.bits, peaks)
         figures = (
             row.model,
             str(cell.bits),
@@ -55,17 +54,58 @@ def table(results: Results) -> str:
             f"**{median(ratios):.2f}**",
             f"{min(ratios):.2f} to {max(ratios):.2f}" if len(ratios) > 1 else "",
             str(len(ratios)),
-            f"{least / median(cell.seconds[OURS]):.0%}",
+            _share_of_limit(cell, peaks),
+            _mean_kl(results, cell, OURS),
+            _mean_kl(results, cell, row.peer),
         )
         lines.append(f"| {' | '.join(figures)} |")
     bandwidth, slowest = peaks.pop("bandwidth"), min(one["bandwidth"] for one in results.peaks)
     arithmetic = ", ".join(f"{peak / 1e9:,.0f} in {kind}" for kind, peak in peaks.items())
     return (
         "\n".join(lines)
-        + "\n\nRates are tokens a second, but for summaries: documents an hour.\n"
+        + "\n\n"
+        + _headline(results)
+        + "Rates are tokens a second, but for summaries: documents an hour.\n"
+        + _describe_kl(results)
         + f"Measured on {results.machine}.\n"
         + f"Memory gave {slowest / 1e9:.0f} to {bandwidth / 1e9:.0f} GB/s. "
         + f"The peak GOP/s were {arithmetic}.\n"
+    )
+
+
+def _share_of_limit(cell: Cell, peaks: dict[str, float]) -> str:
+    least = least_seconds(cell.shape, cell.workload, cell.bits, cell.weight_bytes, peaks)
+    turns = cell.seconds[OURS]
+    if min(turns) < least:
+        # That turn proves that the machine can do more than the probe saw, as it can when a large
+        # cache holds the weights. The true limit is then unknown, but is no slower than the turn.
+        return f"at most {min(turns) / median(turns):.0%}"
+    return f"{least / median(turns):.0%}"
+
+
+def _mean_kl(results: Results, cell: Cell, engine: str) -> str:
+    quality = results.quality(Variant(cell.workload.model, cell.bits, engine))
+    return f"{quality.mean_kl:.4f}" if quality else ""
+
+
+def _describe_kl(results: Results) -> str:
+    if not (counts := sorted({quality.windows for quality in results.qualities})):
+        return ""
+    windows = f"{' or '.join(map(str, counts))} window{'s' * (counts != [1])}"
+    return f"KL is the mean divergence from the unquantised model, on {windows} of text.\n"
+
+
+def _headline(results: Results) -> str:
+    shown = [row for row in rows(results) if row.cell.suite == HEADLINE and row.peer != BASELINE]
+    if not shown:
+        return ""
+    suite = SUITES[HEADLINE]
+    mean = geometric_mean(median(row.ratios) for row in shown)
+    worst = min(shown, key=lambda row: median(row.ratios))
+    return (
+        f"Over {len(shown)} of {worst.model}'s {len(suite.bits) * len(suite.workloads)} cells, "
+        f"the geometric mean of the ratios is {mean:.2f}. The worst is {worst.cell.bits}-bit "
+        f"{worst.cell.name}, at {median(worst.ratios):.2f} against {NAMES[worst.peer]}.\n"
     )
 
 

@@ -11,14 +11,30 @@ from workloads import SMOL, WORKLOADS, Workload
 NAMES = {
     "polyrail": "Polyrail",
     "openvino": "OpenVINO GenAI",
-    "llamacpp": "llama.cpp",
     "ctranslate2": "CTranslate2",
+    "llamacpp_q4_k_m": "llama.cpp, Q4_K_M",
+    "llamacpp": "llama.cpp",
+    "onnxruntime": "ONNX Runtime GenAI",
+    "openvino_gguf": "OpenVINO GenAI, GGUF",
     "transformers": "transformers, float32",
 }
-"""Each module of `engines`, in the order of their turns."""
+"""The engines, in the order of their turns."""
+ONLY_AT_BITS = {
+    "ctranslate2": (8,),
+    "llamacpp_q4_k_m": (4,),
+    "onnxruntime": (8, 4),  # Its model builder has no 16-bit type for a CPU.
+    "openvino_gguf": (8, 4),  # In 16 bits, the file holds the same weights as its own export.
+}
 OURS = "polyrail"
 BASELINE = "transformers"
 """It is there for scale, so it gets a row of its own and is never dropped."""
+HEADLINE = "360m"
+"""The suite whose cells are summed up below the table."""
+
+
+def module_of(engine: str) -> str:
+    """The module of `engines` that runs it. The rest of its name says which weights it gets."""
+    return engine.partition("_")[0]
 
 
 class Summaries(Workload):
@@ -50,18 +66,20 @@ class Suite:
         return next(iter(self.workloads.values())).model
 
     def engines_at(self, bits: int) -> list[str]:
-        return [engine for engine in self.engines if engine != "ctranslate2" or bits == 8]
+        able = (engine for engine in NAMES if bits in ONLY_AT_BITS.get(engine, self.bits))
+        return [engine for engine in able if engine in self.engines]
 
 
-def _smol(model: str) -> Suite:
+def _smol(model: str, extra_peer: str) -> Suite:
     names = ("decode", "prefill", "batch")
     workloads = {name: replace(WORKLOADS[name], model=model) for name in names}
-    return Suite(workloads, (OURS, "openvino", "llamacpp", "ctranslate2"))
+    return Suite(workloads, (*CHAT_ENGINES, "ctranslate2", extra_peer))
 
 
+CHAT_ENGINES = (OURS, "openvino", "llamacpp", "onnxruntime")
 BART = WORKLOADS["bart"]
 SUITES = {
-    "360m": _smol(SMOL),
+    HEADLINE: _smol(SMOL, "openvino_gguf"),
     "gpt2": Suite({"greedy": WORKLOADS["gpt2"]}, (OURS, "ctranslate2", BASELINE), (8,)),
     "bart": Suite({"beams": BART}, (OURS, "ctranslate2", BASELINE), (8,)),
     "summaries": Suite(
@@ -69,7 +87,8 @@ SUITES = {
     ),
     "long": Suite(
         {"decode at 4,096": replace(WORKLOADS["decode"], context=4096)},
-        (OURS, "openvino", "llamacpp"),
+        (*CHAT_ENGINES, "openvino_gguf"),
     ),
-    "1.7b": _smol("HuggingFaceTB/SmolLM2-1.7B-Instruct"),
+    # K-quants need a width that is a multiple of 256, which the smaller model does not have.
+    "1.7b": _smol("HuggingFaceTB/SmolLM2-1.7B-Instruct", "llamacpp_q4_k_m"),
 }

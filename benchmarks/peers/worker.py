@@ -8,6 +8,7 @@ from dataclasses import asdict
 
 from peers.engines import Job
 from peers.home import BenchError, Home
+from peers.suites import module_of
 
 
 class Worker:
@@ -15,6 +16,8 @@ class Worker:
         self._home, self._engine, self._job = home, engine, job
         self._log = home.folder / f"logs/{engine}.log"
         self._process: subprocess.Popen[str] | None = None
+        self.weight_bytes: int | None = None
+        """What a decoding step reads, as the engine reported it with its last reply."""
 
     def time(
         self, prompts: list[list[int]], tokens: int, beams: int, patience: float | None = None
@@ -30,7 +33,7 @@ class Worker:
             return None
         if not (reply := process.stdout.readline()):
             raise BenchError(f"{self._engine} stopped. {self._log} says why.")
-        seconds, outputs = json.loads(reply)
+        seconds, outputs, self.weight_bytes = json.loads(reply)
         if (lengths := [len(output) for output in outputs]) != [tokens] * len(prompts):
             raise BenchError(f"{self._engine} was asked for {tokens} tokens, and gave {lengths}.")
         return float(seconds)
@@ -42,8 +45,8 @@ class Worker:
             self._process = None
 
     def _start(self) -> subprocess.Popen[str]:
-        python, variables = self._home.launcher(self._engine)
-        command = [str(python), "-m", "peers.engines", self._engine, json.dumps(asdict(self._job))]
+        python, variables = self._home.launcher(module := module_of(self._engine))
+        command = [str(python), "-m", "peers.engines", module, json.dumps(asdict(self._job))]
         pipe = subprocess.PIPE
         with self._log.open("w") as log:
             # Away from the working folder, whose packages `-m` would put first.

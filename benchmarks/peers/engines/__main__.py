@@ -12,12 +12,13 @@ from peers.engines import Job
 def main(module: str, job: str) -> None:
     replies = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # What the engine prints goes to the log.
-    generate = import_module(f"peers.engines.{module}").load(Job(**json.loads(job)))
+    loaded = import_module(f"peers.engines.{module}").load(Job(**json.loads(job)))
     for line in sys.stdin:
         prompts, tokens, beams = json.loads(line)
         start = time.perf_counter()
-        outputs = generate(prompts, tokens, beams)
-        print(json.dumps([time.perf_counter() - start, outputs]), file=replies, flush=True)
+        outputs = loaded.generate(prompts, tokens, beams)
+        reply = [time.perf_counter() - start, outputs, loaded.weight_bytes]
+        print(json.dumps(reply), file=replies, flush=True)
 
 
 if __name__ == "__main__":

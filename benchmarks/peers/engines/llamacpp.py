@@ -7,7 +7,7 @@ from functools import cache
 import llama_cpp as api
 import numpy as np
 
-from peers.engines import Generate, Job
+from peers.engines import Job, Loaded, Logits, Score
 
 MOST_TOKENS = 4096
 """In one call. llama.cpp cuts them into steps of its own size."""
@@ -16,17 +16,26 @@ Row = tuple[int, int, int, bool]
 """A token, its position, its sequence, and whether its logits are wanted."""
 
 
-def load(job: Job) -> Generate:
-    api.llama_backend_init()
-    model = api.llama_model_load_from_file(job.weights.encode(), api.llama_model_default_params())
-    if not model:
-        raise RuntimeError(f"llama.cpp could not load {job.weights}.")
+def load(job: Job) -> Loaded:
+    model = _open(job)
 
     @cache
     def decoder(sequences: int) -> Decoder:
         return Decoder(model, job, sequences)
 
-    return lambda prompts, tokens, _: decoder(len(prompts)).generate(prompts, tokens)
+    return Loaded(lambda prompts, tokens, _: decoder(len(prompts)).generate(prompts, tokens))
+
+
+def scorer(job: Job) -> Score:
+    return Decoder(_open(job), job, 1).score
+
+
+def _open(job: Job) -> int:
+    api.llama_backend_init()
+    model = api.llama_model_load_from_file(job.weights.encode(), api.llama_model_default_params())
+    if not model:
+        raise RuntimeError(f"llama.cpp could not load {job.weights}.")
+    return int(model)
 
 
 class Decoder:
@@ -65,6 +74,12 @@ class Decoder:
             ]
         return outputs
 
+    def score(self, prompt: list[int], output: list[int]) -> Logits:
+        api.llama_memory_seq_rm(api.llama_get_memory(self._state), -1, 0, -1)
+        tokens, first = prompt + output[:-1], len(prompt) - 1
+        self._decode([(token, at, 0, at >= first) for at, token in enumerate(tokens)])
+        return np.stack([self._logits(row) for row in range(first, len(tokens))])
+
     def _decode(self, rows: list[Row]) -> list[tuple[int, int]]:
         """The sequence and the best next token of each row that wants logits."""
         batch = self._batch
@@ -75,14 +90,14 @@ class Decoder:
         if status := api.llama_decode(self._state, batch):
             raise RuntimeError(f"llama_decode returned {status}.")
         return [
-            (sequence, self._best(index))
+            (sequence, int(self._logits(index).argmax()))
             for index, (_, _, sequence, wanted) in enumerate(rows)
             if wanted
         ]
 
-    def _best(self, row: int) -> int:
+    def _logits(self, row: int) -> Logits:
         logits = api.llama_get_logits_ith(self._state, row)
-        return int(np.ctypeslib.as_array(logits, (self._vocabulary,)).argmax())
+        return np.ctypeslib.as_array(logits, (self._vocabulary,))
 
 
 def quantize(source: str, target: str, kind: str) -> None:
