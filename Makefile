@@ -4,7 +4,8 @@ PYTHON ?= python3
 export MODEL PROMPT
 
 BIN := .venv/bin
-PIP := PATH="$(abspath $(BIN)):$$PATH" $(BIN)/pip install --quiet --disable-pip-version-check -c constraints.txt
+# Compiling every module of torch and transformers to bytecode would take longer than the rest.
+PIP := PATH="$(abspath $(BIN)):$$PATH" $(BIN)/pip install --no-compile --disable-pip-version-check -c constraints.txt
 PROJECT := --no-build-isolation --config-settings=build-dir=build/editable --editable
 KERNELS := $(wildcard polyrail/devices/cpu/csrc/*)
 NATIVE := $(shell find polyrail tests benchmarks -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
@@ -48,14 +49,16 @@ dev: .venv/installed-dev
 # jieba comes as source, and builds with this environment's setuptools.
 .venv/tools: constraints.txt
 	$(PYTHON) -m venv .venv
-	$(PIP) scikit-build-core nanobind cmake ninja 'setuptools>=70.1'
+	$(PIP) --quiet scikit-build-core nanobind cmake ninja 'setuptools>=70.1'
 	touch $@
 
 .venv/installed: .venv/tools pyproject.toml CMakeLists.txt $(KERNELS)
-	$(PIP) $(PROJECT) .
+	@echo "Installing Polyrail, and compiling the kernels for this CPU. This happens once."
+	$(PIP) --config-settings=cmake.define.POLYRAIL_BUILDS=best $(PROJECT) .
 	touch $@
 
 # Here a kernel that does not compile is an error, not a reason to fall back.
 .venv/installed-dev: .venv/tools pyproject.toml CMakeLists.txt $(KERNELS)
-	POLYRAIL_REQUIRE_KERNELS=1 $(PIP) $(PROJECT) ".[dev]"
+	@echo "Installing the development tools, and compiling each build that this CPU can run."
+	POLYRAIL_REQUIRE_KERNELS=1 $(PIP) --quiet --config-settings=cmake.define.POLYRAIL_BUILDS=runnable $(PROJECT) ".[dev]"
 	touch $@ .venv/installed

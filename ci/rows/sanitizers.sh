@@ -8,7 +8,7 @@ test_sanitized() {
 }
 
 special_build sanitizers "$sanitized"
-test_sanitized tests/ops tests/devices/test_cpu_kernels.py tests/devices/test_cpu_quantized.py \
+test_sanitized tests/ops tests/devices/test_cpu_{kernels,quantized,tuning}.py \
   tests/core/test_same_answer.py tests/core/test_capture.py -k "not identical_rows"
 
 # Only these builds have compact weights. Emulated and sanitized at once, they take too long to compile.
@@ -21,8 +21,8 @@ fi
 
 # The sanitizers see the code around AMX's instructions, but not what those read and write.
 if grep -qw amx_bf16 /proc/cpuinfo; then
-  special_build sanitizers-amx "$sanitized -march=cooperlake -mamx-tile -mamx-bf16"
-  test_sanitized tests/devices/test_cpu_{kernels,compact}.py -k "not identical_rows"
+  special_build sanitizers-amx "$sanitized -march=cooperlake -mamx-tile -mamx-bf16 -mamx-int8"
+  test_sanitized tests/devices/test_cpu_{kernels,compact,quantized}.py -k "not identical_rows"
 else
   echo "The AMX build was not sanitized: this CPU lacks amx_bf16."
 fi

@@ -68,7 +68,7 @@ class EngineOptions:
     check_kernels: bool = True
     """On an accelerator, check each kernel against its reference when it first meets the card."""
     tune_kernels: bool = True
-    """On an accelerator, time each kernel's candidates on first use, and keep the fastest."""
+    """Time each kernel's candidates on first use, and keep the fastest."""
     warm_up: bool = True
     """On an accelerator, compile, tune and capture at start. Off, the first requests are slower."""
     speculate: str | None = None

@@ -30,7 +30,10 @@ class Tuner:
         open_store: Callable[[], DeviceStore],
         measure: Callable[[Callable[[], object]], float],
         synchronize: Callable[[], None],
+        rounds: int = 1,
     ) -> None:
+        """The candidates are measured in turn, `rounds` times, and each one's best time counts."""
+        self._rounds = rounds
         self._open_store, self._measure, self._synchronize = open_store, measure, synchronize
         self._chosen: dict[str, str | None] = {}
         self._is_timing = self._is_checking = False
@@ -110,6 +113,8 @@ class Tuner:
                 failures[label] = first_line(error)
                 store.put(KIND, subject, record)
                 self._check_device_survived(subject, label)
+        for label in [*seconds] * (self._rounds - 1):
+            seconds[label] = min(seconds[label], self._measure(partial(run, candidates[label])))
         chosen = min(seconds, key=seconds.__getitem__, default=default)
         if default in seconds and seconds[chosen] > (1 - LEAST_GAIN) * seconds[default]:
             chosen = default

@@ -2,6 +2,7 @@
 
 import os
 import sys
+from importlib import import_module
 from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
 
@@ -11,5 +12,4 @@ PACKAGE = "polyrail.devices.cpu"
 spec = spec_from_file_location(f"{PACKAGE}._portable", library)
 sys.modules[spec.name] = module = module_from_spec(spec)
 spec.loader.exec_module(module)
-for other in module.runnable_builds()[:-1]:
-    sys.modules[f"{PACKAGE}._{other}"] = None
+import_module(f"{PACKAGE}._builds").runnable_builds = lambda: ["portable"]

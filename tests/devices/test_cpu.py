@@ -75,6 +75,17 @@ def test_a_build_that_the_host_cannot_run_is_refused(monkeypatch):
         open_device("cpu")
 
 
+def test_helpers_that_come_and_go_do_each_task_once():
+    """Far more threads than cores, so most jobs end while some helpers are not running."""
+    device = open_device("cpu", 8 * host.usable_cpus())
+    add = device.registry(torch.float32).bind(ops.Add())
+    total, ones = torch.zeros(500, 64), torch.ones(500, 64)
+    for _ in range(2000):
+        add.call("add", total, ones, total)
+    device.close()
+    assert (total == 2000).all()
+
+
 def test_a_buffer_is_lent_again_only_when_its_views_are_gone():
     pool = BufferPool()
     view = pool.empty(4, 8)[1:]

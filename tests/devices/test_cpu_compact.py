@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from polyrail import Engine, SamplingParams, ops
-from polyrail.devices.cpu.kernels import Linear
+from polyrail.devices.cpu.matmuls import Linear
 from polyrail.devices.cpu.native import BUILD_VARIABLE, runnable_builds
 from tests.devices.cpu_support import assert_rows_are_independent, bind, ints, same_bits
 from tests.tiny import write_tiny

@@ -46,7 +46,7 @@ def rounded(x, order, op):
     order = torch.arange(x.shape[1]) if order is None else order
     groups = torch.nn.functional.pad(x[:, order], (0, -x.shape[1] % 32)).unflatten(1, (-1, 32))
     largest = groups.abs().amax(-1, keepdim=True).clamp(min=1e-30)
-    if op.provider == "avx2" and op.quantization.bits == 8:
+    if op.native.calls.BOUNDS_PAIRS and op.quantization.bits == 8:
         pairs = groups.unflatten(2, (16, 2)).sum(-1)
         largest = largest.maximum(pairs.abs().amax(-1, keepdim=True))
     codes = (groups.double() * (torch.tensor(127.0) / largest)).round()

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from polyrail import ops
-from polyrail.devices.cpu.kernels import Kernel
+from polyrail.devices.cpu.kernel import Kernel
 from polyrail.ops.collectives import Collective
 
 Address = list[int]

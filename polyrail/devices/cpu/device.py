@@ -1,17 +1,22 @@
 import logging
 import platform
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from functools import cached_property
 
 import torch
 
 from polyrail.devices import Claim, Device, Probe
 from polyrail.devices.cpu.collectives import COLLECTIVES
 from polyrail.devices.cpu.cores import pinned, share
-from polyrail.devices.cpu.host import free_memory, usable_cpus
+from polyrail.devices.cpu.host import free_memory, processor, usable_cpus
 from polyrail.devices.cpu.kernels import KERNELS
+from polyrail.devices.cpu.matmuls import MATMULS
 from polyrail.devices.cpu.native import Native, chosen_build
 from polyrail.devices.cpu.torch_threads import TORCH_THREADS
+from polyrail.devices.cpu.tuning import MatmulTuner
+from polyrail.devices.tuning import Tuner
 from polyrail.ops import Op
 
 logger = logging.getLogger(__name__)
@@ -20,6 +25,8 @@ NO_KERNELS = (
     "no native kernels, so ops run on the slow torch references "
     "(install a C++20 compiler, then reinstall Polyrail)"
 )
+TUNING_ROUNDS = 7
+"""Other programs disturb a CPU, so the candidates take turns and each one's best time counts."""
 
 
 class Cpu(Device):
@@ -43,6 +50,7 @@ class Cpu(Device):
         self.description = _describe(threads, build)
         with self.confined():  # the kernels' threads inherit this CPU affinity
             self.native = self.recorder = Native(build, threads) if build else None
+        self.matmul_tuner = self.native and MatmulTuner(self.native, self.tuner)
         self._torch_threads = TORCH_THREADS.claim(threads)
 
     def confined(self) -> AbstractContextManager[object]:
@@ -60,11 +68,24 @@ class Cpu(Device):
         if self.native is None:
             logger.warning("The CPU has %s.", NO_KERNELS)
             return ()
-        return (*KERNELS, *COLLECTIVES)
+        return (*KERNELS, *MATMULS, *COLLECTIVES)
+
+    def identity(self) -> dict[str, str]:
+        return super().identity() | {"processor": processor()}
+
+    @cached_property
+    def tuner(self) -> Tuner:
+        return Tuner(lambda: self.store, _time_once, self.synchronize, TUNING_ROUNDS)
 
     def close(self) -> None:
-        self.native = self.recorder = None
+        self.native = self.recorder = self.matmul_tuner = None
         TORCH_THREADS.release(self._torch_threads)
+
+
+def _time_once(call: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    call()
+    return time.perf_counter() - start
 
 
 def _describe(threads: int, build: str | None) -> str:

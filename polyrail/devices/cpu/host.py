@@ -2,12 +2,15 @@
 
 import math
 import os
+import platform
 from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
 
 ROOT = Path("/")
+MODEL_FIELDS = ("model name", "cpu family", "model", "CPU implementer", "CPU part")
+"""A virtual machine may give every generation one name, and Arm's CPUs have none."""
 
 
 def usable_cpus(root: Path = ROOT) -> int:
@@ -35,6 +38,15 @@ def free_memory(root: Path = ROOT) -> int:
                 usage = dict(zip(stat[::2], stat[1::2], strict=True))
                 free = min(free, int(limit) - int(usage.get("anon", usage.get("total_rss", 0))))
     return max(0, free)
+
+
+def processor(root: Path = ROOT) -> str:
+    """Names the CPU's model. Without Linux's list of CPUs, it names only the architecture."""
+    lines = (line.partition(":") for line in _text(root / "proc/cpuinfo").splitlines())
+    facts = (
+        f"{key.strip()} {value.strip()}" for key, _, value in lines if key.strip() in MODEL_FIELDS
+    )
+    return ", ".join(dict.fromkeys(facts)) or platform.machine()
 
 
 def _cgroups(root: Path, controller: str) -> Iterator[Path]:

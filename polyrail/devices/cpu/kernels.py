@@ -1,40 +1,16 @@
 """The op contracts, served by the C++ kernels: allocate the outputs, then make the call."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import replace
-from functools import cache, cached_property
-from typing import Any
+from functools import cache
 
 import torch
 from torch import Tensor
-from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
 
 from polyrail import ops
-from polyrail.devices.cpu.native import Native
-from polyrail.ops.quantized import Packed, Quantization, QuantizedWeight
+from polyrail.devices.cpu.kernel import Kernel
 
 SCRATCH_BLOCK_SIZE = 64
-
-
-class Kernel(ops.Op):
-    @property
-    def native(self) -> Native:
-        native: Native = self.device.native
-        return native
-
-    @property
-    def provider(self) -> str:
-        return self.native.build
-
-    def indices(self, *shape: int) -> Tensor:
-        return self.native.output(*shape).view(torch.int32)
-
-    def call(self, name: str, *arguments: Any) -> None:
-        native = self.native
-        # Export the tensors here, because the native module would call the far slower `__dlpack__`.
-        given = [to_dlpack(one) if isinstance(one, Tensor) else one for one in arguments]
-        native.run(getattr(native.calls, name)(*given))
 
 
 class Embed(Kernel, ops.Embed):
@@ -75,127 +51,6 @@ class Scale(Kernel, ops.Scale):
         out = self.native.output(*x.shape)
         self.call("scale", x, row_factors, self.factor, self.soft_cap or 0, out)
         return out
-
-
-class Linear(Kernel, ops.Linear):
-    @property
-    def gated(self) -> bool:
-        return self.activation is not None and self.activation.gated
-
-    def pack(self, name: str, parameter: Tensor) -> Tensor:
-        if name == "bias":
-            return parameter.float()
-        weight = parameter.contiguous()
-        compact = self._compacted(weight)
-        return _packed(self, [weight], self.gated)[0] if compact is None else compact
-
-    def __call__(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        out = self.native.output(x.shape[0], self.output_width)
-        kind = None if self.activation is None else self.activation.kind
-        name = "compact_linear" if weight.dtype == torch.uint8 else "linear"
-        self.call(name, x, weight, bias, kind, self.gated, out)
-        return out
-
-    def lookup(self, ids: Tensor, weight: Tensor) -> Tensor:
-        out = self.native.output(ids.shape[0], self.in_features)
-        name = "lookup_compact" if weight.dtype == torch.uint8 else "lookup_linear"
-        self.call(name, ids, weight, self.out_features, self.gated, out)
-        return out
-
-    def _compacted(self, weight: Tensor) -> Tensor | None:
-        """Packs bfloat16 losslessly in 12 bits, if the build and the values allow it."""
-        calls = self.native.calls
-        if weight.dtype != torch.bfloat16 or not hasattr(calls, "compact_size"):
-            return None
-        if (size := calls.compact_size(weight, self.gated)) is None:
-            return None
-        packed = self.native.weights.zeros(size, torch.uint8)
-        self.call("pack_compact", weight, self.gated, packed)
-        return packed
-
-
-class Experts(Kernel, ops.Experts):
-    def pack(self, name: str, parameter: Tensor) -> Tensor:
-        return _packed(self, parameter.chunk(self.experts), gated=name == "up")
-
-    def __call__(self, x: Tensor, scores: Tensor, up: Tensor, down: Tensor) -> Tensor:
-        out = self.native.output(*x.shape)
-        facts = self.inner, self.chosen, self.renormalised, self.activation.kind
-        self.call("experts", x, scores, up, down, *facts, out)
-        return out
-
-
-def _packed(kernel: Kernel, weights: Sequence[Tensor], gated: bool) -> Tensor:
-    """Packs weights of one shape in the order that the matmul reads them, one weight a row."""
-    size = kernel.native.calls.packed_size(weights[0], gated)
-    packed = kernel.native.weights.zeros(len(weights) * size, weights[0].dtype).view(-1, size)
-    for weight, row in zip(weights, packed, strict=True):
-        kernel.call("pack_linear", weight.contiguous(), gated, row)
-    return packed
-
-
-class QuantizedLinear(Kernel, ops.QuantizedLinear):
-    @cached_property
-    def layout(self) -> Any:
-        gated = self.activation is not None and self.activation.gated
-        return _layout(self, self.quantization, self.in_features, self.out_features, gated)
-
-    def pack(self, name: str, parameter: Tensor) -> Tensor:
-        return parameter.float()
-
-    def pack_weight(self, weight: QuantizedWeight) -> Packed:
-        return (_packed_codes(self, self.layout, self.quantization, weight, count=1)[0],)
-
-    def __call__(self, x: Tensor, weight: Packed, bias: Tensor | None) -> Tensor:
-        out = self.native.output(x.shape[0], self.output_width)
-        kind = None if self.activation is None else self.activation.kind
-        self.call("quantized_linear", self.layout, x, *weight, bias, kind, out)
-        return out
-
-    def lookup(self, ids: Tensor, weight: Packed) -> Tensor:
-        out = self.native.output(ids.shape[0], self.in_features)
-        self.call("lookup_quantized", self.layout, ids, *weight, out)
-        return out
-
-
-class QuantizedExperts(Kernel, ops.QuantizedExperts):
-    @cached_property
-    def layouts(self) -> dict[str, Any]:
-        return {
-            "up": _layout(self, self.up_quantization, self.width, 2 * self.inner, gated=True),
-            "down": _layout(self, self.down_quantization, self.inner, self.width, gated=False),
-        }
-
-    def pack_weight(self, name: str, weight: QuantizedWeight) -> Packed:
-        return (
-            _packed_codes(self, self.layouts[name], self.up_quantization, weight, self.experts),
-        )
-
-    def __call__(self, x: Tensor, scores: Tensor, up: Packed, down: Packed) -> Tensor:
-        out = self.native.output(*x.shape)
-        facts = self.chosen, self.renormalised, self.activation.kind
-        self.call("quantized_experts", *self.layouts.values(), x, scores, *up, *down, *facts, out)
-        return out
-
-
-def _layout(kernel: Kernel, of: Quantization, inputs: int, outputs: int, gated: bool) -> Any:
-    # An input that is split into a sum of three 8-bit terms is as precise as in float32.
-    input_terms = 3 if kernel.dtype == torch.float32 else 1
-    facts = of.bits, of.group_size, of.symmetric, of.reordered, ops.dtype_name(of.scale_dtype)
-    return kernel.native.calls.quantized_layout(inputs, outputs, gated, *facts, input_terms)
-
-
-def _packed_codes(
-    kernel: Kernel, layout: Any, of: Quantization, weight: QuantizedWeight, count: int
-) -> Tensor:
-    """Like `_packed`, for `count` quantised weights that are stacked by rows."""
-    scale_bytes = weight.scales.to(of.scale_dtype).flatten().view(torch.uint8)
-    parts = weight.codes, scale_bytes.view(len(weight.scales), -1), weight.zeros
-    pieces = [[None] * count if part is None else part.contiguous().chunk(count) for part in parts]
-    packed = kernel.native.weights.zeros(count * layout.size(), torch.uint8).view(count, -1)
-    for row, *piece in zip(packed, *pieces, strict=True):
-        kernel.call("pack_quantized", layout, *piece, weight.order, row)
-    return packed
 
 
 class RopeAngles(Kernel, ops.RopeAngles):
@@ -320,4 +175,4 @@ class TopK(Kernel, ops.TopK):
         return ids, values
 
 
-KERNELS = tuple(Kernel.__subclasses__())
+KERNELS = tuple(one for one in Kernel.__subclasses__() if one.__module__ == __name__)

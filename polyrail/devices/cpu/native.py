@@ -8,6 +8,7 @@ from importlib.util import find_spec
 from typing import Any
 
 from torch import Tensor
+from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
 
 from polyrail.devices.cpu.memory import Arena, BufferPool
 from polyrail.errors import DeviceError
@@ -18,9 +19,9 @@ BUILD_VARIABLE = "POLYRAIL_CPU_BUILD"
 
 def runnable_builds() -> list[str]:
     """The installed builds that this CPU can run, best first."""
-    if find_spec(f"{__package__}._portable") is None:
+    if find_spec(f"{__package__}._builds") is None:
         return []
-    builds = import_module(f"{__package__}._portable").runnable_builds()
+    builds = import_module(f"{__package__}._builds").runnable_builds()
     return [build for build in builds if find_spec(f"{__package__}._{build}")]
 
 
@@ -28,7 +29,9 @@ def chosen_build() -> str | None:
     builds = runnable_builds()
     wanted = os.environ.get(BUILD_VARIABLE)
     if wanted and wanted not in builds:
-        raise DeviceError(f"{BUILD_VARIABLE} is {wanted!r}, but this host runs only {builds}")
+        raise DeviceError(
+            f"{BUILD_VARIABLE} is {wanted!r}, but this host can use only {builds}"
+        )
     return wanted or next(iter(builds), None)
 
 
@@ -40,7 +43,7 @@ class Native:
     records_torch_calls = False
 
     def __init__(self, build: str, threads: int) -> None:
-        self.build = build
+        self.build, self.threads = build, threads
         self.calls: Any = import_module(f"{__package__}._{build}")
         self.weights = Arena()
         try:
@@ -54,7 +57,10 @@ class Native:
         pool = self._eager_outputs if self._recorded is None else self._recorded_outputs
         return pool.empty(*shape)
 
-    def run(self, call: Any) -> None:
+    def call(self, name: str, *arguments: Any) -> None:
+        # Export the tensors here, because the native module would call the far slower `__dlpack__`.
+        given = [to_dlpack(one) if isinstance(one, Tensor) else one for one in arguments]
+        call = getattr(self.calls, name)(*given)
         if self._recorded is None:
             self._team.run(call)
         else:

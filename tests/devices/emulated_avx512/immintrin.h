@@ -2,6 +2,7 @@
 // It exercises the 16-lane tiles and the paired bfloat16 layouts, not the instructions themselves.
 #pragma once
 
+#include <algorithm>
 #include <bit>
 #include <cmath>
 #include <cstdint>
@@ -54,6 +55,26 @@ inline __m512i _mm512_dpbusd_epi32(__m512i sums, __m512i a, __m512i b) {
   return sums;
 }
 
+inline __m512i _mm512_set1_epi16(uint16_t x) { return __m512i(__m512bh{} + x); }
+
+// Each half of a lane adds two products of an unsigned byte of `a` and a signed byte of `b`, and
+// saturates.
+inline __m512i _mm512_maddubs_epi16(__m512i a, __m512i b) {
+  return lanes<__m512i>([&](int i) {
+    auto product = [&](int byte) { return uint8_t(a[i] >> 8 * byte) * int8_t(b[i] >> 8 * byte); };
+    auto half = [&](int byte) {
+      return uint32_t(uint16_t(std::clamp(product(byte) + product(byte + 1), -32768, 32767)));
+    };
+    return half(0) | half(2) << 16;
+  });
+}
+
+inline __m512i _mm512_madd_epi16(__m512i a, __m512i b) {
+  return lanes<__m512i>([&](int i) {
+    return int16_t(a[i]) * int16_t(b[i]) + int16_t(a[i] >> 16) * int16_t(b[i] >> 16);
+  });
+}
+
 inline __m512 _mm512_cvtph_ps(__m256i x) {
   return lanes<__m512>([&](int i) { return float(std::bit_cast<_Float16>(uint16_t(x[i]))); });
 }
@@ -83,14 +104,21 @@ inline __m512 _mm512_dpbf16_ps(__m512 sums, __m512bh a, __m512bh b) {
   return _mm512_fmadd_ps(lower(a), lower(b), _mm512_fmadd_ps(upper(a), upper(b), sums));
 }
 
-// AMX's registers, where each row is 64 bytes. With no shapes loaded, an instruction faults.
+// AMX's registers. An instruction faults if one has no shape, or if its operands' shapes differ.
 struct EmulatedTiles {
+  uint16_t row_bytes[8];
   uint8_t rows[8];
   __m512i values[8][16];
 
   int rows_of(int tile) const {
     if (rows[tile] == 0 || rows[tile] > 16) __builtin_trap();
     return rows[tile];
+  }
+
+  void check_product(int sums, int a, int b) const {
+    if (rows_of(sums) != rows_of(a) || row_bytes[a] != 4 * rows_of(b) ||
+        row_bytes[sums] != row_bytes[b])
+      __builtin_trap();
   }
 };
 inline thread_local EmulatedTiles emulated_tiles;
@@ -99,21 +127,29 @@ inline void _tile_release() { emulated_tiles = {}; }
 
 inline void _tile_loadconfig(const void* shapes) {
   _tile_release();
+  std::memcpy(emulated_tiles.row_bytes, static_cast<const char*>(shapes) + 16, 16);
   std::memcpy(emulated_tiles.rows, static_cast<const char*>(shapes) + 48, 8);
+}
+
+inline void _tile_zero(int tile) {
+  std::fill_n(emulated_tiles.values[tile], emulated_tiles.rows_of(tile), __m512i{});
 }
 
 inline void _tile_loadd(int tile, const void* source, long stride) {
   for (int i = 0; i < emulated_tiles.rows_of(tile); ++i)
-    std::memcpy(&emulated_tiles.values[tile][i], static_cast<const char*>(source) + i * stride, 64);
+    std::memcpy(&emulated_tiles.values[tile][i], static_cast<const char*>(source) + i * stride,
+                emulated_tiles.row_bytes[tile]);
 }
 
 inline void _tile_stored(int tile, void* target, long stride) {
   for (int i = 0; i < emulated_tiles.rows_of(tile); ++i)
-    std::memcpy(static_cast<char*>(target) + i * stride, &emulated_tiles.values[tile][i], 64);
+    std::memcpy(static_cast<char*>(target) + i * stride, &emulated_tiles.values[tile][i],
+                emulated_tiles.row_bytes[tile]);
 }
 
 // The products are added up among themselves first, so it matters where a square starts.
 inline void _tile_dpbf16ps(int sums, int a, int b) {
+  emulated_tiles.check_product(sums, a, b);
   auto& values = emulated_tiles.values;
   for (int row = 0; row < emulated_tiles.rows_of(sums); ++row) {
     __m512 total = {};
@@ -122,4 +158,14 @@ inline void _tile_dpbf16ps(int sums, int a, int b) {
           _mm512_dpbf16_ps(total, __m512bh(__m512i{} + values[a][row][k]), __m512bh(values[b][k]));
     values[sums][row] = __m512i(__m512(values[sums][row]) + total);
   }
+}
+
+// The bytes of `a` are signed, and those of `b` unsigned.
+inline void _tile_dpbsud(int sums, int a, int b) {
+  emulated_tiles.check_product(sums, a, b);
+  auto& values = emulated_tiles.values;
+  for (int row = 0; row < emulated_tiles.rows_of(sums); ++row)
+    for (int k = 0; k < emulated_tiles.rows_of(b); ++k)
+      values[sums][row] =
+          _mm512_dpbusd_epi32(values[sums][row], values[b][k], __m512i{} + values[a][row][k]);
 }

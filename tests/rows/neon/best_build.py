@@ -8,4 +8,4 @@ from polyrail.devices.cpu.native import runnable_builds
 
 cpu.__path__.append(str(Path("build/neon/kernels").resolve()))
 RUNNABLE = runnable_builds()
-sys.modules[f"{cpu.__name__}._portable"].runnable_builds = lambda: RUNNABLE[:1]
+sys.modules[f"{cpu.__name__}._builds"].runnable_builds = lambda: RUNNABLE[:1]

@@ -6,6 +6,7 @@
 // other rows of the batch.
 #pragma once
 
+#include "amx_tiles.h"
 #include "compact.h"
 
 namespace polyrail {
@@ -34,24 +35,17 @@ class DenseReader {
 };
 
 // Tile registers 0 to 3 hold the panels' sums, 4 holds the inputs, and 5 to 7 hold the weights in
-// rotation. The intrinsics need those numbers as literals.
+// rotation.
 class AmxTile {
  public:
-  static constexpr int kRows = 16, kPairs = 16, kInputs = 2 * kPairs;
+  static constexpr int kPairs = 16, kInputs = 2 * kPairs;
   using Squares = StripPair[kPairs];  // one for each panel
 
   static_assert(kStripPanels == 4 && sizeof(Shorts) == 64);
 
   // The sums start at zero.
   explicit AmxTile(int rows) {
-    struct alignas(kCacheLine) {
-      uint8_t palette = 1, reserved[15] = {};
-      uint16_t row_bytes[16] = {64, 64, 64, 64, 64, 64, 64, 64};
-      uint8_t rows[16] = {0, 0, 0, 0, 0, kPairs, kPairs, kPairs};
-    } shapes;
-    std::fill_n(shapes.rows, 5, rows);
-    publish(&shapes);
-    _tile_loadconfig(&shapes);
+    shape_tiles({{rows}, {rows}, {rows}, {rows}, {rows}, {kPairs}, {kPairs}, {kPairs}});
   }
 
   void read(const float* sums) {
@@ -85,9 +79,6 @@ class AmxTile {
 
  private:
   static constexpr int64_t kSumsStride = kStripColumns * sizeof(float);
-
-  // A compiler barrier, because GCC's AMX intrinsics do not declare which memory they touch.
-  static void publish(const void* memory) { asm volatile("" : : "r"(memory) : "memory"); }
 };
 
 // A block's first tile rearranges a chunk of weights into squares, which its later tiles reuse.
@@ -100,10 +91,12 @@ class AmxMultiplier : public FloatRows<BFloat16> {
   using Layout = typename Reader::Layout;
   using Stored = typename Reader::Stored;
 
-  static constexpr int kMostRows = AmxTile::kRows;
+  static constexpr int kMostRows = kAmxRows;
   static constexpr int kJointSteps = sizeof(Squares) / sizeof(Step);
 
-  static int64_t chunk_bytes(int64_t) { return kChunkBytes; }
+  static int64_t chunk_bytes(const Layout&, int64_t wanted) {
+    return std::min(wanted, kMostChunkBytes);
+  }
   static int64_t memory_bytes(const Layout& layout, int64_t rows) {
     return kSquaresBytes + FloatRows::memory_bytes(layout, rows);
   }
@@ -113,10 +106,6 @@ class AmxMultiplier : public FloatRows<BFloat16> {
         layout_(layout),
         squares_(static_cast<Squares*>(memory)) {}
 
-  // Without this, the operating system would save and restore the tile registers on every context
-  // switch of this thread.
-  ~AmxMultiplier() { _tile_release(); }
-
   template <class RowAt>
   void load_tile(const void* packed, int64_t first_row, int64_t rows, RowAt row_at) const {
     FloatRows::load_tile(packed, first_row, rows, row_at);
@@ -125,15 +114,7 @@ class AmxMultiplier : public FloatRows<BFloat16> {
       std::fill(row(i) + width, row(i) + round_up(width, AmxTile::kInputs), BFloat16{});
   }
 
-  template <int Rows>
-  void multiply(const Stored* packed, const Pass& pass) {
-    add_steps(packed, pass, Rows);
-  }
-
- private:
-  static constexpr int64_t kSquaresBytes = 2 * kChunkBytes;  // a compact chunk grows by a third
-
-  [[gnu::noinline]] void add_steps(const Stored* packed, const Pass& pass, int rows) {
+  [[gnu::noinline]] void multiply(const Stored* packed, const Pass& pass) {
     const bool first = pass.first_row == 0;
     const int64_t count = ceil_div(pass.steps, kJointSteps), stride = this->stride();
     const Input* inputs = row(pass.first_row) + pass.first_step / kJointSteps * AmxTile::kInputs;
@@ -143,7 +124,7 @@ class AmxMultiplier : public FloatRows<BFloat16> {
 
     if (first && pass.first_step == 0) reader_ = {layout_, packed, pass.strip};
     if (first) lay_out_squares(0);
-    AmxTile tile(rows);
+    AmxTile tile(pass.rows);
     if (pass.first_step > 0) tile.read(pass.sums);
     for (int64_t i = 0; i < count; ++i) {
       fetch(packed, pass, i * kJointSteps);
@@ -154,15 +135,17 @@ class AmxMultiplier : public FloatRows<BFloat16> {
     tile.write(pass.sums);
   }
 
+ private:
+  static constexpr int64_t kMostChunkBytes = 128 << 10;
+  static constexpr int64_t kSquaresBytes = 2 * kMostChunkBytes;  // a compact chunk grows by a third
+
   [[gnu::always_inline]] void fetch(const Stored* packed, const Pass& pass, int64_t step) const {
     const int64_t stream = layout_.stream_size() * sizeof(Stored);
     const int64_t start = (pass.strip * layout_.steps() + pass.first_step) * layout_.step_bytes();
     const char* ahead = reinterpret_cast<const char*>(packed) + start + pass.lead +
                         (kJointSteps + step) * pass.pace;
     for (int64_t line = 0; line < kJointSteps * pass.pace; line += kCacheLine)
-      for (int panel = 0; panel < kStripPanels; ++panel)
-        pass.alone ? __builtin_prefetch(ahead + panel * stream + line, 0, kIntoL1)
-                   : __builtin_prefetch(ahead + panel * stream + line, 0, kIntoL2);
+      prefetch<kStripPanels>(pass.prefetch, ahead + line, stream);
   }
 
   // Fills the next squares, with zeros after the strip's last step.
@@ -178,6 +161,7 @@ class AmxMultiplier : public FloatRows<BFloat16> {
   const Layout layout_;
   Squares* const squares_;
   Reader reader_;
+  TileLease lease_;
 };
 
 }  // namespace polyrail

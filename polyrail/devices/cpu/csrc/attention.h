@@ -7,8 +7,12 @@
 
 #include <vector>
 
+#include "attention_products.h"
 #include "functions.h"
-#include "kv_cache.h"
+
+#if defined(__AMX_BF16__)
+#include "amx_attention_products.h"
+#endif
 
 namespace polyrail {
 
@@ -23,9 +27,10 @@ struct AttentionVariant {
 template <class W>
 struct Attention {
   using Input = typename Product<W>::Input;
-  static constexpr int kDepth = KvLayout<W>::kDepth, kStepSize = KvLayout<W>::kStepSize;
-  static constexpr int kSegmentKeys = 256, kSegmentPages = kSegmentKeys / kLanes;
-  static constexpr int kBandQueries = 8 * kTileRows;
+  using Products = AttentionProducts<W>;
+  using Page = polyrail::Page<W>;
+  static constexpr int kSegmentPages = kSegmentKeys / kLanes;
+  static constexpr int kBandQueries = 48;
 
   KvLayout<W> layout;
   AttentionVariant variant;
@@ -37,17 +42,16 @@ struct Attention {
   Matrix<float> relative_bias;  // absent for none
   Matrix<float> out;
 
-  void operator()(Worker& worker) const {
-    if (!indices_are_valid(worker)) return;
+  void operator()(Team& team) const {
+    if (!indices_are_valid(team)) return;
     std::vector<Band> bands = cut_bands();
     int64_t tasks = bands.size(), most_queries = 0, most_segments = 0;
     for (const Band& band : bands) {
       most_queries = std::max(most_queries, band.count);
       most_segments = std::max(most_segments, band.end_segment - band.first_segment);
     }
-    Workspace space = workspace(worker);
-    if (tasks >= 4 * worker.team_size() || most_segments == 1) {
-      return worker.for_each(tasks, [&](int64_t task) {
+    if (tasks >= 4 * team.size() || most_segments == 1) {
+      return for_each(team, tasks, [&](int64_t task, const Workspace& space) {
         const Band& band = bands[task];
         load_queries(band, space);
         combine(band, space,
@@ -57,18 +61,18 @@ struct Attention {
     // There are too few bands for all the threads, as when one long sequence decodes, so the
     // threads divide the segments instead.
     int64_t part_size = most_queries * partial_size();
-    float* parts = worker.shared_scratch<float>(tasks * most_segments * part_size);
+    float* parts = team.scratch.reserve<float>(tasks * most_segments * part_size);
     auto part_of = [&](int64_t task, int64_t segment) {
       return parts + (task * most_segments + segment - bands[task].first_segment) * part_size;
     };
-    worker.for_each(tasks * most_segments, [&](int64_t piece) {
+    for_each(team, tasks * most_segments, [&](int64_t piece, const Workspace& space) {
       int64_t task = piece / most_segments;
       int64_t segment = bands[task].first_segment + piece % most_segments;
       if (segment >= bands[task].end_segment) return;
       load_queries(bands[task], space);
       attend(bands[task], segment, space, part_of(task, segment));
     });
-    worker.for_each(tasks, [&](int64_t task) {
+    for_each(team, tasks, [&](int64_t task, const Workspace& space) {
       combine(bands[task], space, [&](int64_t segment) { return part_of(task, segment); });
     });
   }
@@ -85,12 +89,8 @@ struct Attention {
     int32_t position, first_key, end_key;
   };
 
-  struct Page {
-    const W* data;
-    int32_t first_key, end_key;
-  };
-
   struct Workspace {
+    Products products;
     Query* queries;
     Input *inputs, *weights;
     float *scores, *part, *total;
@@ -106,12 +106,22 @@ struct Attention {
     return key / layout.block_size * layout.block_pages() + key % layout.block_size / kLanes;
   }
 
+  template <class Run>
+  void for_each(Team& team, int64_t tasks, Run run) const {
+    team.share(tasks, [&](Worker& worker) {
+      const Workspace space = workspace(worker);
+      while (auto task = worker.next_task()) run(*task, space);
+    });
+  }
+
   Workspace workspace(Worker& worker) const {
-    int64_t band_size = kBandQueries * partial_size(), tile_size = kTileRows * kSegmentKeys;
+    int64_t band_size = kBandQueries * partial_size(),
+            tile_size = Products::kMostRows * kSegmentKeys;
     int64_t query_floats = kBandQueries * sizeof(Query) / sizeof(float);
     float* bands = worker.scratch.reserve<float>(3 * band_size + 2 * tile_size + query_floats);
     float* tiles = bands + 3 * band_size;
-    return {.queries = reinterpret_cast<Query*>(tiles + 2 * tile_size),
+    return {.products = Products(layout),
+            .queries = reinterpret_cast<Query*>(tiles + 2 * tile_size),
             .inputs = reinterpret_cast<Input*>(bands),
             .weights = reinterpret_cast<Input*>(tiles),
             .scores = tiles + tile_size,
@@ -119,18 +129,18 @@ struct Attention {
             .total = bands + 2 * band_size};
   }
 
-  bool indices_are_valid(Worker& worker) const {
+  bool indices_are_valid(Team& team) const {
     int64_t most_keys = block_tables.columns * layout.block_size;
     for (int64_t sequence = 0; sequence < block_tables.rows; ++sequence) {
       int64_t start = query_starts[sequence], end = query_starts[sequence + 1];
-      if (!worker.in_range(start, end, "a sequence has no queries") ||
-          !worker.in_range(end, q.rows + 1, "a sequence runs past the queries") ||
-          !worker.in_range(lengths[sequence] - 1, most_keys, "a length is outside its table") ||
+      if (!team.in_range(start, end, "a sequence has no queries") ||
+          !team.in_range(end, q.rows + 1, "a sequence runs past the queries") ||
+          !team.in_range(lengths[sequence] - 1, most_keys, "a length is outside its table") ||
           (variant.causal &&
-           !worker.in_range(end - start - 1, lengths[sequence], "more queries than keys")))
+           !team.in_range(end - start - 1, lengths[sequence], "more queries than keys")))
         return false;
       for (int64_t i = 0; i < ceil_div(lengths[sequence], layout.block_size); ++i)
-        if (!worker.in_range(block_tables[sequence][i], cache.rows, "a block is outside the cache"))
+        if (!team.in_range(block_tables[sequence][i], cache.rows, "a block is outside the cache"))
           return false;
     }
     return true;
@@ -204,19 +214,19 @@ struct Attention {
   float* attend(const Band& band, int64_t segment, const Workspace& space, float* part) const {
     Page pages[kSegmentPages];
     int64_t count = find_pages(band, segment, space, pages);
-    int64_t tiles = ceil_div(band.count, kTileRows);
+    int64_t tiles = ceil_div(band.count, Products::kMostRows);
     for (int64_t tile = 0; tile < tiles; ++tile) {
       int64_t first = band.count * tile / tiles, end = band.count * (tile + 1) / tiles;
       int64_t seen = count;
       while (seen > 0 && pages[seen - 1].first_key >= space.queries[end - 1].end_key) --seen;
-      with_constant<kTileRows>(end - first, [&](auto rows) {
-        float* partials = part + first * partial_size();
-        score<rows>(space.inputs + first * layout.padded_dim(), pages, seen, space.scores);
-        for (int i = 0; i < rows; ++i)
-          weigh(space.queries[first + i], pages, seen, space.scores + i * kSegmentKeys,
-                space.weights + i * kSegmentKeys, partials + i * partial_size());
-        mix<rows>(space.weights, pages, seen, partials);
-      });
+      int64_t rows = end - first;
+      float* partials = part + first * partial_size();
+      space.products.score(rows, space.inputs + first * layout.padded_dim(), pages, seen,
+                           space.scores);
+      for (int i = 0; i < rows; ++i)
+        weigh(space.queries[first + i], pages, seen, space.scores + i * kSegmentKeys,
+              space.weights + i * kSegmentKeys, partials + i * partial_size());
+      space.products.mix(rows, space.weights, pages, seen, partials, partial_size());
     }
     return part;
   }
@@ -239,29 +249,6 @@ struct Attention {
       }
     }
     return end - first;
-  }
-
-  template <int Rows>
-  [[gnu::noinline]] void score(const Input* inputs, const Page* pages, int64_t count,
-                               float* scores) const {
-    constexpr int kPanels = kTilePanels<Rows>;
-    int64_t stride = layout.padded_dim();
-    for (int64_t first = 0; first < count; first += kPanels) {
-      const W* keys[2 * kPanels];  // this tile's, and the next one's
-      for (int panel = 0; panel < 2 * kPanels; ++panel)
-        keys[panel] = pages[std::min(first + panel, count - 1)].data;
-      Tile<W, Rows, kPanels> tile;
-      tile.clear();
-      for (int64_t d = 0; d < stride; d += kDepth)
-        tile.step(inputs + d, stride, [&](int panel) {
-          if constexpr (Rows < kTileRows) {  // as in decoding, when the pages come from memory
-            __builtin_prefetch(keys[panel] + layout.values_offset() + d * kLanes);
-            __builtin_prefetch(keys[kPanels + panel] + d * kLanes);
-          }
-          return keys[panel] + d * kLanes;
-        });
-      tile.write(scores + first * kLanes, kSegmentKeys);
-    }
   }
 
   // Turns one query's scores into weights relative to the best of them.
@@ -313,39 +300,6 @@ struct Attention {
 #pragma GCC unroll 16
     for (int lane = 0; lane < kLanes; ++lane) bias[lane] = bias_at(lane);
     return bias;
-  }
-
-  template <int Rows>
-  void mix(const Input* weights, const Page* pages, int64_t count, float* partials) const {
-    constexpr int kPanels = kTilePanels<Rows>;
-    int64_t panel = 0, panels = layout.padded_dim() / kLanes;
-    for (; panel + kPanels <= panels; panel += kPanels)
-      mix_panels<Rows, kPanels>(weights, pages, count, panel, partials);
-    for (; panel < panels; ++panel) mix_panels<Rows, 1>(weights, pages, count, panel, partials);
-  }
-
-  template <int Rows, int Panels>
-  [[gnu::noinline]] void mix_panels(const Input* weights, const Page* pages, int64_t count,
-                                    int64_t first_panel, float* partials) const {
-    constexpr int kPanelSize = KvLayout<W>::kValuePanelSize;
-    Tile<W, Rows, Panels> tile;
-    tile.clear();
-    for (int64_t page = 0; page < count; ++page, weights += kLanes) {
-      const W* values = pages[page].data + layout.values_offset() + first_panel * kPanelSize;
-      int64_t token = 0, tokens = pages[page].end_key - pages[page].first_key;
-      for (; token + kDepth <= tokens; token += kDepth)
-        tile.step(weights + token, kSegmentKeys,
-                  [&](int panel) { return values + panel * kPanelSize + token * kLanes; });
-      if (token == tokens) continue;
-      // The rest of this step is stale and may be NaN, which a weight of zero would not hide.
-      W step[Panels][kStepSize] = {};
-      for (int panel = 0; panel < Panels; ++panel)
-        for (int i = 0; i < kStepSize; ++i)
-          step[panel][i] =
-              i % kDepth < tokens - token ? values[panel * kPanelSize + token * kLanes + i] : W{};
-      tile.step(weights + token, kSegmentKeys, [&](int panel) { return step[panel]; });
-    }
-    tile.write(partials + first_panel * kLanes, partial_size());
   }
 };
 

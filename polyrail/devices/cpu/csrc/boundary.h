@@ -3,11 +3,15 @@
 
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
 
 #include <optional>
 #include <stdexcept>
 #include <string>
 
+#include "functions.h"
 #include "matrix.h"
 #include "simd.h"
 
@@ -62,5 +66,20 @@ auto with_type_of(const Tensor& weights, Run run) {
   if (holds<Float16>(weights)) return run(Float16{});
   return run(float{});
 }
+
+using ActivationName = std::optional<std::string>;
+
+inline Activation activation_named(const ActivationName& name) {
+  if (!name) return Activation::kNone;
+  if (name == "silu") return Activation::kSilu;
+  if (name == "gelu") return Activation::kGelu;
+  if (name == "gelu_tanh") return Activation::kGeluTanh;
+  require(name == "relu", name->c_str(), "is not an activation");
+  return Activation::kRelu;
+}
+
+// The largest kernels have source files of their own, so that they compile in parallel.
+void define_attention(nb::module_& module);
+void define_products(nb::module_& module);
 
 }  // namespace polyrail

@@ -80,12 +80,12 @@ class Board {
 
 // Publishes `x` piece by piece, then calls `take(round, index, row, first column)` for each piece.
 template <class Take>
-void exchange(Worker& worker, Board& board, Matrix<float> x, int64_t widest, Take take) {
+void exchange(Team& team, Board& board, Matrix<float> x, int64_t widest, Take take) {
   int64_t in_a_row = ceil_div(widest, Board::kPiece), pieces = x.rows * in_a_row;
   for (int64_t done = 0; done < pieces; done += Board::kPieces) {
     uint64_t round = board.rounds(board.rank);
     auto for_each_piece = [&](auto run) {
-      worker.for_each_row(std::min(pieces - done, Board::kPieces), [&](int64_t index) {
+      team.for_each_row(std::min(pieces - done, Board::kPieces), [&](int64_t index) {
         run(round, index, (done + index) / in_a_row, (done + index) % in_a_row * Board::kPiece);
       });
     };
@@ -93,9 +93,7 @@ void exchange(Worker& worker, Board& board, Matrix<float> x, int64_t widest, Tak
       if (int64_t count = std::min(x.columns - first, Board::kPiece); count > 0)
         std::copy_n(x[row] + first, count, board.piece(board.rank, round, index));
     });
-    worker.for_each(1, [&](int64_t) {
-      worker.in_range(0, board.meet(round), "a rank left while the others needed it");
-    });
+    team.in_range(0, board.meet(round), "a rank left while the others needed it");
     for_each_piece(take);
   }
 }
@@ -105,8 +103,8 @@ struct AllReduce {
   Board& board;
   Matrix<float> x, out;
 
-  void operator()(Worker& worker) const {
-    exchange(worker, board, x, x.columns, [&](uint64_t round, int64_t index, auto row, auto first) {
+  void operator()(Team& team) const {
+    exchange(team, board, x, x.columns, [&](uint64_t round, int64_t index, auto row, auto first) {
       int64_t count = std::min(x.columns - first, Board::kPiece);
       float* sum = out[row] + first;
       std::copy_n(board.piece(0, round, index), count, sum);
@@ -121,9 +119,9 @@ struct AllGather {
   std::vector<int64_t> widths;
   Matrix<float> x, out;
 
-  void operator()(Worker& worker) const {
+  void operator()(Team& team) const {
     int64_t widest = *std::max_element(widths.begin(), widths.end());
-    exchange(worker, board, x, widest, [&](uint64_t round, int64_t index, auto row, auto first) {
+    exchange(team, board, x, widest, [&](uint64_t round, int64_t index, auto row, auto first) {
       float* share = out[row];
       for (int rank = 0; rank < board.size; share += widths[rank++])
         if (int64_t count = std::min(widths[rank] - first, Board::kPiece); count > 0)
@@ -139,8 +137,8 @@ struct Localize {
   int32_t* rows;
   float* held;
 
-  void operator()(Worker& worker) const {
-    worker.for_each_row(count, [&](int64_t token) {
+  void operator()(Team& team) const {
+    team.for_each_row(count, [&](int64_t token) {
       int32_t nearest = std::clamp(ids[token], start, stop - 1);
       rows[token] = nearest - start;
       held[token] = nearest == ids[token];

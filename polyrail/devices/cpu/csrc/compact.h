@@ -165,13 +165,15 @@ struct PackCompact {
   Matrix<BFloat16> weight;
   uint8_t* packed;
 
-  void operator()(Worker& worker) const {
-    auto* dense = worker.scratch.reserve<CompactStep::Expanded>(kStripPanels * layout.steps());
-    worker.for_each(layout.strips(), [&](int64_t strip) {
-      auto* floors = reinterpret_cast<Shorts*>(packed + layout.notes_offset(strip));
-      for (int panel = 0; panel < kStripPanels; ++panel)
-        floors[panel] = pack_panel(strip, panel, dense + panel * layout.steps());
-      list_strays(worker, dense, floors, reinterpret_cast<Stray*>(floors + kStripPanels));
+  void operator()(Team& team) const {
+    team.share(layout.strips(), [&](Worker& worker) {
+      auto* dense = worker.scratch.reserve<CompactStep::Expanded>(kStripPanels * layout.steps());
+      while (auto strip = worker.next_task()) {
+        auto* floors = reinterpret_cast<Shorts*>(packed + layout.notes_offset(*strip));
+        for (int panel = 0; panel < kStripPanels; ++panel)
+          floors[panel] = pack_panel(*strip, panel, dense + panel * layout.steps());
+        list_strays(team, dense, floors, reinterpret_cast<Stray*>(floors + kStripPanels));
+      }
     });
   }
 
@@ -193,7 +195,7 @@ struct PackCompact {
     return floors;
   }
 
-  void list_strays(Worker& worker, const CompactStep::Expanded* dense, const Shorts* floors,
+  void list_strays(Team& team, const CompactStep::Expanded* dense, const Shorts* floors,
                    Stray* strays) const {
     int64_t count = 0;
     for (int32_t step = 0; step < layout.steps(); ++step)
@@ -204,7 +206,7 @@ struct PackCompact {
         // A true lane has all bits set, which is a NaN as a float, so `lanes_above` reports it.
         if (lanes_above(Vec(Ints(under) != 0), 0) == 0) continue;
         for (int i = 0; i < 2 * kLanes; ++i)
-          if (under[i] && worker.in_range(count, layout.stray_room(), "packed is too small"))
+          if (under[i] && team.in_range(count, layout.stray_room(), "packed is too small"))
             strays[count++] = {step, uint16_t(vector * 2 * kLanes + i), weights[i]};
       }
     strays[count].step = Stray::kNever;

@@ -14,10 +14,8 @@ class CompactMultiplier : public FloatRows<BFloat16>, public VectorTiles {
   using Layout = CompactLayout;
   using Stored = uint8_t;
 
-  // With a few tiles, chunks are short so that the expanded weights stay in L1. With many tiles,
-  // and on Zen 4 with any number, long chunks are faster.
-  static int64_t chunk_bytes(int64_t tiles) {
-    return tiles > 1 && tiles <= kFewTiles && !kPrefersL2 ? kShortChunkBytes : kLongChunkBytes;
+  static int64_t chunk_bytes(const Layout&, int64_t wanted) {
+    return std::min(wanted, kMostChunkBytes);
   }
   static int64_t memory_bytes(const Layout& layout, int64_t rows) {
     return kExpandedBytes + FloatRows::memory_bytes(layout, rows);
@@ -28,8 +26,17 @@ class CompactMultiplier : public FloatRows<BFloat16>, public VectorTiles {
         layout_(layout),
         expanded_(static_cast<ExpandedStep*>(memory)) {}
 
-  template <int Rows>
   void multiply(const uint8_t* packed, const Pass& pass) {
+    with_constant<kTileRows>(pass.rows, [&](auto rows) { multiply_rows<rows>(packed, pass); });
+  }
+
+ private:
+  static constexpr int64_t kMostChunkBytes = 96 << 10, kExpandedBytes = kMostChunkBytes / 3 * 4;
+
+  enum class Role { kOnly, kFirst, kLater };  // among the block's tiles
+
+  template <int Rows>
+  void multiply_rows(const uint8_t* packed, const Pass& pass) {
     if (pass.first_row > 0) return add_steps<Rows, Role::kLater>(packed, pass);
     if (pass.first_step == 0) {
       reader_ = {layout_, packed, pass.strip};
@@ -40,16 +47,11 @@ class CompactMultiplier : public FloatRows<BFloat16>, public VectorTiles {
                : add_steps<Rows, Role::kFirst>(packed, pass);
   }
 
- private:
-  static constexpr int64_t kFewTiles = 8, kShortChunkBytes = 12 << 10, kLongChunkBytes = 96 << 10;
-  static constexpr int64_t kExpandedBytes = kLongChunkBytes / 3 * 4;
-
-  enum class Role { kOnly, kFirst, kLater };  // among the block's tiles
-
   template <int Rows, Role As>
   [[gnu::noinline]] void add_steps(const uint8_t* packed, const Pass& pass) {
     const int64_t stream = stream_, stride = this->stride();
     const int64_t pace = As == Role::kOnly ? sizeof(CompactStep) : pass.pace;
+    const Prefetch hint = pass.prefetch;
     const uint8_t* ahead = packed + layout_.step_offset(pass.strip, pass.first_step) + pass.lead;
     const Input* input = row(pass.first_row) + pass.first_step * CompactStep::kInputs;
     CompactReader reader = reader_;  // a copy can stay in registers
@@ -58,12 +60,7 @@ class CompactMultiplier : public FloatRows<BFloat16>, public VectorTiles {
     pass.first_step > 0 ? tile.read(pass.sums, kStripColumns) : tile.clear();
     for (int64_t left = pass.steps; left > 0; --left, ahead += pace) {
       auto fetch = [&](int line) __attribute__((always_inline)) {
-        for (int panel = 0; panel < kStripPanels; ++panel) {
-          const uint8_t* address = ahead + panel * stream + line * kCacheLine;
-          // Tiles that share a chunk prefetch into L1 even on Zen 4.
-          As == Role::kOnly ? prefetch_weights<Rows, kIntoL1>(address)
-                            : __builtin_prefetch(address, 0, kIntoL1);
-        }
+        prefetch<kStripPanels>(hint, ahead + line * kCacheLine, stream);
       };
       // A step spans three cache lines, and the block's tiles divide the prefetching of them.
       fetch(0);

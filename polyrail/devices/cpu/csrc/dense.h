@@ -72,8 +72,8 @@ struct PackDense {
   Matrix<W> weight;
   W* packed;
 
-  void operator()(Worker& worker) const {
-    worker.for_each(kStripPanels * layout.strips(), [&](int64_t task) {
+  void operator()(Team& team) const {
+    team.for_each(kStripPanels * layout.strips(), [&](int64_t task) {
       lay_out_panel(weight, layout.features_of(task % layout.strips(), task / layout.strips()),
                     packed + task * layout.steps() * layout.kStepSize);
     });
@@ -130,19 +130,25 @@ class DenseMultiplier : public FloatRows<W>, public VectorTiles {
   using Layout = DenseLayout<W>;
   using Stored = W;
 
-  static int64_t chunk_bytes(int64_t) { return kChunkBytes; }
+  static int64_t chunk_bytes(const Layout&, int64_t wanted) { return wanted; }
 
   DenseMultiplier(const Layout& layout, void* memory)
       : FloatRows<W>(layout, memory), layout_(layout) {}
 
+  void multiply(const W* packed, const Pass& pass) const {
+    with_constant<kTileRows>(pass.rows, [&](auto rows) { add_steps<rows>(packed, pass); });
+  }
+
+ private:
   template <int Rows>
-  [[gnu::noinline]] void multiply(const W* packed, const Pass& pass) const {
+  [[gnu::noinline]] void add_steps(const W* packed, const Pass& pass) const {
     constexpr int kPanels = kTilePanels<Rows>;
     // A compute-bound tile prefetches once for each cache line. A memory-bound tile is faster if it
     // prefetches at every step.
     constexpr int kLineSteps = Rows > 2 ? ceil_div(kCacheLine, Layout::kStepSize * sizeof(W)) : 1;
     const int64_t stride = this->stride(), stream = layout_.stream_size();
     const int64_t steps = pass.steps, pace = pass.pace;
+    const Prefetch hint = pass.prefetch;
     const Input* inputs = this->row(pass.first_row) + pass.first_step * Layout::kDepth;
     const W* chunk = packed + (pass.strip * layout_.steps() + pass.first_step) * Layout::kStepSize;
     for (int first = 0; first < kStripPanels; first += kPanels) {
@@ -156,8 +162,7 @@ class DenseMultiplier : public FloatRows<W>, public VectorTiles {
         input += Layout::kDepth, weights += Layout::kStepSize;
       };
       for (int64_t line = 0; line < steps / kLineSteps; ++line, ahead += kLineSteps * pace) {
-        for (int panel = 0; panel < kPanels; ++panel)
-          prefetch_weights<Rows>(ahead + panel * stream * sizeof(W));
+        prefetch<kPanels>(hint, ahead, stream * sizeof(W));
 #pragma GCC unroll 8
         for (int step = 0; step < kLineSteps; ++step) take_step();
       }
@@ -166,7 +171,6 @@ class DenseMultiplier : public FloatRows<W>, public VectorTiles {
     }
   }
 
- private:
   const Layout layout_;
 };
 

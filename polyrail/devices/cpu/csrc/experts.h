@@ -21,23 +21,23 @@ struct Experts {
     Activation activation;
   };
 
+  Tuning tuning;
   Matrix<float> x, scores;
   int64_t chosen;
   bool renormalised;
   Projection up, down;
   Matrix<float> out;
 
-  void operator()(Worker& worker) const {
-    Choices choices = share_choices(worker);
-    worker.for_each_row(x.rows, [&](int64_t token) {
+  void operator()(Team& team) const {
+    Choices choices = share_choices(team);
+    team.for_each_row(x.rows, [&](int64_t token) {
       route(scores[token], choices.experts + token * chosen, choices.shares + token * chosen);
     });
     Groups groups = group(choices.experts);
-    project(worker, up, groups, [&](int64_t choice) { return x[choice / chosen]; }, choices.inner);
+    project(team, up, groups, [&](int64_t choice) { return x[choice / chosen]; }, choices.inner);
     project(
-        worker, down, groups, [&](int64_t choice) { return choices.inner[choice]; },
-        choices.results);
-    worker.for_each_row(x.rows, [&](int64_t token) { add_up(token, choices); });
+        team, down, groups, [&](int64_t choice) { return choices.inner[choice]; }, choices.results);
+    team.for_each_row(x.rows, [&](int64_t token) { add_up(token, choices); });
   }
 
  private:
@@ -65,11 +65,11 @@ struct Experts {
     int64_t block, first_strip, end_strip;
   };
 
-  Choices share_choices(Worker& worker) const {
+  Choices share_choices(Team& team) const {
     constexpr int64_t kLineValues = kCacheLine / sizeof(float);
     int64_t count = x.rows * chosen, inner = down.layout.in_features, width = x.columns;
     int64_t stride = round_up(inner, kLineValues) + round_up(width, kLineValues);
-    float* rows = worker.shared_scratch<float>(count * (stride + 2));
+    float* rows = team.scratch.reserve<float>(count * (stride + 2));
     return {.inner = {rows, count, inner, stride},
             .results = {rows + round_up(inner, kLineValues), count, width, stride},
             .shares = rows + count * stride,
@@ -86,7 +86,7 @@ struct Experts {
       for (int64_t rank = 0; rank < chosen; ++rank) shares[rank] /= total;
   }
 
-  // A counting sort. It is so cheap that every worker does it, and none waits.
+  // A counting sort.
   Groups group(const int32_t* experts) const {
     Groups groups;
     groups.choices.resize(x.rows * chosen);
@@ -96,7 +96,7 @@ struct Experts {
     std::exclusive_scan(counts.begin(), counts.end(), next.begin(), int64_t{0});
     for (int64_t expert = 0; expert < scores.columns; ++expert)
       for (int64_t done = 0, rows; done < counts[expert]; done += rows) {
-        rows = std::min(block_rows(counts[expert]), counts[expert] - done);
+        rows = std::min(tuning.block_rows(counts[expert]), counts[expert] - done);
         groups.blocks.push_back({expert, next[expert] + done, rows});
         if (rows > groups.largest.rows) groups.largest = groups.blocks.back();
       }
@@ -118,19 +118,22 @@ struct Experts {
   }
 
   template <class InputOf>
-  static void project(Worker& worker, const Projection& by, const Groups& groups, InputOf input_of,
-                      Matrix<float> outputs) {
+  void project(Team& team, const Projection& by, const Groups& groups, InputOf input_of,
+               Matrix<float> outputs) const {
     std::vector<Task> tasks = cut_tasks(groups, by.layout.strips());
-    BlockProduct<Multiplier> product(by.layout, by.activation, groups.largest.rows, worker.scratch);
-    worker.for_each(tasks.size(), [&](int64_t number) {
-      const Task& task = tasks[number];
-      const Block& block = groups.blocks[task.block];
-      const int32_t* choices = groups.choices.data() + block.first;
-      const auto* packed = by.packed[block.expert];
-      product.load_block(packed, task.block, block.rows,
-                         [&](int64_t i) { return input_of(choices[i]); });
-      for (int64_t strip = task.first_strip; strip < task.end_strip; ++strip)
-        product.multiply(packed, nullptr, strip, [&](int64_t i) { return outputs[choices[i]]; });
+    team.share(tasks.size(), [&](Worker& worker) {
+      BlockProduct<Multiplier> product(by.layout, by.activation, tuning, groups.largest.rows,
+                                       worker.scratch);
+      while (auto number = worker.next_task()) {
+        const Task& task = tasks[*number];
+        const Block& block = groups.blocks[task.block];
+        const int32_t* choices = groups.choices.data() + block.first;
+        const auto* packed = by.packed[block.expert];
+        product.load_block(packed, task.block, block.rows,
+                           [&](int64_t i) { return input_of(choices[i]); });
+        for (int64_t strip = task.first_strip; strip < task.end_strip; ++strip)
+          product.multiply(packed, nullptr, strip, [&](int64_t i) { return outputs[choices[i]]; });
+      }
     });
   }
 

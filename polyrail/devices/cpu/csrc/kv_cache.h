@@ -43,10 +43,10 @@ struct WriteKv {
   Matrix<float> k, v;
   const int32_t* slots;
 
-  void operator()(Worker& worker) const {
-    worker.for_each_row(k.rows, [&](int64_t row) {
+  void operator()(Team& team) const {
+    team.for_each_row(k.rows, [&](int64_t row) {
       int64_t slot = slots[row], offset = slot % layout.block_size;
-      if (!worker.in_range(slot, cache.rows * layout.block_size, "a slot is outside the cache"))
+      if (!team.in_range(slot, cache.rows * layout.block_size, "a slot is outside the cache"))
         return;
       for (int64_t head = 0; head < layout.kv_heads; ++head) {
         W* page = cache[slot / layout.block_size] + layout.page_offset(head, offset / kLanes);
@@ -101,19 +101,17 @@ struct AssignBlocks {
   Matrix<int32_t> block_tables;
   int32_t* slots;
 
-  void operator()(Worker& worker) const {
-    worker.for_each(1, [&](int64_t) {
-      int64_t key = 0, block = 0, most_keys = block_tables.columns * block_size;
-      for (int64_t sequence = 0; sequence < block_tables.rows; ++sequence) {
-        int64_t length = lengths[sequence], blocks = ceil_div(length, block_size);
-        if (!worker.in_range(length, std::min(most_keys, keys - key) + 1, kMismatch)) return;
-        std::iota(block_tables[sequence], block_tables[sequence] + blocks, block);
-        std::iota(slots + key, slots + key + length, block * block_size);
-        key += length;
-        block += blocks;
-      }
-      worker.in_range(keys - key, 1, kMismatch);
-    });
+  void operator()(Team& team) const {
+    int64_t key = 0, block = 0, most_keys = block_tables.columns * block_size;
+    for (int64_t sequence = 0; sequence < block_tables.rows; ++sequence) {
+      int64_t length = lengths[sequence], blocks = ceil_div(length, block_size);
+      if (!team.in_range(length, std::min(most_keys, keys - key) + 1, kMismatch)) return;
+      std::iota(block_tables[sequence], block_tables[sequence] + blocks, block);
+      std::iota(slots + key, slots + key + length, block * block_size);
+      key += length;
+      block += blocks;
+    }
+    team.in_range(keys - key, 1, kMismatch);
   }
 
  private:
@@ -126,10 +124,10 @@ struct CopyBlocks {
   const int32_t *sources, *targets;
   int64_t count;
 
-  void operator()(Worker& worker) const {
-    worker.for_each(count, [&](int64_t i) {
-      if (worker.in_range(sources[i], cache.rows, "a block is outside the cache") &&
-          worker.in_range(targets[i], cache.rows, "a block is outside the cache"))
+  void operator()(Team& team) const {
+    team.for_each(count, [&](int64_t i) {
+      if (team.in_range(sources[i], cache.rows, "a block is outside the cache") &&
+          team.in_range(targets[i], cache.rows, "a block is outside the cache"))
         std::copy_n(cache[sources[i]], cache.columns, cache[targets[i]]);
     });
   }

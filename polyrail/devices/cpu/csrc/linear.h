@@ -1,6 +1,6 @@
 // Linear layers, for one row or many, with the bias and the activation fused.
 //
-// A Multiplier knows one kind of weight: see multipliers.h and quantized_product.h.
+// A Multiplier knows one kind of weight: see multipliers.h.
 #pragma once
 
 #include <utility>
@@ -12,12 +12,6 @@
 
 namespace polyrail {
 
-// Returns the block size that divides `rows` into the fewest blocks, of nearly equal size.
-inline int64_t block_rows(int64_t rows) {
-  constexpr int64_t kMost = 44 * kTileRows;
-  return round_up(ceil_div(rows, ceil_div(rows, kMost)), kTileRows);
-}
-
 // One worker's share of a product: it loads a block of rows, then takes strips of the weight.
 template <class Multiplier>
 class BlockProduct {
@@ -25,9 +19,11 @@ class BlockProduct {
   using Stored = typename Multiplier::Stored;
 
  public:
-  BlockProduct(const Layout& layout, Activation activation, int64_t most_rows, Scratch& scratch)
+  BlockProduct(const Layout& layout, Activation activation, const Tuning& tuning, int64_t most_rows,
+               Scratch& scratch)
       : layout_(layout),
         activation_(activation),
+        tuning_(tuning),
         sums_(scratch.reserve<float>(most_rows * kStripColumns +
                                      Multiplier::memory_bytes(layout, most_rows) / 4)),
         multiplier_(layout, sums_ + most_rows * kStripColumns) {}
@@ -37,6 +33,8 @@ class BlockProduct {
   void load_block(const Stored* packed, int64_t block, int64_t rows, RowAt row_at) {
     if (std::exchange(block_, block) == block) return;
     rows_ = rows;
+    blocking_ = tuning_.blocking(rows);
+    tiles_ = ceil_div(rows, std::min<int64_t>(blocking_.tile_rows, Multiplier::kMostRows));
     for_each_tile([&](int64_t, int64_t first_row, int64_t tile_rows) {
       multiplier_.load_tile(packed, first_row, tile_rows, row_at);
     });
@@ -46,21 +44,21 @@ class BlockProduct {
   template <class OutputAt>
   void multiply(const Stored* packed, const float* bias, int64_t strip, OutputAt output_at) {
     int64_t all_steps = layout_.steps(), step_bytes = layout_.step_bytes();
-    int64_t chunks =
-        ceil_div(all_steps * step_bytes * kStripPanels, Multiplier::chunk_bytes(tiles()));
+    int64_t chunk_bytes = Multiplier::chunk_bytes(layout_, blocking_.chunk_bytes);
+    int64_t chunks = ceil_div(all_steps * step_bytes * kStripPanels, chunk_bytes);
     int64_t chunk_steps = round_up(ceil_div(all_steps, chunks), Multiplier::kJointSteps);
     // Each tile fetches its share of the next chunk, so memory and arithmetic overlap.
-    int64_t pace = ceil_div(step_bytes, tiles());
+    int64_t pace = ceil_div(step_bytes, tiles_);
     if (bias) fetch_bias(bias, strip);
     for (int64_t start = 0; start < all_steps; start += chunk_steps) {
       int64_t steps = std::min(chunk_steps, all_steps - start);
       for_each_tile([&](int64_t tile, int64_t row, int64_t tile_rows) {
-        int64_t lead = tiles() == 1 ? lone_tile_lead() : steps * (step_bytes + tile * pace);
+        int64_t lead = tiles_ == 1 ? blocking_.lead : steps * (step_bytes + tile * pace);
         int64_t finished_end = start + steps < all_steps ? row : row + tile_rows;
         for (int64_t i = row; i < finished_end; ++i) claim(strip, output_at(i));
-        Pass pass{row, strip, start, steps, lead, pace, sums_ + row * kStripColumns, tiles() == 1};
-        with_constant<Multiplier::kMostRows>(
-            tile_rows, [&](auto rows) { multiplier_.template multiply<rows>(packed, pass); });
+        multiplier_.multiply(packed,
+                             {row, tile_rows, strip, start, steps, lead, pace, blocking_.prefetch,
+                              sums_ + row * kStripColumns, tiles_ == 1});
         for (int64_t i = row; i < finished_end; ++i)
           finish(sums_ + i * kStripColumns, bias, strip, output_at(i));
       });
@@ -68,12 +66,10 @@ class BlockProduct {
   }
 
  private:
-  int64_t tiles() const { return ceil_div(rows_, Multiplier::kMostRows); }
-
   template <class Run>
   void for_each_tile(Run run) const {
-    for (int64_t tile = 0, row = 0, end; tile < tiles(); ++tile, row = end) {
-      end = rows_ * (tile + 1) / tiles();
+    for (int64_t tile = 0, row = 0, end; tile < tiles_; ++tile, row = end) {
+      end = rows_ * (tile + 1) / tiles_;
       run(tile, row, end - row);
     }
   }
@@ -108,13 +104,16 @@ class BlockProduct {
 
   const Layout layout_;
   const Activation activation_;
+  const Tuning& tuning_;
   float* const sums_;
   Multiplier multiplier_;
-  int64_t block_ = -1, rows_ = 0;
+  Blocking blocking_;
+  int64_t block_ = -1, rows_ = 0, tiles_ = 0;
 };
 
 template <class Multiplier>
 struct Linear {
+  Tuning tuning;
   typename Multiplier::Layout layout;
   Matrix<float> x;
   const typename Multiplier::Stored* packed;
@@ -122,14 +121,17 @@ struct Linear {
   Activation activation;
   Matrix<float> out;
 
-  void operator()(Worker& worker) const {
-    int64_t strips = layout.strips(), rows = block_rows(x.rows);
-    BlockProduct<Multiplier> product(layout, activation, rows, worker.scratch);
-    worker.for_each(ceil_div(x.rows, rows) * strips, [&](int64_t task) {
-      int64_t block = task / strips, first = block * rows;
-      product.load_block(packed, block, std::min(rows, x.rows - first),
-                         [&](int64_t row) { return x[first + row]; });
-      product.multiply(packed, bias, task % strips, [&](int64_t row) { return out[first + row]; });
+  void operator()(Team& team) const {
+    int64_t strips = layout.strips(), rows = tuning.block_rows(x.rows);
+    team.share(ceil_div(x.rows, rows) * strips, [&](Worker& worker) {
+      BlockProduct<Multiplier> product(layout, activation, tuning, rows, worker.scratch);
+      while (auto task = worker.next_task()) {
+        int64_t block = *task / strips, first = block * rows;
+        product.load_block(packed, block, std::min(rows, x.rows - first),
+                           [&](int64_t row) { return x[first + row]; });
+        product.multiply(packed, bias, *task % strips,
+                         [&](int64_t row) { return out[first + row]; });
+      }
     });
   }
 };

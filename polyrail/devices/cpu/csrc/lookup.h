@@ -14,9 +14,9 @@ struct Lookup {
   const int32_t* ids;
   Matrix<float> out;
 
-  void operator()(Worker& worker) const {
-    worker.for_each_row(out.rows, [&](int64_t row) {
-      if (worker.in_range(ids[row], layout.out_features, "an id is outside the table"))
+  void operator()(Team& team) const {
+    team.for_each_row(out.rows, [&](int64_t row) {
+      if (team.in_range(ids[row], layout.out_features, "an id is outside the table"))
         unpack_row(layout, packed, ids[row], out[row]);
     });
   }

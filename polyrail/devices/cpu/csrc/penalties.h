@@ -17,13 +17,13 @@ struct CopyCounts {
   Matrix<float> counts;
   Matrix<int32_t> copies;
 
-  void operator()(Worker& worker) const {
-    worker.for_each(copies.rows, [&](int64_t i) {
+  void operator()(Team& team) const {
+    team.for_each(copies.rows, [&](int64_t i) {
       int32_t source = copies[i][0], target = copies[i][1];
-      if (!worker.in_range(target, counts.rows, kBadSlot)) return;
+      if (!team.in_range(target, counts.rows, kBadSlot)) return;
       if (source < 0)
         std::fill_n(counts[target], counts.columns, 0.0f);
-      else if (worker.in_range(source, counts.rows, kBadSlot))
+      else if (team.in_range(source, counts.rows, kBadSlot))
         std::copy_n(counts[source], counts.columns, counts[target]);
     });
   }
@@ -33,16 +33,14 @@ struct AddCounts {
   Matrix<float> counts;
   Matrix<int32_t> additions;
 
-  void operator()(Worker& worker) const {
+  void operator()(Team& team) const {
     // One thread makes all the additions, since two of them may name the same entry.
-    worker.for_each(1, [&](int64_t) {
-      for (int64_t i = 0; i < additions.rows; ++i) {
-        int32_t slot = additions[i][0], token = additions[i][1];
-        if (worker.in_range(slot, counts.rows, kBadSlot) &&
-            worker.in_range(token, counts.columns, "a token is outside the vocabulary"))
-          counts[slot][token] += additions[i][2];
-      }
-    });
+    for (int64_t i = 0; i < additions.rows; ++i) {
+      int32_t slot = additions[i][0], token = additions[i][1];
+      if (team.in_range(slot, counts.rows, kBadSlot) &&
+          team.in_range(token, counts.columns, "a token is outside the vocabulary"))
+        counts[slot][token] += additions[i][2];
+    }
   }
 };
 
@@ -51,12 +49,12 @@ struct ApplyPenalties {
   Matrix<double> settings;
   Matrix<float> out;
 
-  void operator()(Worker& worker) const {
-    worker.for_each(out.rows, [&](int64_t row) {
+  void operator()(Team& team) const {
+    team.for_each(out.rows, [&](int64_t row) {
       int64_t slot = settings[row][0];
       double repetition = settings[row][1], presence = settings[row][2];
       double frequency = settings[row][3];
-      if (!worker.in_range(slot, counts.rows, kBadSlot)) return;
+      if (!team.in_range(slot, counts.rows, kBadSlot)) return;
       if (repetition == 1)
         std::copy_n(logits[row], out.columns, out[row]);
       else

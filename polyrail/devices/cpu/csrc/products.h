@@ -45,10 +45,14 @@ struct Product<Int8<BFloat16>> : Product<BFloat16> {
 };
 #endif
 
+#if defined(__AVX512VNNI__) || defined(__AVXVNNI__)
+#define POLYRAIL_VNNI
+#endif
+
 // Whether, with 8-bit weights, the sum of each pair of inputs must lie between -128 and 128 to
 // avoid saturation. That costs a little precision, but the alternative of moving signs between the
 // operands would cost a third more instructions.
-#if defined(__AVX2__) && !defined(__AVX512F__)
+#if (defined(__AVX2__) || defined(__AVX512F__)) && !defined(POLYRAIL_VNNI)
 constexpr bool kBoundsPairs = true;
 #else
 constexpr bool kBoundsPairs = false;
@@ -59,14 +63,18 @@ constexpr bool kBoundsPairs = false;
 // call `add` eight times. `total` is then exactly the sum of `(code - middle code) * input`.
 template <int Bits>
 struct CodeProduct {
-#if defined(__AVX512F__)
+#if defined(POLYRAIL_VNNI)
   static Words start(Ints input_sum) { return Words(-input_sum) << (Bits - 1); }
   static Words weights(Words codes) { return codes; }
   static Words add(Words sums, Words inputs, Words weights) {
+#if defined(__AVX512F__)
     return Words(_mm512_dpbusd_epi32(__m512i(sums), __m512i(weights), __m512i(inputs)));
+#else
+    return Words(_mm256_dpbusd_avx_epi32(__m256i(sums), __m256i(weights), __m256i(inputs)));
+#endif
   }
   static Vec total(Words sums) { return to_floats(Ints(sums)); }
-#elif defined(__AVX2__)
+#elif defined(__AVX2__) || defined(__AVX512F__)
   // Pairs of products saturate at 16 bits. Eight pairs fit there with 4-bit codes, and one pair
   // with 8-bit codes, thanks to `kBoundsPairs`.
   static Words start(Ints input_sum) {
@@ -74,15 +82,30 @@ struct CodeProduct {
   }
   static Words weights(Words codes) { return codes; }
   static Words add(Words sums, Words inputs, Words weights) {
-    __m256i pairs = _mm256_maddubs_epi16(__m256i(weights), __m256i(inputs));
-    sums = Bits == 4 ? Words(_mm256_add_epi16(__m256i(sums), pairs)) : sums + add_halves(pairs);
-    asm volatile("" : "+x"(sums));  // or the compiler reorders the additions, and spills
+    using Pairs = uint16_t __attribute__((vector_size(4 * kLanes)));
+    Words pairs = multiply_pairs(inputs, weights);
+    sums = Bits == 4 ? Words(Pairs(sums) + Pairs(pairs)) : sums + add_halves(pairs);
+#if defined(__AVX512BW__) || !defined(__AVX512F__)  // an emulated vector fits no register
+    asm volatile("" : "+v"(sums));  // or the compiler reorders the additions, and spills
+#endif
     return sums;
   }
-  static Vec total(Words sums) {
-    return to_floats(Ints(Bits == 4 ? add_halves(__m256i(sums)) : sums));
+  static Vec total(Words sums) { return to_floats(Ints(Bits == 4 ? add_halves(sums) : sums)); }
+#if defined(__AVX512F__)
+  static Words multiply_pairs(Words inputs, Words weights) {
+    return Words(_mm512_maddubs_epi16(__m512i(weights), __m512i(inputs)));
   }
-  static Words add_halves(__m256i x) { return Words(_mm256_madd_epi16(x, _mm256_set1_epi16(1))); }
+  static Words add_halves(Words x) {
+    return Words(_mm512_madd_epi16(__m512i(x), _mm512_set1_epi16(1)));
+  }
+#else
+  static Words multiply_pairs(Words inputs, Words weights) {
+    return Words(_mm256_maddubs_epi16(__m256i(weights), __m256i(inputs)));
+  }
+  static Words add_halves(Words x) {
+    return Words(_mm256_madd_epi16(__m256i(x), _mm256_set1_epi16(1)));
+  }
+#endif
 #else
   // The same sums of pairs, from 16-bit multiplications.
   using Signed = int16_t __attribute__((vector_size(4 * kLanes)));

@@ -65,6 +65,33 @@ struct QuantizedLayout : Strips {
   }
 };
 
+// Follows the scales and zero points of some columns, step by step.
+class GroupCursor {
+ public:
+  GroupCursor(const QuantizedLayout& layout, const uint8_t* packed, Strips::Place place,
+              int64_t step)
+      : group_steps_(layout.group_steps), scales_stride_(kStripColumns * layout.scale_bytes()) {
+    // Most passes start at the first step, and are short enough for a division to show.
+    int64_t group = step == 0 ? 0 : step / group_steps_, index = layout.scale_index(place, group);
+    scales = packed + layout.scales_offset() + index * layout.scale_bytes();
+    zeros = packed + layout.zeros_offset() + index;
+    steps_left_ = (group + 1) * group_steps_ - step;
+  }
+
+  void next_step() {
+    if (--steps_left_ > 0) return;
+    steps_left_ = group_steps_;
+    scales += scales_stride_;
+    zeros += kStripColumns;
+  }
+
+  const uint8_t *scales, *zeros;
+
+ private:
+  const int64_t group_steps_, scales_stride_;
+  int64_t steps_left_;
+};
+
 // `packed` must start as zeros, because the padding is never written.
 struct PackQuantized {
   QuantizedLayout layout;
@@ -72,8 +99,8 @@ struct PackQuantized {
   const int32_t* order;
   uint8_t* packed;
 
-  void operator()(Worker& worker) const {
-    worker.for_each_row(codes.rows, [&](int64_t feature) {
+  void operator()(Team& team) const {
+    team.for_each_row(codes.rows, [&](int64_t feature) {
       Strips::Place place = layout.place_of(feature);
       uint8_t* target = packed + layout.codes_offset(place);
       layout.bits == 4 ? pack_codes<4>(codes[feature], target)
@@ -81,8 +108,8 @@ struct PackQuantized {
       pack_groups(feature, layout.scale_index(place, 0));
     });
     if (order)
-      worker.for_each_row(layout.in_features, [&](int64_t k) {
-        if (worker.in_range(order[k], layout.in_features, "the order names no input"))
+      team.for_each_row(layout.in_features, [&](int64_t k) {
+        if (team.in_range(order[k], layout.in_features, "the order names no input"))
           std::memcpy(packed + layout.order_offset() + 4 * k, order + k, 4);
       });
   }

@@ -14,7 +14,7 @@ struct CodeTile {
   using P = CodeProduct<Bits>;
   static constexpr int kPanels = (2 * Rows + 1) * kStripPanels < kRegisters ? kStripPanels : 2;
 
-  Vec sums[Rows][kPanels] = {}, totals[Rows][kPanels];
+  Vec sums[Rows][kPanels], totals[Rows][kPanels];
 
   template <class Run>
   [[gnu::always_inline]] static void for_each_sum(Run run) {
@@ -68,7 +68,10 @@ class QuantizedMultiplier : public VectorTiles {
   using Layout = QuantizedLayout;
   using Stored = uint8_t;
 
-  static int64_t chunk_bytes(int64_t) { return kChunkBytes; }
+  // The terms of a split input are added chunk by chunk, so its chunks must not depend on tuning.
+  static int64_t chunk_bytes(const Layout& layout, int64_t wanted) {
+    return layout.input_terms == 1 ? wanted : kSplitInputChunkBytes;
+  }
   static int64_t memory_bytes(const Layout& layout, int64_t rows) {
     return rows * layout.input_terms * layout.steps() * sizeof(RoundedStep);
   }
@@ -82,20 +85,16 @@ class QuantizedMultiplier : public VectorTiles {
       load_row(packed, row_at(first_row + row), tile_inputs(first_row) + row, rows);
   }
 
-  template <int Rows>
   void multiply(const uint8_t* packed, const Pass& pass) const {
-    for (int term = 0; term < layout_.input_terms; ++term) {
-      if (layout_.bits == 4)
-        add_steps<4, Rows, false>(packed, pass, term);
-      else if (layout_.group_steps < layout_.steps())
-        add_steps<8, Rows, false>(packed, pass, term);
-      else
-        add_steps<8, Rows, true>(packed, pass, term);
-    }
+    for (int term = 0; term < layout_.input_terms; ++term)
+      with_constant<kTileRows>(pass.rows, [&](auto rows) {
+        layout_.bits == 4 ? add_steps<4, rows>(packed, pass, term)
+                          : add_steps<8, rows>(packed, pass, term);
+      });
   }
 
- private:
-  static constexpr int64_t kScalesLead = 1024;  // bytes
+ protected:
+  static constexpr int64_t kScalesLead = 1024, kSplitInputChunkBytes = 128 << 10;
 
   RoundedStep* tile_inputs(int64_t first_row) const {
     return inputs_ + first_row * layout_.input_terms * layout_.steps();
@@ -118,14 +117,13 @@ class QuantizedMultiplier : public VectorTiles {
     }
   }
 
-  // With `OneGroup`, a column's scale is applied once, at the end, and not in every step.
-  template <int Bits, int Rows, bool OneGroup>
+  template <int Bits, int Rows>
   [[gnu::noinline]] void add_steps(const uint8_t* packed, const Pass& pass, int term) const {
     using Tile = CodeTile<Bits, Rows>;
     const Layout& layout = layout_;
     const int64_t stream = layout.stream_size(), pace = pass.pace;
-    const int64_t first_group =
-        OneGroup || pass.first_step == 0 ? 0 : pass.first_step / layout.group_steps;
+    const Prefetch hint = pass.prefetch;
+    const bool is_first = pass.first_step == 0 && term == 0;
     const RoundedStep* first_inputs =
         tile_inputs(pass.first_row) + (term * layout.steps() + pass.first_step) * Rows;
 
@@ -133,40 +131,30 @@ class QuantizedMultiplier : public VectorTiles {
       const uint8_t* codes = packed + layout.codes_offset({pass.strip, column}) +
                              pass.first_step * layout.step_bytes();
       const uint8_t* ahead = codes + pass.lead;
-      const int64_t index = layout.scale_index({pass.strip, column}, first_group);
-      const uint8_t* scales = packed + layout.scales_offset() + index * layout.scale_bytes();
-      const uint8_t* zeros = packed + layout.zeros_offset() + index;
-      int64_t left_in_group = (first_group + 1) * layout.group_steps - pass.first_step;
+      GroupCursor group(layout, packed, {pass.strip, column}, pass.first_step);
       Vec scale[Tile::kPanels];
+      auto sum_at = [&](int row, int panel) {
+        return pass.sums + row * kStripColumns + column + panel * kLanes;
+      };
       Tile tile;
+      Tile::for_each_sum([&](int row, int panel) {
+        tile.sums[row][panel] = is_first ? Vec{} : load(sum_at(row, panel));
+      });
       const RoundedStep* inputs = first_inputs;
       for (int64_t step = 0; step < pass.steps; ++step, inputs += Rows, ahead += pace) {
         for (int64_t line = 0; line < pace; line += kCacheLine)
-          for (int panel = 0; panel < Tile::kPanels; ++panel)
-            prefetch_weights<Rows>(ahead + panel * stream + line);
+          prefetch<Tile::kPanels>(hint, ahead + line, stream);
         tile.multiply(inputs, codes, stream);
         codes += kLanes * kStepInputs * Bits / 8;
-        if (!layout.symmetric) tile.move_to(zeros, inputs);
-        if constexpr (OneGroup) {
-          tile.add_totals([&](int row, int) { return splat(inputs[row].scale); });
-        } else {
-          for (int line = 0; line < 2 * Tile::kPanels * kLanes; line += kCacheLine)
-            prefetch_weights<Rows>(scales + kScalesLead + line);
-          layout.load_scales(scales, scale);
-          tile.add_totals([&](int row, int panel) { return scale[panel] * inputs[row].scale; });
-          if (--left_in_group > 0) continue;
-          left_in_group = layout.group_steps;
-          scales += kStripColumns * layout.scale_bytes();
-          zeros += kStripColumns;
-        }
+        if (!layout.symmetric) tile.move_to(group.zeros, inputs);
+        prefetch<ceil_div(2 * Tile::kPanels * kLanes, kCacheLine)>(hint, group.scales + kScalesLead,
+                                                                   kCacheLine);
+        layout.load_scales(group.scales, scale);
+        tile.add_totals([&](int row, int panel) { return scale[panel] * inputs[row].scale; });
+        group.next_step();
       }
-      if constexpr (OneGroup) layout.load_scales(scales, scale);
-      const bool is_first = pass.first_step == 0 && term == 0;
-      Tile::for_each_sum([&](int row, int panel) {
-        float* target = pass.sums + row * kStripColumns + column + panel * kLanes;
-        Vec sum = OneGroup ? tile.sums[row][panel] * scale[panel] : tile.sums[row][panel];
-        store(target, is_first ? sum : sum + load(target));
-      });
+      Tile::for_each_sum(
+          [&](int row, int panel) { store(sum_at(row, panel), tile.sums[row][panel]); });
     }
   }
 

@@ -12,9 +12,9 @@ struct LogSoftmax {
   const float* temperatures;
   Matrix<float> out;
 
-  void operator()(Worker& worker) const {
+  void operator()(Team& team) const {
     int64_t size = out.columns;
-    worker.for_each(out.rows, [&](int64_t row) {
+    team.for_each(out.rows, [&](int64_t row) {
       const float *source = logits[row], temperature = temperatures[row];
       float* target = out[row];
       if (temperature != 1) {
@@ -34,8 +34,8 @@ struct TopK {
   Matrix<int32_t> ids;
   Matrix<float> values;
 
-  void operator()(Worker& worker) const {
-    worker.for_each(scores.rows, [&](int64_t row) { rank(row, std::identity{}); });
+  void operator()(Team& team) const {
+    team.for_each(scores.rows, [&](int64_t row) { rank(row, std::identity{}); });
   }
 
   void rank(int64_t row, auto value_of) const {
@@ -49,10 +49,10 @@ struct LogProbs {
   const int32_t* tokens;
   float* chosen;
 
-  void operator()(Worker& worker) const {
+  void operator()(Team& team) const {
     const Matrix<float>& logits = top.scores;
-    worker.for_each(logits.rows, [&](int64_t row) {
-      if (!worker.in_range(tokens[row], logits.columns, "a token is outside the logits")) return;
+    team.for_each(logits.rows, [&](int64_t row) {
+      if (!team.in_range(tokens[row], logits.columns, "a token is outside the logits")) return;
       LogNormaliser log_prob(logits[row], logits.columns);
       chosen[row] = log_prob(logits[row][tokens[row]]);
       top.rank(row, log_prob);

@@ -13,9 +13,9 @@ struct Embed {
   Matrix<W> table;
   Matrix<float> out;
 
-  void operator()(Worker& worker) const {
-    worker.for_each_row(out.rows, [&](int64_t row) {
-      if (!worker.in_range(ids[row], table.rows, "an id is outside the table")) return;
+  void operator()(Team& team) const {
+    team.for_each_row(out.rows, [&](int64_t row) {
+      if (!team.in_range(ids[row], table.rows, "an id is outside the table")) return;
       for (int64_t i = 0; i < out.columns; i += kLanes)
         store(out[row] + i, load(table[ids[row]] + i, out.columns - i), out.columns - i);
     });
@@ -29,8 +29,8 @@ struct Norm {
   float eps;
   Matrix<float> out, total;
 
-  void operator()(Worker& worker) const {
-    worker.for_each_row(x.rows, [&](int64_t row) { normalise(row); });
+  void operator()(Team& team) const {
+    team.for_each_row(x.rows, [&](int64_t row) { normalise(row); });
   }
 
  private:
@@ -63,9 +63,9 @@ struct Activate {
   bool gated;
   Matrix<float> out;
 
-  void operator()(Worker& worker) const {
+  void operator()(Team& team) const {
     int64_t width = out.columns;
-    worker.for_each_row(x.rows, [&](int64_t row) {
+    team.for_each_row(x.rows, [&](int64_t row) {
       for (int64_t i = 0; i < width; i += kLanes) {
         Vec y = activate(kind, load(x[row] + i, width - i));
         store(out[row] + i, gated ? y * load(x[row] + width + i, width - i) : y, width - i);
@@ -77,9 +77,9 @@ struct Activate {
 struct Add {
   Matrix<float> x, y, out;
 
-  void operator()(Worker& worker) const {
+  void operator()(Team& team) const {
     int64_t width = out.columns;
-    worker.for_each_row(out.rows, [&](int64_t row) {
+    team.for_each_row(out.rows, [&](int64_t row) {
       for (int64_t i = 0; i < width; i += kLanes)
         store(out[row] + i, load(x[row] + i, width - i) + load(y[row] + i, width - i), width - i);
     });
@@ -93,9 +93,9 @@ struct Scale {
   float soft_cap;  // 0 for none
   Matrix<float> out;
 
-  void operator()(Worker& worker) const {
+  void operator()(Team& team) const {
     int64_t width = out.columns;
-    worker.for_each_row(out.rows, [&](int64_t row) {
+    team.for_each_row(out.rows, [&](int64_t row) {
       float scale = row_factors ? factor * row_factors[row] : factor;
       for (int64_t i = 0; i < width; i += kLanes)
         store(out[row] + i, soft_capped(load(x[row] + i, width - i) * scale, soft_cap), width - i);
@@ -109,9 +109,9 @@ struct RopeAngles {
   float amplitude;
   Matrix<float> out;
 
-  void operator()(Worker& worker) const {
+  void operator()(Team& team) const {
     int64_t pairs = out.columns / 2;
-    worker.for_each_row(out.rows, [&](int64_t row) {
+    team.for_each_row(out.rows, [&](int64_t row) {
       for (int64_t pair = 0; pair < pairs; ++pair) {
         float frequency = frequencies[pair];
         if (stretches && pair > 0) frequency /= std::pow(stretches[row], float(pair) / (pairs - 1));
@@ -129,8 +129,8 @@ struct Rope {
   bool interleaved;
   Matrix<float> q_out, k_out;
 
-  void operator()(Worker& worker) const {
-    worker.for_each_row(q.rows, [&](int64_t row) {
+  void operator()(Team& team) const {
+    team.for_each_row(q.rows, [&](int64_t row) {
       for (int64_t i = 0; i < q.columns; i += head_dim) turn(q[row] + i, row, q_out[row] + i);
       for (int64_t i = 0; i < k.columns; i += head_dim) turn(k[row] + i, row, k_out[row] + i);
     });

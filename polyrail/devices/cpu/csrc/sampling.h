@@ -15,13 +15,12 @@ struct EditLogits {
   Matrix<int32_t> places;
   Matrix<float> edits, out;
 
-  void operator()(Worker& worker) const {
-    worker.for_each(out.rows,
-                    [&](int64_t row) { std::copy_n(logits[row], out.columns, out[row]); });
-    worker.for_each_row(places.rows, [&](int64_t i) {
+  void operator()(Team& team) const {
+    team.for_each(out.rows, [&](int64_t row) { std::copy_n(logits[row], out.columns, out[row]); });
+    team.for_each_row(places.rows, [&](int64_t i) {
       int32_t row = places[i][0], token = places[i][1];
-      if (!worker.in_range(row, out.rows, "an edit is outside the logits") ||
-          !worker.in_range(token, out.columns, "an edit is outside the logits"))
+      if (!team.in_range(row, out.rows, "an edit is outside the logits") ||
+          !team.in_range(token, out.columns, "an edit is outside the logits"))
         return;
       float biased = logits[row][token] + edits[i][0], repetition = edits[i][1];
       out[row][token] = (biased < 0 ? biased * repetition : biased / repetition) - edits[i][2];
@@ -35,10 +34,12 @@ struct Sample {
   Matrix<float> logits, settings;
   int32_t* tokens;
 
-  void operator()(Worker& worker) const {
-    float* weights = worker.scratch.reserve<float>(round_up(logits.columns, kLanes));
-    worker.for_each(logits.rows,
-                    [&](int64_t row) { tokens[row] = draw(logits[row], settings[row], weights); });
+  void operator()(Team& team) const {
+    team.share(logits.rows, [&](Worker& worker) {
+      float* weights = worker.scratch.reserve<float>(round_up(logits.columns, kLanes));
+      while (auto row = worker.next_task())
+        tokens[*row] = draw(logits[*row], settings[*row], weights);
+    });
   }
 
  private:

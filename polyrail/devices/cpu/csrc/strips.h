@@ -2,6 +2,7 @@
 #pragma once
 
 #include "tile.h"
+#include "tuning.h"
 
 namespace polyrail {
 
@@ -39,10 +40,6 @@ struct Strips {
   }
 };
 
-// A block of rows is multiplied by one chunk of a strip at a time. That chunk and the next one fit
-// in the L2 cache.
-constexpr int64_t kChunkBytes = 128 << 10;
-
 // The tile sizes of a Multiplier that works in vector registers.
 struct VectorTiles {
   static constexpr int kMostRows = kTileRows;
@@ -51,33 +48,11 @@ struct VectorTiles {
 
 // The multiplication of one tile of rows by some steps of a strip.
 struct Pass {
-  int64_t first_row, strip, first_step, steps;
+  int64_t first_row, rows, strip, first_step, steps;
   int64_t lead, pace;  // it prefetches from `lead` bytes on in each stream, `pace` bytes a step
-  float* sums;         // [row][kStripColumns]: the pass of step 0 sets them, and others add
-  bool alone;          // it is its block's only tile
+  Prefetch prefetch;
+  float* sums;  // [row][kStripColumns]: the pass of step 0 sets them, and others add
+  bool alone;   // it is its block's only tile
 };
-
-constexpr int kIntoL1 = 3, kIntoL2 = 2, kReadOnce = 0;  // localities, for a prefetch
-
-// Zen 4 shares a build with Zen 5, but it streams weights a quarter faster through its L2 cache
-// than straight into L1, which is also smaller.
-#if defined(__AVX512BF16__)
-inline const bool kPrefersL2 = __builtin_cpu_is("amdfam19h");
-#else
-constexpr bool kPrefersL2 = false;
-#endif
-
-// The prefetch distance in bytes, which is enough to cover the memory's latency.
-inline int64_t lone_tile_lead() { return kPrefersL2 ? 2048 : 1024; }
-
-// A tile of one or two rows is its block's only tile, so nothing will read these weights again. A
-// non-temporal prefetch keeps them from evicting the KV cache and the Python interpreter from the
-// CPU's caches.
-template <int Rows, int Locality = kIntoL2>
-[[gnu::always_inline]] inline void prefetch_weights(const void* address) {
-  constexpr int kLocality = 2 * Rows < kTileRows ? kReadOnce : Locality;
-  if (kLocality != kIntoL2 && kPrefersL2) return __builtin_prefetch(address, 0, kIntoL2);
-  __builtin_prefetch(address, 0, kLocality);
-}
 
 }  // namespace polyrail

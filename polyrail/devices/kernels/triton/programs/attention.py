@@ -56,8 +56,8 @@ def attend(
     With `log_totals`, it serves the former, and splits their keys. The grid is then: splits of all
     sequences, KV heads, tiles of rows. `out` is [splits, most_queries, heads, head_dim],
     `log_totals` gets the base-2 logarithm of each softmax's denominator, and `spans` gets each
-    sequence's first split and number of splits. Otherwise the grid is: tiles of rows of all sequences, KV
-    heads. `out` is then [tokens, heads, head_dim].
+    sequence's first split and number of splits. Otherwise the grid is: tiles of rows of all
+    sequences, KV heads. `out` is then [tokens, heads, head_dim].
 
     With no `block_size`, a sequence's table is just its first key. `prefixes`, `slopes` and
     `relative_bias` may be None. So are the scales, unless `k` and `v` are int8. Their slots lie as

@@ -45,8 +45,8 @@ def dequantized(
     """Returns [rows, tile_depth] weights, from the column `first` on, which must start a tile.
 
     With `packed_math`, which is for NVIDIA's cards, the arithmetic is in `dtype` and takes two
-    weights at once. Every tensor here is made from loads and constants alone: only then does Triton load
-    the words straight into the threads that the matmul needs them in.
+    weights at once. Every tensor here is made from loads and constants alone: only then does
+    Triton load the words straight into the threads that the matmul needs them in.
     """
     rows: tl.constexpr = row.shape[0]
     in_row: tl.constexpr = (depth + 31) // 32 * bits

@@ -1,34 +1,19 @@
-// The Python bindings for linear layers and experts, dense or quantised.
-#pragma once
-
-#include <nanobind/stl/optional.h>
-#include <nanobind/stl/string.h>
-
+// The Python bindings for linear layers and experts, dense, compact or quantised.
 #include "boundary.h"
 #include "experts.h"
 #include "lookup.h"
 #include "multipliers.h"
-#include "quantized_product.h"
 
 namespace polyrail {
-
-using ActivationName = std::optional<std::string>;
-
-inline Activation activation_named(const ActivationName& name) {
-  if (!name) return Activation::kNone;
-  if (name == "silu") return Activation::kSilu;
-  if (name == "gelu") return Activation::kGelu;
-  if (name == "gelu_tanh") return Activation::kGeluTanh;
-  require(name == "relu", name->c_str(), "is not an activation");
-  return Activation::kRelu;
-}
+namespace {
 
 template <class Multiplier, class Stored = typename Multiplier::Stored>
-Call linear_by(const typename Multiplier::Layout& layout, Tensor x, Tensor packed, MaybeTensor bias,
-               const ActivationName& activation, Tensor out) {
+Call linear_by(const Tuning& tuning, const typename Multiplier::Layout& layout, Tensor x,
+               Tensor packed, MaybeTensor bias, const ActivationName& activation, Tensor out) {
   auto input = matrix("x", x, kAny, layout.in_features);
   require(input.rows > 0 && input.columns > 0, "x", "is empty");
-  return Linear<Multiplier>{.layout = layout,
+  return Linear<Multiplier>{.tuning = tuning,
+                            .layout = layout,
                             .x = input,
                             .packed = array<Stored>("packed", packed, layout.size()),
                             .bias = bias ? array("bias", *bias, layout.out_features) : nullptr,
@@ -45,9 +30,9 @@ Call lookup_by(const typename Multiplier::Layout& layout, Tensor ids, Tensor pac
 }
 
 template <class Multiplier, class Layout, class Stored = typename Multiplier::Stored>
-Call experts_by(const Layout& ups, const Layout& downs, Tensor x, Tensor scores, Tensor up,
-                Tensor down, int64_t chosen, bool renormalised, const std::string& activation,
-                Tensor out) {
+Call experts_by(const Tuning& tuning, const Layout& ups, const Layout& downs, Tensor x,
+                Tensor scores, Tensor up, Tensor down, int64_t chosen, bool renormalised,
+                const std::string& activation, Tensor out) {
   auto input = matrix("x", x, kAny, ups.in_features);
   auto routing = matrix("scores", scores, input.rows);
   int64_t count = routing.columns, width = input.columns;
@@ -56,6 +41,7 @@ Call experts_by(const Layout& ups, const Layout& downs, Tensor x, Tensor scores,
           "an expert's two weights", "must fit each other");
   require(chosen > 0 && chosen <= count, "chosen", "must be from one to all of the experts");
   return Experts<Multiplier>{
+      .tuning = tuning,
       .x = input,
       .scores = routing,
       .chosen = chosen,
@@ -65,18 +51,18 @@ Call experts_by(const Layout& ups, const Layout& downs, Tensor x, Tensor scores,
       .out = matrix("out", out, input.rows, width)};
 }
 
-inline Strips strips_of(const Tensor& weight, bool gated) {
+Strips strips_of(const Tensor& weight, bool gated) {
   require(weight.ndim() == 2, "weight", "must have two dimensions");
   require(!gated || weight.shape(0) % 2 == 0, "a gated weight", "must have two equal halves");
   return {int64_t(weight.shape(1)), int64_t(weight.shape(0)), gated};
 }
 
-inline int64_t packed_size(Tensor weight, bool gated) {
+int64_t packed_size(Tensor weight, bool gated) {
   return with_type_of(weight,
                       [&]<class W>(W) { return DenseLayout<W>{strips_of(weight, gated)}.size(); });
 }
 
-inline Call pack_linear(Tensor weight, bool gated, Tensor packed) {
+Call pack_linear(Tensor weight, bool gated, Tensor packed) {
   return with_type_of(weight, [&]<class W>(W) -> Call {
     DenseLayout<W> layout{strips_of(weight, gated)};
     return PackDense<W>{layout, matrix<W>("weight", weight),
@@ -84,34 +70,33 @@ inline Call pack_linear(Tensor weight, bool gated, Tensor packed) {
   });
 }
 
-inline Call lookup_linear(Tensor ids, Tensor packed, int64_t out_features, bool gated, Tensor out) {
+Call lookup_linear(Tensor ids, Tensor packed, int64_t out_features, bool gated, Tensor out) {
   Strips strips{matrix("out", out).columns, out_features, gated};
   return with_type_of(
       packed, [&]<class W>(W) { return lookup_by<ForDense<W>>({strips}, ids, packed, out); });
 }
 
-inline Call linear(Tensor x, Tensor packed, MaybeTensor bias, const ActivationName& activation,
-                   bool gated, Tensor out) {
+Call linear(const Tuning& tuning, Tensor x, Tensor packed, MaybeTensor bias,
+            const ActivationName& activation, bool gated, Tensor out) {
   Strips strips{matrix("x", x).columns, matrix("out", out).columns * (gated ? 2 : 1), gated};
   return with_type_of(packed, [&]<class W>(W) {
-    return linear_by<ForDense<W>>({strips}, x, packed, bias, activation, out);
+    return linear_by<ForDense<W>>(tuning, {strips}, x, packed, bias, activation, out);
   });
 }
 
-inline Call experts(Tensor x, Tensor scores, Tensor up, Tensor down, int64_t inner, int64_t chosen,
-                    bool renormalised, const std::string& activation, Tensor out) {
+Call experts(const Tuning& tuning, Tensor x, Tensor scores, Tensor up, Tensor down, int64_t inner,
+             int64_t chosen, bool renormalised, const std::string& activation, Tensor out) {
   int64_t width = matrix("x", x).columns;
   return with_type_of(up, [&]<class W>(W) {
     DenseLayout<W> ups{{width, 2 * inner, true}}, downs{{inner, width, false}};
-    return experts_by<ForDense<W>>(ups, downs, x, scores, up, down, chosen, renormalised,
+    return experts_by<ForDense<W>>(tuning, ups, downs, x, scores, up, down, chosen, renormalised,
                                    activation, out);
   });
 }
 
-inline QuantizedLayout quantized_layout(int64_t in_features, int64_t out_features, bool gated,
-                                        int bits, int64_t group_size, bool symmetric,
-                                        bool reordered, const std::string& scale_dtype,
-                                        int input_terms) {
+QuantizedLayout quantized_layout(int64_t in_features, int64_t out_features, bool gated, int bits,
+                                 int64_t group_size, bool symmetric, bool reordered,
+                                 const std::string& scale_dtype, int input_terms) {
   require(std::min(in_features, out_features) > 0, "a weight's sizes", "must be positive");
   require(!gated || out_features % 2 == 0, "a gated weight", "must have two equal halves");
   require(bits == 4 || bits == 8, "bits", "must be 4 or 8");
@@ -128,8 +113,8 @@ inline QuantizedLayout quantized_layout(int64_t in_features, int64_t out_feature
   return {strips, bits, group_steps, symmetric, reordered, scale_type, input_terms};
 }
 
-inline Call pack_quantized(const QuantizedLayout& layout, Tensor codes, Tensor scale_bytes,
-                           MaybeTensor zeros, MaybeTensor order, Tensor packed) {
+Call pack_quantized(const QuantizedLayout& layout, Tensor codes, Tensor scale_bytes,
+                    MaybeTensor zeros, MaybeTensor order, Tensor packed) {
   int64_t rows = layout.out_features, groups = layout.groups();
   require(!zeros == layout.symmetric, "zeros", "must be given unless the weight is symmetric");
   require(!order != layout.reordered, "an order", "must be given if the weight is reordered");
@@ -142,15 +127,78 @@ inline Call pack_quantized(const QuantizedLayout& layout, Tensor codes, Tensor s
       .packed = array<uint8_t>("packed", packed, layout.size())};
 }
 
-inline void define_products(nb::module_& module) {
+// Without bfloat16 instructions, the weights must already be widened to float32, and expanding
+// compact ones as well would slow a batch down.
+#if defined(__AVX512BF16__)
+std::optional<int64_t> compact_size(Tensor weight, bool gated) {
+  auto layout = compact_layout(strips_of(weight, gated), matrix<BFloat16>("weight", weight));
+  return layout ? std::optional(layout->size()) : std::nullopt;
+}
+
+CompactLayout layout_of(const Tensor& packed, Strips strips) {
+  require(strips.strips() > 0 && strips.in_features % CompactStep::kInputs == 0, "a compact weight",
+          "cannot have these sizes");
+  auto layout = CompactLayout::of_size(strips, packed.size());
+  require(layout.notes_bytes > layout.kFloorsBytes && layout.notes_bytes % kCacheLine == 0,
+          "packed", "has the wrong shape");
+  return layout;
+}
+
+Call pack_compact(Tensor weight, bool gated, Tensor packed) {
+  CompactLayout layout = layout_of(packed, strips_of(weight, gated));
+  return PackCompact{layout, matrix<BFloat16>("weight", weight),
+                     array<uint8_t>("packed", packed, layout.size())};
+}
+
+Call lookup_compact(Tensor ids, Tensor packed, int64_t out_features, bool gated, Tensor out) {
+  Strips strips{matrix("out", out).columns, out_features, gated};
+  return lookup_by<ForCompact>(layout_of(packed, strips), ids, packed, out);
+}
+
+Call compact_linear(const Tuning& tuning, Tensor x, Tensor packed, MaybeTensor bias,
+                    const ActivationName& activation, bool gated, Tensor out) {
+  Strips strips{matrix("x", x).columns, matrix("out", out).columns * (gated ? 2 : 1), gated};
+  return linear_by<ForCompact>(tuning, layout_of(packed, strips), x, packed, bias, activation, out);
+}
+#endif
+
+void make_blocking(Blocking* blocking, const std::string& prefetch, int64_t lead,
+                   int64_t chunk_bytes, int64_t tile_rows) {
+  Prefetch hint = prefetch == "L1"   ? Prefetch::kIntoL1
+                  : prefetch == "L2" ? Prefetch::kIntoL2
+                                     : Prefetch::kNonTemporal;
+  require(hint != Prefetch::kNonTemporal || prefetch == "non-temporal", prefetch.c_str(),
+          "is not a prefetch hint");
+  require(std::min({lead, chunk_bytes, tile_rows}) > 0, "a blocking's sizes", "must be positive");
+  *blocking = {hint, lead, chunk_bytes, tile_rows};
+}
+
+void make_tuning(Tuning* tuning, Blocking lone, Blocking few, Blocking many, int64_t block_rows) {
+  require(block_rows > 0, "block_rows", "must be positive");
+  *tuning = {lone, few, many, block_rows};
+}
+
+}  // namespace
+
+void define_products(nb::module_& module) {
+  nb::class_<Blocking>(module, "Blocking").def("__init__", make_blocking);
+  nb::class_<Tuning>(module, "Tuning").def("__init__", make_tuning);
+  module.attr("BOUNDS_PAIRS") = kBoundsPairs;
+  module.attr("MOST_TILE_ROWS") = ForQuantized::kMostRows;
+
   module.def("packed_size", packed_size).def("pack_linear", pack_linear);
   module.def("lookup_linear", lookup_linear).def("linear", linear).def("experts", experts);
 
   nb::class_<QuantizedLayout>(module, "QuantizedLayout").def("size", &QuantizedLayout::size);
   module.def("quantized_layout", quantized_layout).def("pack_quantized", pack_quantized);
-  module.def("lookup_quantized", lookup_by<QuantizedMultiplier>);
-  module.def("quantized_linear", linear_by<QuantizedMultiplier>);
-  module.def("quantized_experts", experts_by<QuantizedMultiplier, QuantizedLayout>);
+  module.def("lookup_quantized", lookup_by<ForQuantized>);
+  module.def("quantized_linear", linear_by<ForQuantized>);
+  module.def("quantized_experts", experts_by<ForQuantized, QuantizedLayout>);
+
+#if defined(__AVX512BF16__)
+  module.def("compact_size", compact_size).def("pack_compact", pack_compact);
+  module.def("lookup_compact", lookup_compact).def("compact_linear", compact_linear);
+#endif
 }
 
 }  // namespace polyrail

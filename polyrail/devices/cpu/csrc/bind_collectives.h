@@ -1,8 +1,6 @@
 // The Python bindings for the collectives.
 #pragma once
 
-#include <nanobind/stl/vector.h>
-
 #include "boundary.h"
 #include "collectives.h"
 
