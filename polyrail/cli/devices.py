@@ -29,8 +29,8 @@ def devices(
     """List the devices, the implementation that serves each op, and what tuning chose.
 
     Args:
-        model: Load this model and list its ops, in place of every op's conformance cases. On an
-            accelerator this also checks and tunes its kernels, so that later starts need not.
+        model: Load this model and list its ops, in place of every op's conformance cases. This
+            also checks and tunes its kernels, so that later starts need not.
         check: Test this device against the CPU reference: every op's cases, and tiny models.
         json: Print one JSON object.
     """
