@@ -21,7 +21,7 @@ TUNINGS = [
     Tuning(*[blocking] * 3, block_rows)
     for blocking, block_rows in (
         (Blocking(), 264),
-        (Blocking("non-temporal", 512, 12 << 10, 4), 66),
+        (Blocking("non-temporal", 512, 12 << 10, 4, unpacks=True), 66),
         (Blocking("L1", 2048, 48 << 10, 16), 20),
         (Blocking("L1", 64, 1, 1), 1),
     )

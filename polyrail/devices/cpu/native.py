@@ -29,9 +29,7 @@ def chosen_build() -> str | None:
     builds = runnable_builds()
     wanted = os.environ.get(BUILD_VARIABLE)
     if wanted and wanted not in builds:
-        raise DeviceError(
-            f"{BUILD_VARIABLE} is {wanted!r}, but this host can use only {builds}"
-        )
+        raise DeviceError(f"{BUILD_VARIABLE} is {wanted!r}, but this host can use only {builds}")
     return wanted or next(iter(builds), None)
 
 

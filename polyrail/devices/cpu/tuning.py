@@ -28,6 +28,7 @@ class Blocking(NamedTuple):
     lead: int = 1024
     chunk_bytes: int = 128 << 10
     tile_rows: int = VECTOR_TILE_ROWS
+    unpacks: bool = False
 
 
 class Tuning(NamedTuple):
@@ -95,7 +96,7 @@ class MatmulTuner:
         }
         best = choose("prefetching", LONE_ROWS, prefetches)
         for regime, rows in (("few", FEW_ROWS), ("many", MANY_ROWS)):
-            for what, changes in self._blocking_choices(best.lone.lead).items():
+            for what, changes in self._blocking_choices(trial.kind, best.lone.lead).items():
                 candidates = {
                     label: best._replace(**{regime: getattr(best, regime)._replace(**change)})
                     for label, change in changes.items()
@@ -104,10 +105,11 @@ class MatmulTuner:
         blocks = {f"{rows} rows": best._replace(block_rows=rows) for rows in (MANY_ROWS, 132, 66)}
         return choose("the size of a block", MANY_ROWS, blocks)
 
-    def _blocking_choices(self, lead: int) -> dict[str, dict[str, dict[str, Any]]]:
+    def _blocking_choices(self, kind: str, lead: int) -> dict[str, dict[str, dict[str, Any]]]:
         """For each choice, the fields that its candidates set, with the default first."""
         tile_rows = (self._most_tile_rows, VECTOR_TILE_ROWS, 4, 3)
-        return {
+        unpacking = {"in each tile": {"unpacks": False}, "once for all tiles": {"unpacks": True}}
+        return ({"unpacking": unpacking} if kind == "int4" else {}) | {
             "the rows in a tile": {f"{rows} rows": {"tile_rows": rows} for rows in tile_rows},
             "chunks of weights and their prefetching": {
                 f"{size} KiB into {hint}": {

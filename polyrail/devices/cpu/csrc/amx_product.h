@@ -145,7 +145,7 @@ class AmxMultiplier : public FloatRows<BFloat16> {
     const char* ahead = reinterpret_cast<const char*>(packed) + start + pass.lead +
                         (kJointSteps + step) * pass.pace;
     for (int64_t line = 0; line < kJointSteps * pass.pace; line += kCacheLine)
-      prefetch<kStripPanels>(pass.prefetch, ahead + line, stream);
+      prefetch<kStripPanels>(pass.blocking.prefetch, ahead + line, stream);
   }
 
   // Fills the next squares, with zeros after the strip's last step.

@@ -14,18 +14,13 @@ class AmxQuantizedMultiplier : public QuantizedMultiplier {
  public:
   static constexpr int kMostRows = kAmxRows;
 
-  static int64_t memory_bytes(const Layout& layout, int64_t rows) {
-    return unpacked_bytes(layout) + QuantizedMultiplier::memory_bytes(layout, rows);
-  }
-
-  AmxQuantizedMultiplier(const Layout& layout, void* memory)
-      : QuantizedMultiplier(layout, static_cast<uint8_t*>(memory) + unpacked_bytes(layout)),
-        unpacked_(static_cast<StepCodes*>(memory)) {}
+  using QuantizedMultiplier::QuantizedMultiplier;
 
   void multiply(const uint8_t* packed, const Pass& pass) {
-    if (pass.first_row == 0) is_unpacked_ = false;
     if (pass.rows <= kTileRows) return QuantizedMultiplier::multiply(packed, pass);
-    if (layout_.bits == 4 && !std::exchange(is_unpacked_, true)) unpack(packed, pass);
+    if (pass.first_row == 0) is_unpacked_ = false;
+    if (layout_.bits == 4) unpack(packed, pass);
+    publish(unpacked_);
     // Registers 0 to 2 hold the sums, inputs and weights of even steps, and 3 to 5 of odd ones.
     TileShape sums{pass.rows}, inputs{pass.rows, kStepInputs}, weights{kStepVectors};
     shape_tiles({sums, inputs, weights, sums, inputs, weights});
@@ -34,32 +29,7 @@ class AmxQuantizedMultiplier : public QuantizedMultiplier {
   }
 
  private:
-  static constexpr int kStepVectors = kStepInputs / 4;
-  using StepCodes = Words[kStepVectors];  // of one panel, with a byte for each code
   using Dots = Words[kAmxRows];
-
-  static int64_t unpacked_bytes(const Layout& layout) {
-    return layout.bits == 4 ? kStripPanels * layout.steps() * sizeof(StepCodes) : 0;
-  }
-
-  const uint8_t* codes_of(const uint8_t* packed, const Pass& pass, int panel) const {
-    return packed + layout_.codes_offset({pass.strip, panel * kLanes}) +
-           pass.first_step * layout_.step_bytes();
-  }
-
-  // Unpacks a chunk of 4-bit codes once, for all the tiles of a block.
-  void unpack(const uint8_t* packed, const Pass& pass) {
-    Words* target = *unpacked_;
-    for (int panel = 0; panel < kStripPanels; ++panel) {
-      const uint8_t* codes = codes_of(packed, pass, panel);
-      for (int64_t vector = 0; vector < pass.steps * kStepVectors / 2; ++vector) {
-        auto bytes = load_bits<Words>(codes + vector * sizeof(Words));
-        *target++ = bytes & 0x0f0f0f0f;
-        *target++ = bytes >> 4 & 0x0f0f0f0f;
-      }
-    }
-    publish(unpacked_);
-  }
 
   static void multiply_step(int64_t step, const RoundedStep* inputs, const StepCodes& codes,
                             Dots& dots) {
@@ -103,7 +73,7 @@ class AmxQuantizedMultiplier : public QuantizedMultiplier {
     GroupCursor group(layout, packed, {pass.strip, column}, pass.first_step);
     for (int64_t step = 0; step < pass.steps; ++step, inputs += rows, group.next_step()) {
       for (int64_t line = 0; line < pass.pace; line += kCacheLine)
-        prefetch<1>(pass.prefetch, stored + pass.lead + step * pass.pace + line, 0);
+        prefetch<1>(pass.blocking.prefetch, stored + pass.lead + step * pass.pace + line, 0);
       // AMX works one step ahead, while the vector units scale this one.
       publish(dots);
       if (int64_t next = step + 1; next < pass.steps)
@@ -120,8 +90,6 @@ class AmxQuantizedMultiplier : public QuantizedMultiplier {
     for_each_row([&](int row) { store(pass.sums + row * kStripColumns + column, sums[row]); });
   }
 
-  StepCodes* const unpacked_;
-  bool is_unpacked_ = false;
   TileLease lease_;
 };
 

@@ -163,14 +163,14 @@ Call compact_linear(const Tuning& tuning, Tensor x, Tensor packed, MaybeTensor b
 #endif
 
 void make_blocking(Blocking* blocking, const std::string& prefetch, int64_t lead,
-                   int64_t chunk_bytes, int64_t tile_rows) {
+                   int64_t chunk_bytes, int64_t tile_rows, bool unpacks) {
   Prefetch hint = prefetch == "L1"   ? Prefetch::kIntoL1
                   : prefetch == "L2" ? Prefetch::kIntoL2
                                      : Prefetch::kNonTemporal;
   require(hint != Prefetch::kNonTemporal || prefetch == "non-temporal", prefetch.c_str(),
           "is not a prefetch hint");
   require(std::min({lead, chunk_bytes, tile_rows}) > 0, "a blocking's sizes", "must be positive");
-  *blocking = {hint, lead, chunk_bytes, tile_rows};
+  *blocking = {hint, lead, chunk_bytes, tile_rows, unpacks};
 }
 
 void make_tuning(Tuning* tuning, Blocking lone, Blocking few, Blocking many, int64_t block_rows) {

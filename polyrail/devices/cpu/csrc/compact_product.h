@@ -51,7 +51,7 @@ class CompactMultiplier : public FloatRows<BFloat16>, public VectorTiles {
   [[gnu::noinline]] void add_steps(const uint8_t* packed, const Pass& pass) {
     const int64_t stream = stream_, stride = this->stride();
     const int64_t pace = As == Role::kOnly ? sizeof(CompactStep) : pass.pace;
-    const Prefetch hint = pass.prefetch;
+    const Prefetch hint = pass.blocking.prefetch;
     const uint8_t* ahead = packed + layout_.step_offset(pass.strip, pass.first_step) + pass.lead;
     const Input* input = row(pass.first_row) + pass.first_step * CompactStep::kInputs;
     CompactReader reader = reader_;  // a copy can stay in registers

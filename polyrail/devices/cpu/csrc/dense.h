@@ -148,7 +148,7 @@ class DenseMultiplier : public FloatRows<W>, public VectorTiles {
     constexpr int kLineSteps = Rows > 2 ? ceil_div(kCacheLine, Layout::kStepSize * sizeof(W)) : 1;
     const int64_t stride = this->stride(), stream = layout_.stream_size();
     const int64_t steps = pass.steps, pace = pass.pace;
-    const Prefetch hint = pass.prefetch;
+    const Prefetch hint = pass.blocking.prefetch;
     const Input* inputs = this->row(pass.first_row) + pass.first_step * Layout::kDepth;
     const W* chunk = packed + (pass.strip * layout_.steps() + pass.first_step) * Layout::kStepSize;
     for (int first = 0; first < kStripPanels; first += kPanels) {

@@ -56,9 +56,8 @@ class BlockProduct {
         int64_t lead = tiles_ == 1 ? blocking_.lead : steps * (step_bytes + tile * pace);
         int64_t finished_end = start + steps < all_steps ? row : row + tile_rows;
         for (int64_t i = row; i < finished_end; ++i) claim(strip, output_at(i));
-        multiplier_.multiply(packed,
-                             {row, tile_rows, strip, start, steps, lead, pace, blocking_.prefetch,
-                              sums_ + row * kStripColumns, tiles_ == 1});
+        multiplier_.multiply(packed, {row, tile_rows, strip, start, steps, lead, pace, blocking_,
+                                      sums_ + row * kStripColumns, tiles_ == 1});
         for (int64_t i = row; i < finished_end; ++i)
           finish(sums_ + i * kStripColumns, bias, strip, output_at(i));
       });

@@ -24,7 +24,9 @@ struct CodeTile {
       for (int panel = 0; panel < kPanels; ++panel) run(row, panel);
   }
 
-  // Sets `totals` to one step's sums of `(code - middle code) * input code`.
+  // Sets `totals` to one step's sums of `(code - middle code) * input code`. Each code takes
+  // `StoredBits` bits of `codes`.
+  template <int StoredBits>
   [[gnu::always_inline]] void multiply(const RoundedStep* inputs, const uint8_t* codes,
                                        int64_t stream) {
     Words dots[Rows][kPanels];
@@ -34,8 +36,8 @@ struct CodeTile {
       Words weights[kPanels];
 #pragma GCC unroll 4
       for (int panel = 0; panel < kPanels; ++panel) {
-        auto bytes = load_bits<Words>(codes + panel * stream + k * Bits / 32 * sizeof(Words));
-        weights[panel] = P::weights(Bits == 8 ? bytes : bytes >> (k & 4) & 0x0f0f0f0f);
+        auto bytes = load_bits<Words>(codes + panel * stream + k * StoredBits / 32 * sizeof(Words));
+        weights[panel] = P::weights(StoredBits == 8 ? bytes : bytes >> (k & 4) & 0x0f0f0f0f);
       }
       for_each_sum([&](int row, int panel) {
         Words four = Words{} + load_bits<uint32_t>(inputs[row].codes + k);
@@ -73,11 +75,15 @@ class QuantizedMultiplier : public VectorTiles {
     return layout.input_terms == 1 ? wanted : kSplitInputChunkBytes;
   }
   static int64_t memory_bytes(const Layout& layout, int64_t rows) {
-    return rows * layout.input_terms * layout.steps() * sizeof(RoundedStep);
+    return unpacked_bytes(layout) +
+           rows * layout.input_terms * layout.steps() * sizeof(RoundedStep);
   }
 
   QuantizedMultiplier(const Layout& layout, void* memory)
-      : layout_(layout), inputs_(static_cast<RoundedStep*>(memory)) {}
+      : layout_(layout),
+        unpacked_(static_cast<StepCodes*>(memory)),
+        inputs_(reinterpret_cast<RoundedStep*>(static_cast<uint8_t*>(memory) +
+                                               unpacked_bytes(layout))) {}
 
   template <class RowAt>
   void load_tile(const uint8_t* packed, int64_t first_row, int64_t rows, RowAt row_at) const {
@@ -85,16 +91,46 @@ class QuantizedMultiplier : public VectorTiles {
       load_row(packed, row_at(first_row + row), tile_inputs(first_row) + row, rows);
   }
 
-  void multiply(const uint8_t* packed, const Pass& pass) const {
+  void multiply(const uint8_t* packed, const Pass& pass) {
+    if (pass.first_row == 0) is_unpacked_ = false;
+    const bool unpacks = layout_.bits == 4 && pass.blocking.unpacks && !pass.alone;
+    if (unpacks) unpack(packed, pass);
     for (int term = 0; term < layout_.input_terms; ++term)
       with_constant<kTileRows>(pass.rows, [&](auto rows) {
-        layout_.bits == 4 ? add_steps<4, rows>(packed, pass, term)
-                          : add_steps<8, rows>(packed, pass, term);
+        if (unpacks) return add_steps<4, 8, rows>(packed, pass, term);
+        layout_.bits == 4 ? add_steps<4, 4, rows>(packed, pass, term)
+                          : add_steps<8, 8, rows>(packed, pass, term);
       });
   }
 
  protected:
   static constexpr int64_t kScalesLead = 1024, kSplitInputChunkBytes = 128 << 10;
+
+  static constexpr int kStepVectors = kStepInputs / 4;
+  using StepCodes = Words[kStepVectors];  // of one panel, with a byte for each code
+
+  static int64_t unpacked_bytes(const Layout& layout) {
+    return layout.bits == 4 ? kStripPanels * layout.steps() * sizeof(StepCodes) : 0;
+  }
+
+  const uint8_t* codes_of(const uint8_t* packed, const Pass& pass, int panel) const {
+    return packed + layout_.codes_offset({pass.strip, panel * kLanes}) +
+           pass.first_step * layout_.step_bytes();
+  }
+
+  // Unpacks a chunk of 4-bit codes once, for all the tiles of a block.
+  void unpack(const uint8_t* packed, const Pass& pass) {
+    if (std::exchange(is_unpacked_, true)) return;
+    Words* target = *unpacked_;
+    for (int panel = 0; panel < kStripPanels; ++panel) {
+      const uint8_t* codes = codes_of(packed, pass, panel);
+      for (int64_t vector = 0; vector < pass.steps * kStepVectors / 2; ++vector) {
+        auto bytes = load_bits<Words>(codes + vector * sizeof(Words));
+        *target++ = bytes & 0x0f0f0f0f;
+        *target++ = bytes >> 4 & 0x0f0f0f0f;
+      }
+    }
+  }
 
   RoundedStep* tile_inputs(int64_t first_row) const {
     return inputs_ + first_row * layout_.input_terms * layout_.steps();
@@ -117,20 +153,21 @@ class QuantizedMultiplier : public VectorTiles {
     }
   }
 
-  template <int Bits, int Rows>
+  template <int Bits, int StoredBits, int Rows>
   [[gnu::noinline]] void add_steps(const uint8_t* packed, const Pass& pass, int term) const {
     using Tile = CodeTile<Bits, Rows>;
     const Layout& layout = layout_;
     const int64_t stream = layout.stream_size(), pace = pass.pace;
-    const Prefetch hint = pass.prefetch;
+    const Prefetch hint = pass.blocking.prefetch;
     const bool is_first = pass.first_step == 0 && term == 0;
     const RoundedStep* first_inputs =
         tile_inputs(pass.first_row) + (term * layout.steps() + pass.first_step) * Rows;
 
     for (int column = 0; column < kStripColumns; column += Tile::kPanels * kLanes) {
-      const uint8_t* codes = packed + layout.codes_offset({pass.strip, column}) +
-                             pass.first_step * layout.step_bytes();
+      const uint8_t* codes = codes_of(packed, pass, column / kLanes);
       const uint8_t* ahead = codes + pass.lead;
+      if constexpr (StoredBits > Bits)
+        codes = reinterpret_cast<const uint8_t*>(unpacked_ + column / kLanes * pass.steps);
       GroupCursor group(layout, packed, {pass.strip, column}, pass.first_step);
       Vec scale[Tile::kPanels];
       auto sum_at = [&](int row, int panel) {
@@ -144,8 +181,9 @@ class QuantizedMultiplier : public VectorTiles {
       for (int64_t step = 0; step < pass.steps; ++step, inputs += Rows, ahead += pace) {
         for (int64_t line = 0; line < pace; line += kCacheLine)
           prefetch<Tile::kPanels>(hint, ahead + line, stream);
-        tile.multiply(inputs, codes, stream);
-        codes += kLanes * kStepInputs * Bits / 8;
+        tile.template multiply<StoredBits>(
+            inputs, codes, StoredBits > Bits ? pass.steps * sizeof(StepCodes) : stream);
+        codes += kLanes * kStepInputs * StoredBits / 8;
         if (!layout.symmetric) tile.move_to(group.zeros, inputs);
         prefetch<ceil_div(2 * Tile::kPanels * kLanes, kCacheLine)>(hint, group.scales + kScalesLead,
                                                                    kCacheLine);
@@ -159,7 +197,9 @@ class QuantizedMultiplier : public VectorTiles {
   }
 
   const Layout layout_;
+  StepCodes* const unpacked_;
   RoundedStep* const inputs_;
+  bool is_unpacked_ = false;
 };
 
 }  // namespace polyrail

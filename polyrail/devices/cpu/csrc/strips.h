@@ -50,7 +50,7 @@ struct VectorTiles {
 struct Pass {
   int64_t first_row, rows, strip, first_step, steps;
   int64_t lead, pace;  // it prefetches from `lead` bytes on in each stream, `pace` bytes a step
-  Prefetch prefetch;
+  const Blocking& blocking;
   float* sums;  // [row][kStripColumns]: the pass of step 0 sets them, and others add
   bool alone;   // it is its block's only tile
 };

@@ -29,6 +29,7 @@ struct Blocking {
   Prefetch prefetch;
   int64_t lead;  // the prefetch distance in bytes, if the block is a single tile
   int64_t chunk_bytes, tile_rows;
+  bool unpacks;  // whether 4-bit codes are unpacked once for all tiles, and not by each
 };
 
 struct Tuning {
