@@ -212,7 +212,9 @@ def test_the_largest_heads_fit(compiler, dtype, head_bytes, int8):
     "scheme", [INT4, replace(AWQ, bits=8, scale_dtype=torch.bfloat16)], ids=["int4", "int8"]
 )
 def test_each_quantised_tile_fits(compiler, dtype, scheme):
-    compiler.try_every_candidate()
+    """The defaults must fit every card, and all candidates the one that they are meant for."""
+    if compiler.target == "sm_90":
+        compiler.try_every_candidate()
     linear = replace(QUANTIZED, activation=None, quantization=scheme)
     quantized_calls(compiler.bind(linear, dtype), FEW_TOKENS, 32, 64, 128, MANY_TOKENS)
     facts = vars(EXPERTS) | {"up_quantization": scheme, "down_quantization": scheme}
@@ -237,6 +239,18 @@ def test_decoding_and_prompts_use_tensor_cores(monkeypatch):
     step(compiler.bind(LLAMA, torch.bfloat16), PROMPTS)
     both = [kernel for kernel in compiler.built.values() if kernel.name == "attend"]
     assert ["mma" in kernel.asm["ptx"] for kernel in both] == [True, True]
+
+
+@pytest.mark.parametrize("scheme", [INT4, AWQ, INT8], ids=["int4", "int4-zeros", "int8"])
+@pytest.mark.parametrize("tokens", [FEW_TOKENS, MANY_TOKENS])
+def test_dequantised_weights_reach_hoppers_tensor_cores_in_registers(monkeypatch, scheme, tokens):
+    compiler = Compiler("sm_90", monkeypatch)
+    linear = replace(QUANTIZED, quantization=scheme)
+    quantized_calls(compiler.bind(linear, torch.bfloat16), tokens)
+    (kernel,) = (one for one in compiler.built.values() if one.name == "multiply_quantized")
+    assert "wgmma" in kernel.asm["ptx"]
+    # The words themselves are loaded in a layout that is derived from the matmul's.
+    assert re.search(r"local_load .*-> tensor<\w+xi32, #linear", kernel.asm["ttgir"])
 
 
 def test_every_program_compiles_for_a_card_without_bfloat16(monkeypatch):

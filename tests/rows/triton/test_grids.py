@@ -55,7 +55,7 @@ def test_every_candidate_of_a_projection_launches_128_programs(projection, schem
             assert (grid[1] - 1) * tile["tile_width"] < tile["width"]
             assert grid[2] * tile["tile_depth"] <= inputs
             heights.add(tile["tile_rows"])
-    assert heights == {16, 32, 64, 128}
+    assert heights == {16, 32, 64, 128, 256}
 
 
 @pytest.mark.parametrize(("rows", "parts"), [(1, 32), (256, 4), (1024, 1)])

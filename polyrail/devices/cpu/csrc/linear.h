@@ -32,9 +32,7 @@ class BlockProduct {
   template <class RowAt>
   void load_block(const Stored* packed, int64_t block, int64_t rows, RowAt row_at) {
     if (std::exchange(block_, block) == block) return;
-    rows_ = rows;
-    blocking_ = tuning_.blocking(rows);
-    tiles_ = ceil_div(rows, std::min<int64_t>(blocking_.tile_rows, Multiplier::kMostRows));
+    plan(rows);
     for_each_tile([&](int64_t, int64_t first_row, int64_t tile_rows) {
       multiplier_.load_tile(packed, first_row, tile_rows, row_at);
     });
@@ -43,20 +41,15 @@ class BlockProduct {
   // Fills one strip's columns of the block's outputs. `bias` may be null.
   template <class OutputAt>
   void multiply(const Stored* packed, const float* bias, int64_t strip, OutputAt output_at) {
-    int64_t all_steps = layout_.steps(), step_bytes = layout_.step_bytes();
-    int64_t chunk_bytes = Multiplier::chunk_bytes(layout_, blocking_.chunk_bytes);
-    int64_t chunks = ceil_div(all_steps * step_bytes * kStripPanels, chunk_bytes);
-    int64_t chunk_steps = round_up(ceil_div(all_steps, chunks), Multiplier::kJointSteps);
-    // Each tile fetches its share of the next chunk, so memory and arithmetic overlap.
-    int64_t pace = ceil_div(step_bytes, tiles_);
+    const int64_t all_steps = layout_.steps(), step_bytes = layout_.step_bytes();
     if (bias) fetch_bias(bias, strip);
-    for (int64_t start = 0; start < all_steps; start += chunk_steps) {
-      int64_t steps = std::min(chunk_steps, all_steps - start);
+    for (int64_t start = 0; start < all_steps; start += chunk_steps_) {
+      int64_t steps = std::min(chunk_steps_, all_steps - start);
       for_each_tile([&](int64_t tile, int64_t row, int64_t tile_rows) {
-        int64_t lead = tiles_ == 1 ? blocking_.lead : steps * (step_bytes + tile * pace);
+        int64_t lead = tiles_ == 1 ? blocking_.lead : steps * (step_bytes + tile * pace_);
         int64_t finished_end = start + steps < all_steps ? row : row + tile_rows;
         for (int64_t i = row; i < finished_end; ++i) claim(strip, output_at(i));
-        multiplier_.multiply(packed, {row, tile_rows, strip, start, steps, lead, pace, blocking_,
+        multiplier_.multiply(packed, {row, tile_rows, strip, start, steps, lead, pace_, blocking_,
                                       sums_ + row * kStripColumns, tiles_ == 1});
         for (int64_t i = row; i < finished_end; ++i)
           finish(sums_ + i * kStripColumns, bias, strip, output_at(i));
@@ -65,10 +58,22 @@ class BlockProduct {
   }
 
  private:
+  // This divides once for a block, since a division is slow beside a single row's strip.
+  void plan(int64_t rows) {
+    rows_ = rows;
+    blocking_ = tuning_.blocking(rows);
+    tiles_ = ceil_div(rows, std::min<int64_t>(blocking_.tile_rows, Multiplier::kMostRows));
+    int64_t strip_bytes = layout_.steps() * layout_.step_bytes() * kStripPanels;
+    int64_t chunks = ceil_div(strip_bytes, Multiplier::chunk_bytes(layout_, blocking_.chunk_bytes));
+    chunk_steps_ = round_up(ceil_div(layout_.steps(), chunks), Multiplier::kJointSteps);
+    // Each tile fetches its share of the next chunk, so memory and arithmetic overlap.
+    pace_ = ceil_div(layout_.step_bytes(), tiles_);
+  }
+
   template <class Run>
   void for_each_tile(Run run) const {
     for (int64_t tile = 0, row = 0, end; tile < tiles_; ++tile, row = end) {
-      end = rows_ * (tile + 1) / tiles_;
+      end = tile + 1 == tiles_ ? rows_ : rows_ * (tile + 1) / tiles_;
       run(tile, row, end - row);
     }
   }
@@ -107,7 +112,7 @@ class BlockProduct {
   float* const sums_;
   Multiplier multiplier_;
   Blocking blocking_;
-  int64_t block_ = -1, rows_ = 0, tiles_ = 0;
+  int64_t block_ = -1, rows_ = 0, tiles_ = 0, chunk_steps_ = 0, pace_ = 0;
 };
 
 template <class Multiplier>

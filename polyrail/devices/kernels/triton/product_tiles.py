@@ -28,11 +28,13 @@ class Tiling(NamedTuple):
 #
 # A few tokens are memory-bound, so many programs each read a long part of a row. Many tokens are
 # compute-bound, so each dequantised weight is used for as many tokens as possible.
+#
+# A default fits the shared memory of every card. The tuner rules out any other that does not.
 WITH_TENSOR_CORES = {
-    16: [(16, 64, 128, 4, 4, 384), (16, 64, 256, 4, 3, 256)],
-    32: [(32, 64, 128, 4, 3, 256), (32, 64, 128, 4, 3, 384)],
-    64: [(64, 64, 128, 4, 3, 256), (64, 128, 128, 8, 4, 128)],
-    256: [(128, 128, 64, 8, 3, 128), (128, 128, 64, 8, 3, 256)],
+    16: [(16, 64, 128, 4, 3, 384), (16, 64, 256, 4, 3, 256), (16, 64, 128, 4, 5, 768)],
+    32: [(32, 64, 128, 4, 3, 256), (32, 64, 256, 4, 3, 256), (32, 128, 128, 8, 4, 128)],
+    64: [(64, 64, 128, 4, 3, 256), (64, 128, 64, 4, 4, 256), (64, 128, 128, 8, 4, 128)],
+    256: [(128, 128, 64, 8, 3, 128), (64, 64, 128, 4, 3, 256), (128, 128, 128, 8, 4, 128)],
     None: [(128, 128, 64, 8, 3, 128), (256, 128, 64, 8, 4, 128)],
 }
 # Without tensor cores a matmul is unrolled into registers, so the tiles are smaller.
@@ -56,6 +58,8 @@ def candidates(
     for rows, tile_width, tile_depth, warps, stages, programs in shapes:
         unsplit = tiles(most_tokens // 2 + 1, rows) * tiles(width, tile_width)
         splits = min(tiles(programs, unsplit), max(depth // SHALLOWEST_SPLIT, 1))
-        label = f"tiles of {rows} x {tile_width} x {tile_depth}, split-K {splits}"
+        label = (
+            f"tiles of {rows} x {tile_width} x {tile_depth} in {stages} stages, split-K {splits}"
+        )
         found[label] = Tiling(rows, tile_width, tile_depth, warps, stages, splits)
     return found

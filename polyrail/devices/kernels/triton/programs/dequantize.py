@@ -28,6 +28,16 @@ FLOAT16_PTX = tl.constexpr(PTX.replace("TYPE", "f16x2").replace("MINUS_ONES", "0
 
 
 @triton.jit
+def in_bounds(
+    rows: tl.tensor, column: tl.tensor, columns: tl.constexpr, is_ragged: tl.constexpr
+) -> tl.tensor:
+    """Adds the columns to a tile's mask of rows, but only if the last tile is not whole."""
+    if is_ragged:
+        rows = rows & (column < columns)
+    return rows
+
+
+@triton.jit
 def dequantized(
     words: tl.tensor,
     scales: tl.tensor,
@@ -52,14 +62,15 @@ def dequantized(
     in_row: tl.constexpr = (depth + 31) // 32 * bits
     in_tile: tl.constexpr = tile_depth * bits // 32
     word = (first // tile_depth * in_tile + tl.arange(0, in_tile))[None, :]
-    is_whole: tl.constexpr = depth % tile_depth == 0  # then no column needs a mask
-    inside = exists[:, None] & ((word < in_row) | is_whole)
+    is_ragged: tl.constexpr = depth % tile_depth != 0
+    inside = in_bounds(exists[:, None], word, in_row, is_ragged)
     stored = tl.load(words + row[:, None] * in_row + word, inside, 0)
 
     pieces: tl.constexpr = in_tile // WORDS_IN_PIECE
     groups: tl.constexpr = (depth + group_size - 1) // group_size
     group = ((first + tl.arange(0, pieces) * (tile_depth // pieces)) // group_size)[None, :]
-    place, inside = row[:, None] * groups + group, exists[:, None] & ((group < groups) | is_whole)
+    place = row[:, None] * groups + group
+    inside = in_bounds(exists[:, None], group, groups, is_ragged)
     scale = tl.load(scales + place, inside, 0.0)[:, :, None, None]
     zero = None if zeros is None else tl.load(zeros + place, inside, 0)[:, :, None, None]
 

@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 
 from polyrail.devices.kernels.triton.programs.activation import activated
-from polyrail.devices.kernels.triton.programs.dequantize import dequantized
+from polyrail.devices.kernels.triton.programs.dequantize import dequantized, in_bounds
 
 GATE_RUN = tl.constexpr(8)
 """Gate rows and up rows alternate in runs of this many, so that one thread gets both results."""
@@ -50,15 +50,16 @@ def multiply_tile(
         pair = tl.program_id(1) * tile_width + both // (2 * GATE_RUN) * GATE_RUN + both % GATE_RUN
         row, exists = first_row + pair + both // GATE_RUN % 2 * width, pair < width
 
+    is_ragged: tl.constexpr = depth % tile_depth != 0
     y = tl.full([row.shape[0], tile_rows], 0, tl.float32)
     # If it seemed that the loop might not run, ptxas would wait for each matmul before the next.
     for step in range(tl.maximum(steps, 1)):
         first = (first_step + step) * tile_depth
         along = (first + tl.arange(0, tile_depth))[None, :]
-        within = (along < depth) | (depth % tile_depth == 0)  # whole tiles need no mask
-        inputs = tl.load(x_rows + along, real & within, 0.0)
+        inputs = tl.load(x_rows + along, in_bounds(real, along, depth, is_ragged), 0.0)
         if scales is None:
-            factors = tl.load(weights + row[:, None] * depth + along, exists[:, None] & within, 0.0)
+            inside = in_bounds(exists[:, None], along, depth, is_ragged)
+            factors = tl.load(weights + row[:, None] * depth + along, inside, 0.0)
         else:
             factors = dequantized(
                 weights,

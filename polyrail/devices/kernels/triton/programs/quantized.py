@@ -99,8 +99,9 @@ def _summed(
     y = tl.full(column.shape, 0, tl.float32)
     for first in range(0, splits, SPLITS_AT_ONCE):
         for offset in tl.static_range(SPLITS_AT_ONCE):
-            row = (first + offset) * tl.num_programs(0) + token
-            y += tl.load(sums + row * stride + column, inside & (first + offset < splits), 0.0)
+            split = first + offset + tl.full(column.shape, 0, tl.int32)
+            row = split * tl.num_programs(0) + token
+            y += tl.load(sums + row * stride + column, inside & (split < splits), 0.0)
     if bias is not None:
         y += tl.load(bias + column, inside, 0.0).to(tl.float32)
     return y
