@@ -42,7 +42,8 @@ class MatmulTuner:
     def __init__(self, native: Native, tuner: Tuner) -> None:
         self._native, self._tuner = native, tuner
         self._most_tile_rows: int = native.calls.MOST_TILE_ROWS
-        self._default = Tuning(*[Blocking(tile_rows=self._most_tile_rows)] * 3)
+        blocking = Blocking(tile_rows=self._most_tile_rows)
+        self._default = Tuning(lone=blocking, few=blocking, many=blocking)
         self._tunings: dict[str, Tuning] = {}
         self._compacts: bool | None = None
         self._to_native = cache(partial(to_native, native))

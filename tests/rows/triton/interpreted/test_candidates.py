@@ -76,7 +76,7 @@ def test_the_real_tuner_times_every_candidate_once_for_all_lengths(tmp_path, mon
         ):
             assert check(case, registry(tuner), HOST).passed
     records = store.all(KIND)
-    assert sorted(len(record["seconds"]) for record in records) == [2, 2, 4]
+    assert sorted(len(record["seconds"]) for record in records) == [2, 3, 4]
     for record in records:
         assert not record["failures"]
         assert record["chosen"] == list(record["seconds"])[-1]
