@@ -96,9 +96,9 @@ double bandwidth(int threads) {
   return best;
 }
 
-// `step(sum, a, b)` adds the products of two vectors of `size`-byte numbers to a sum.
+// `step(sum, a, b)` adds the products of two vectors of `size`-byte numbers to a sum, `times` over.
 template <class Vector, class Step>
-void print_peak(const char* name, int size, int threads, Step step) {
+void print_peak(const char* name, int size, int threads, Step step, int times = 1) {
   constexpr int kSums = 12, kRepeats = 2'000'000;
   const double seconds = least_seconds(threads, 8, [&](int) {
     Vector sums[kSums] = {}, a{}, b{};
@@ -112,7 +112,8 @@ void print_peak(const char* name, int size, int threads, Step step) {
       }
     }
   });
-  std::printf(", \"%s\": %.4g", name, 2.0 * kBytes / size * kSums * kRepeats * threads / seconds);
+  std::printf(", \"%s\": %.4g", name,
+              2.0 * times * kBytes / size * kSums * kRepeats * threads / seconds);
 }
 
 #if defined(__AMX_BF16__) && defined(__AMX_INT8__) && defined(__linux__)
@@ -157,6 +158,18 @@ void print_amx_peaks(int threads) {
 void print_amx_peaks(int) {}
 #endif
 
+#if defined(__AVX512F__)
+Shorts multiply_pairs(Shorts a, Shorts b) {
+  return Shorts(_mm512_maddubs_epi16(__m512i(a), __m512i(b)));
+}
+Integers widen(Shorts x) { return Integers(_mm512_madd_epi16(__m512i(x), _mm512_set1_epi16(1))); }
+#elif defined(__AVX2__)
+Shorts multiply_pairs(Shorts a, Shorts b) {
+  return Shorts(_mm256_maddubs_epi16(__m256i(a), __m256i(b)));
+}
+Integers widen(Shorts x) { return Integers(_mm256_madd_epi16(__m256i(x), _mm256_set1_epi16(1))); }
+#endif
+
 int main(int, char** arguments) {
   const int threads = std::atoi(arguments[1]);
   std::printf("{\"bandwidth\": %.4g", bandwidth(threads));
@@ -170,33 +183,28 @@ int main(int, char** arguments) {
     return vbfdotq_f32(sum, bfloat16x8_t(a), bfloat16x8_t(b));
   });
 #endif
-#if defined(__AVX2__) || defined(__ARM_FEATURE_DOTPROD)
+#if defined(__AVX512VNNI__) || defined(__AVXVNNI__) || defined(__ARM_FEATURE_DOTPROD)
   print_peak<Integers>("int8", 1, threads, [](auto sum, auto a, auto b) {
 #if defined(__AVX512VNNI__)
     return _mm512_dpbusd_epi32(__m512i(sum), __m512i(a), __m512i(b));
-#elif defined(__AVX512F__)
-    const auto pairs = _mm512_maddubs_epi16(__m512i(a), __m512i(b));
-    return sum + Integers(_mm512_madd_epi16(pairs, _mm512_set1_epi16(1)));
 #elif defined(__AVXVNNI__)
     return _mm256_dpbusd_avx_epi32(__m256i(sum), __m256i(a), __m256i(b));
-#elif defined(__AVX2__)
-    const auto pairs = _mm256_maddubs_epi16(__m256i(a), __m256i(b));
-    return sum + Integers(_mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
 #else
     return vdotq_s32(sum, int8x16_t(a), int8x16_t(b));
 #endif
   });
+#elif defined(__AVX2__)
+  // Two vectors of products can share one widening multiply, as they do in Polyrail.
+  auto add_two = [](auto sum, auto a, auto b) {
+    return sum + widen(multiply_pairs(Shorts(a), Shorts(b)) + multiply_pairs(Shorts(b), Shorts(a)));
+  };
+  print_peak<Integers>("int8", 1, threads, add_two, 2);
 #endif
 #if defined(__AVX2__)
   // The products of 4-bit weights are small enough to add up in 16 bits, so they need no widening
   // multiply. That matters on a CPU without VNNI.
-  print_peak<Shorts>("int4", 1, threads, [](auto sum, auto a, auto b) {
-#if defined(__AVX512F__)
-    return sum + Shorts(_mm512_maddubs_epi16(__m512i(a), __m512i(b)));
-#else
-    return sum + Shorts(_mm256_maddubs_epi16(__m256i(a), __m256i(b)));
-#endif
-  });
+  print_peak<Shorts>("int4", 1, threads,
+                     [](auto sum, auto a, auto b) { return sum + multiply_pairs(a, b); });
 #endif
   print_amx_peaks(threads);
   std::puts("}");

@@ -85,7 +85,8 @@ class QuantizedLinear(LinearBase):
 
     Unless `dtype` is float32, a kernel may quantise each row of its input to 8 bits, in fixed
     groups. A group's scale fits its largest input. With 8-bit weights, the kernel may enlarge the
-    scale so that the sum of each pair of neighbouring inputs fits too.
+    scale until the sum of each pair of neighbouring inputs fits too, and until, in each eight
+    inputs, the magnitudes of every other pair add up to at most 253.
     """
 
     name = "quantized_linear"

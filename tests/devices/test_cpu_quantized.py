@@ -46,9 +46,11 @@ def rounded(x, order, op):
     order = torch.arange(x.shape[1]) if order is None else order
     groups = torch.nn.functional.pad(x[:, order], (0, -x.shape[1] % 32)).unflatten(1, (-1, 32))
     largest = groups.abs().amax(-1, keepdim=True).clamp(min=1e-30)
-    if op.native.calls.BOUNDS_PAIRS and op.quantization.bits == 8:
+    if op.native.calls.BOUNDS_INPUTS and op.quantization.bits == 8:
         pairs = groups.unflatten(2, (16, 2)).sum(-1)
         largest = largest.maximum(pairs.abs().amax(-1, keepdim=True))
+        fours = (groups.abs() * (127 / 253)).unflatten(2, (4, 2, 2, 2)).sum(-1).sum(3).flatten(2)
+        largest = largest.maximum(fours.amax(-1, keepdim=True))
     codes = (groups.double() * (torch.tensor(127.0) / largest)).round()
     return (codes * largest / 127).flatten(1)[:, order.argsort()]
 
@@ -83,6 +85,16 @@ def test_the_largest_codes_and_inputs_do_not_saturate(devices, bits):
     x = torch.tensor([[127.0], [-127.0]]).repeat(1, 128)
     expected = rounded(x, None, op).float() @ scheme.expand(weight).T
     assert torch.equal(op(x, op.pack_weight(weight), None), expected)
+
+
+def test_signs_that_match_the_weights_do_not_overflow(devices):
+    """Neighbours cancel, so only the limit on their magnitudes keeps these sums within 16 bits."""
+    op = bind(devices, linear(INT8, 128, 2), torch.bfloat16)[0]
+    codes = torch.tensor([[0, 255], [255, 0]], dtype=torch.uint8).repeat(1, 64)
+    weight = ops.QuantizedWeight(codes, torch.ones(2, 4).half())
+    x = torch.tensor([[1.0, -1.0], [-3.0, 3.0]]).repeat(1, 64)
+    expected = rounded(x, None, op) @ INT8.expand(weight).double().T
+    assert_close_by_row(op(x, op.pack_weight(weight), None), expected)
 
 
 @each_scheme

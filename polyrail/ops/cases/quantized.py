@@ -5,6 +5,7 @@ from functools import partial
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from polyrail.ops.activation import Activation
 from polyrail.ops.conformance import Call, Case, Inputs
@@ -81,7 +82,10 @@ def _roundable(of: Quantization, tokens: int, width: int, make: Inputs) -> Tenso
     x[:, ::32] = 127
     if of.bits == 8:
         even = x[:, :-1:2]
-        x[:, 1::2] = (even + x[:, 1::2]).clamp(-127, 127) - even
+        x[:, 1::2] = ((even + x[:, 1::2]).clamp(-127, 127) - even).clamp(-125, 125)
+        eights = functional.pad(x, (0, -width % 8)).view(tokens, -1, 2, 2, 2)
+        eights[:, :, 1] *= eights.abs().sum((2, 4))[..., None] < 253
+        x = eights.flatten(1)[:, :width]
     return x * 2.0 ** (torch.arange(tokens)[:, None] % 3 - 7)
 
 

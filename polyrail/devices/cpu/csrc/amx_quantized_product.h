@@ -82,7 +82,7 @@ class AmxQuantizedMultiplier : public QuantizedMultiplier {
       layout.load_scales(group.scales, scale);
       if (!layout.symmetric) shift = float(1 << (layout.bits - 1)) - load(group.zeros);
       for_each_row([&](int row) {
-        Vec total = to_floats(Ints(dots[step % 2][row] + inputs[row].start));
+        Vec total = to_floats(Ints(dots[step % 2][row] + inputs[row].starts[0]));
         if (!layout.symmetric) total = fma(shift, splat(inputs[row].sum), total);
         sums[row] = fma(total, scale[0] * inputs[row].scale, sums[row]);
       });

@@ -183,7 +183,7 @@ void make_tuning(Tuning* tuning, Blocking lone, Blocking few, Blocking many, int
 void define_products(nb::module_& module) {
   nb::class_<Blocking>(module, "Blocking").def("__init__", make_blocking);
   nb::class_<Tuning>(module, "Tuning").def("__init__", make_tuning);
-  module.attr("BOUNDS_PAIRS") = kBoundsPairs;
+  module.attr("BOUNDS_INPUTS") = kBoundsInputs;
   module.attr("MOST_TILE_ROWS") = ForQuantized::kMostRows;
 
   module.def("packed_size", packed_size).def("pack_linear", pack_linear);

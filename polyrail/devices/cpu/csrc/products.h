@@ -49,13 +49,16 @@ struct Product<Int8<BFloat16>> : Product<BFloat16> {
 #define POLYRAIL_VNNI
 #endif
 
-// Whether, with 8-bit weights, the sum of each pair of inputs must lie between -128 and 128 to
-// avoid saturation. That costs a little precision, but the alternative of moving signs between the
-// operands would cost a third more instructions.
+// Without VNNI, x86 adds byte products in 16 bits, and widening them costs a multiplication. With
+// 8-bit weights, two limits on the inputs let those 16 bits take four products:
+//  - The sum of a pair of neighbours lies between -128 and 128, or their products would saturate.
+//  - The magnitudes of a pair, and of the pair four inputs on, add up to at most 255.
+// That costs a little precision. Moving signs between the operands instead would take a third more
+// instructions, and widening every pair a third more multiplications.
 #if (defined(__AVX2__) || defined(__AVX512F__)) && !defined(POLYRAIL_VNNI)
-constexpr bool kBoundsPairs = true;
+constexpr bool kBoundsInputs = true;
 #else
-constexpr bool kBoundsPairs = false;
+constexpr bool kBoundsInputs = false;
 #endif
 
 // How unsigned weight codes of `Bits` bits are multiplied by inputs from -127 to 127. Each is one
@@ -75,22 +78,31 @@ struct CodeProduct {
   }
   static Vec total(Words sums) { return to_floats(Ints(sums)); }
 #elif defined(__AVX2__) || defined(__AVX512F__)
-  // Pairs of products saturate at 16 bits. Eight pairs fit there with 4-bit codes, and one pair
-  // with 8-bit codes, thanks to `kBoundsPairs`.
-  static Words start(Ints input_sum) {
-    return Bits == 4 ? Words(-8 * input_sum) & 0xffff : Words(-128 * input_sum);
-  }
+  // 16 bits hold all of a step's products of 4-bit codes. 8-bit codes take `add_two` instead.
+  static Words start(Ints input_sum) { return Words(-8 * input_sum) & 0xffff; }
   static Words weights(Words codes) { return codes; }
   static Words add(Words sums, Words inputs, Words weights) {
+    return pinned(add_pairs(sums, multiply_pairs(inputs, weights)));
+  }
+  // Adds two vectors' products. Their 16-bit sums may wrap around, but `start` subtracts the middle
+  // code before they are widened, and what is left fits.
+  static Words add_two(Words sums, Words start, const Words (&inputs)[2],
+                       const Words (&weights)[2]) {
+    return pinned(sums + add_halves(add(add(start, inputs[0], weights[0]), inputs[1], weights[1])));
+  }
+  static Vec total(Words sums) { return to_floats(Ints(Bits == 4 ? add_halves(sums) : sums)); }
+
+  static Words add_pairs(Words a, Words b) {
     using Pairs = uint16_t __attribute__((vector_size(4 * kLanes)));
-    Words pairs = multiply_pairs(inputs, weights);
-    sums = Bits == 4 ? Words(Pairs(sums) + Pairs(pairs)) : sums + add_halves(pairs);
+    return Words(Pairs(a) + Pairs(b));
+  }
+  // Keeps the compiler from reordering the additions, which makes it spill.
+  static Words pinned(Words sums) {
 #if defined(__AVX512BW__) || !defined(__AVX512F__)  // an emulated vector fits no register
-    asm volatile("" : "+v"(sums));  // or the compiler reorders the additions, and spills
+    asm volatile("" : "+v"(sums));
 #endif
     return sums;
   }
-  static Vec total(Words sums) { return to_floats(Ints(Bits == 4 ? add_halves(sums) : sums)); }
 #if defined(__AVX512F__)
   static Words multiply_pairs(Words inputs, Words weights) {
     return Words(_mm512_maddubs_epi16(__m512i(weights), __m512i(inputs)));

@@ -29,8 +29,9 @@ struct CodeTile {
   template <int StoredBits>
   [[gnu::always_inline]] void multiply(const RoundedStep* inputs, const uint8_t* codes,
                                        int64_t stream) {
+    if constexpr (kBoundsInputs && Bits == 8) return multiply_bounded(inputs, codes, stream);
     Words dots[Rows][kPanels];
-    for_each_sum([&](int row, int panel) { dots[row][panel] = Words{} + inputs[row].start; });
+    for_each_sum([&](int row, int panel) { dots[row][panel] = Words{} + inputs[row].starts[0]; });
 #pragma GCC unroll 8
     for (int k = 0; k < kStepInputs; k += 4) {
       Words weights[kPanels];
@@ -44,6 +45,22 @@ struct CodeTile {
         dots[row][panel] = P::add(dots[row][panel], four, weights[panel]);
       });
     }
+    for_each_sum([&](int row, int panel) { totals[row][panel] = P::total(dots[row][panel]); });
+  }
+
+  [[gnu::always_inline]] void multiply_bounded(const RoundedStep* inputs, const uint8_t* codes,
+                                               int64_t stream) {
+    Words dots[Rows][kPanels] = {};
+#pragma GCC unroll 4
+    for (int k = 0; k < kStepInputs; k += 8, codes += 2 * sizeof(Words))
+      for_each_sum([&](int row, int panel) {
+        auto four = [&](int at) { return Words{} + load_bits<uint32_t>(inputs[row].codes + at); };
+        auto weights = [&](int i) {
+          return load_bits<Words>(codes + panel * stream + i * sizeof(Words));
+        };
+        dots[row][panel] = P::add_two(dots[row][panel], Words{} + inputs[row].starts[k / 8],
+                                      {four(k), four(k + 4)}, {weights(0), weights(1)});
+      });
     for_each_sum([&](int row, int panel) { totals[row][panel] = P::total(dots[row][panel]); });
   }
 

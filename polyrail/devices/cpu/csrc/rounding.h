@@ -10,8 +10,9 @@ struct RoundedStep {
   int8_t codes[kStepInputs];  // never -128
   float scale;                // NaN if an input is not finite
   float sum;                  // the sum of the codes
-  // The accumulator's initial value, which subtracts the middle code from every weight.
-  uint32_t start;
+  // The accumulator's initial value, which subtracts the middle code from every weight. Bounded
+  // inputs have one for each eight.
+  uint32_t starts[kBoundsInputs ? kStepInputs / 8 : 1];
 };
 
 // Rounds kLanes steps at a time, so that their scales and sums are worked out side by side.
@@ -35,21 +36,42 @@ class Rounder {
   }
 
  private:
-  static Vec pair_sums(Vec x) {
-    Vec neighbours;
-    for (int lane = 0; lane < kLanes; ++lane) neighbours[lane] = x[lane ^ 1];
-    return x + neighbours;
+  // Four roundings can add 2 to a sum of magnitudes, which must not pass 255.
+  static constexpr float kMostOfFour = 253;
+
+  template <int Distance>
+  static Vec plus_partner(Vec x) {
+    Vec partners;
+    for (int lane = 0; lane < kLanes; ++lane) partners[lane] = x[(lane ^ Distance) % kLanes];
+    return x + partners;
+  }
+
+  // Each half of a start is -128 times the sum of the four codes that the same half multiplies.
+  static void set_bounded_starts(RoundedStep& step) {
+    using Pairs = int16_t __attribute__((vector_size(kStepInputs)));
+    using Wrapping = uint16_t __attribute__((vector_size(kStepInputs)));
+    using Eights = uint64_t __attribute__((vector_size(kStepInputs)));
+    using Starts = uint32_t __attribute__((vector_size(kStepInputs / 2)));
+    Wrapping codes;
+    std::memcpy(&codes, step.codes, sizeof codes);
+    Wrapping pairs = Wrapping((Pairs(codes << 8) >> 8) + (Pairs(codes) >> 8));
+    Wrapping fours = pairs + Wrapping(Eights(pairs) >> 32);
+    Starts starts = __builtin_convertvector(Eights(-(fours << 7)), Starts);
+    std::memcpy(step.starts, &starts, sizeof step.starts);
   }
 
   [[gnu::flatten]] static void round_some(int bits, const float* row, int steps,
                                           RoundedStep* target, int64_t stride) {
+    const bool is_bounded = kBoundsInputs && bits == 8;
     auto larger = [](Ints a, Ints b) { return a > b ? a : b; };  // as bits, NaN is the largest
     auto sizes_of = [&](int step) {
       Ints sizes = {};
       for (int k = 0; step < steps && k < kStepInputs; k += kLanes) {
         Vec inputs = load(row + step * kStepInputs + k);
         sizes = larger(sizes, Ints(abs(inputs)));
-        if (kBoundsPairs && bits == 8) sizes = larger(sizes, Ints(abs(pair_sums(inputs))));
+        if (!is_bounded) continue;
+        Vec fours = plus_partner<4>(plus_partner<1>(abs(inputs) * (127 / kMostOfFour)));
+        sizes = larger(sizes, larger(Ints(abs(plus_partner<1>(inputs))), Ints(fours)));
       }
       return sizes;
     };
@@ -73,7 +95,8 @@ class Rounder {
     for (int step = 0; step < steps; ++step) {
       target[step * stride].scale = scales[step];
       target[step * stride].sum = totals[step];
-      target[step * stride].start = starts[step];
+      target[step * stride].starts[0] = starts[step];
+      if (is_bounded) set_bounded_starts(target[step * stride]);
     }
   }
 };
