@@ -53,7 +53,7 @@ class DeviceStore:
             warn_unwritable(cache_folder(), error.strerror)
 
     def all(self, kind: str) -> list[Record]:
-        return list(filter(None, map(_read, sorted((self.folder / kind).glob("*.json")))))
+        return list(filter(None, map(_read, _files(self.folder / kind, "*.json"))))
 
     @contextmanager
     def attempting(self, key: str) -> Iterator[None]:
@@ -70,7 +70,7 @@ class DeviceStore:
             yield
 
     def was_fatal(self, key: str) -> bool:
-        for path in (self.folder / ATTEMPTS).glob(f"{_digest(key)}.*"):
+        for path in _files(self.folder / ATTEMPTS, f"{_digest(key)}.*"):
             with suppress(OSError), path.open() as trace:
                 fcntl.flock(trace, fcntl.LOCK_SH | fcntl.LOCK_NB)
                 if path.exists():  # or the attempt has just ended well
@@ -79,6 +79,13 @@ class DeviceStore:
 
     def _path(self, kind: str, key: str) -> Path:
         return self.folder / kind / f"{_digest(key)}.json"
+
+
+def _files(folder: Path, pattern: str) -> list[Path]:
+    try:
+        return sorted(folder.glob(pattern))
+    except OSError:  # as under another user's home
+        return []
 
 
 def _read(path: Path) -> Record | None:
@@ -97,7 +104,7 @@ def _digest(text: str) -> str:
 @cache
 def warn_unwritable(folder: Path, cause: str | None) -> None:
     logger.warning(
-        "Cannot write to %s (%s), so every start will compile, check and tune the kernels again. "
+        "Cannot write to %s (%s), so every start will prepare and tune the kernels again. "
         "Set %s to a writable folder.",
         folder,
         cause,

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import TypeVar
 
@@ -31,9 +31,13 @@ class Tuner:
         measure: Callable[[Callable[[], object]], float],
         synchronize: Callable[[], None],
         rounds: int = 1,
+        may_be_fatal: bool = True,
     ) -> None:
-        """The candidates are measured in turn, `rounds` times, and each one's best time counts."""
-        self._rounds = rounds
+        """The candidates are measured in turn, `rounds` times, and each one's best time counts.
+
+        With `may_be_fatal`, a candidate is blamed if the process dies while it runs.
+        """
+        self._rounds, self._may_be_fatal = rounds, may_be_fatal
         self._open_store, self._measure, self._synchronize = open_store, measure, synchronize
         self._chosen: dict[str, str | None] = {}
         self._is_timing = self._is_checking = False
@@ -101,7 +105,7 @@ class Tuner:
                 failures[label] = "an earlier start died while it ran"
                 continue
             try:
-                with store.attempting(attempt):
+                with store.attempting(attempt) if self._may_be_fatal else nullcontext():
                     if label == default or _agree(call(), expected):
                         seconds[label] = self._measure(call)
                     else:

@@ -69,6 +69,11 @@ def test_without_kernels_it_runs_on_the_references_and_says_so(tiny, engine, mon
     assert "compiler" in survey()[0].detail
 
 
+def test_kernels_for_another_cpu_are_named_as_the_cause(monkeypatch):
+    monkeypatch.setattr(native, "find_spec", lambda name: name.endswith("_builds") or None)
+    assert "compiled for another CPU" in survey()[0].detail
+
+
 def test_a_build_that_the_host_cannot_run_is_refused(monkeypatch):
     monkeypatch.setenv(native.BUILD_VARIABLE, "avx1024")
     with pytest.raises(DeviceError, match=r"avx1024.*portable"):

@@ -9,6 +9,7 @@ import torch
 from polyrail import Engine, SamplingParams, ops
 from polyrail.devices.cpu.matmuls import Linear
 from polyrail.devices.cpu.native import BUILD_VARIABLE, runnable_builds
+from polyrail.devices.cpu.trial_matmul import COMPACT, TrialMatmul
 from tests.devices.cpu_support import assert_rows_are_independent, bind, ints, same_bits
 from tests.tiny import write_tiny
 
@@ -30,6 +31,13 @@ def linear(devices):
         return bind(devices, op, torch.bfloat16)
 
     return kernels
+
+
+def test_the_trials_of_both_layouts_agree(devices):
+    """Tuning rules out a candidate whose result differs from the default's."""
+    native = devices[1].native
+    tuning = devices[1].matmul_tuner.tuning(COMPACT)
+    assert same_bits(*(TrialMatmul(native, kind)(tuning, 3) for kind in (COMPACT, "bfloat16")))
 
 
 def with_strays(outputs, inputs):

@@ -1,7 +1,10 @@
 """Tuning on the host: no choice changes a bit, the fastest is kept, and it is made only once."""
 
+import errno
 import logging
 from functools import partial
+from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -98,6 +101,20 @@ def test_the_fastest_is_kept_for_the_next_start(start, caplog):
     assert calls > 0
     assert "prefetching, for 1 row and float16 weights" in caplog.text
     assert start() == (tuning, 0, records)
+
+
+def test_a_host_that_is_short_of_memory_is_tuned_at_a_later_start(start, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr("polyrail.devices.cpu.tuning.free_memory", lambda: 1 << 20)
+        assert start()[1:] == (0, [])
+    with mock.patch.object(TrialMatmul, "__call__", side_effect=OSError(errno.ENOMEM, "no memory")):
+        assert start()[2] == []
+    assert start()[1] > 0
+
+
+def test_a_cache_folder_that_cannot_be_searched_stops_no_start(start):
+    with mock.patch.object(Path, "glob", side_effect=PermissionError):
+        assert start()[0].lone.prefetch == "non-temporal"
 
 
 def test_another_processor_is_tuned_anew(start, monkeypatch):

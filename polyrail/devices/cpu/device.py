@@ -13,7 +13,7 @@ from polyrail.devices.cpu.cores import pinned, share
 from polyrail.devices.cpu.host import free_memory, processor, usable_cpus
 from polyrail.devices.cpu.kernels import KERNELS
 from polyrail.devices.cpu.matmuls import MATMULS
-from polyrail.devices.cpu.native import Native, chosen_build
+from polyrail.devices.cpu.native import Native, are_kernels_installed, chosen_build
 from polyrail.devices.cpu.torch_threads import TORCH_THREADS
 from polyrail.devices.cpu.tuning import MatmulTuner
 from polyrail.devices.tuning import Tuner
@@ -21,10 +21,6 @@ from polyrail.ops import Op
 
 logger = logging.getLogger(__name__)
 
-NO_KERNELS = (
-    "no native kernels, so ops run on the slow torch references "
-    "(install a C++20 compiler, then reinstall Polyrail)"
-)
 TUNING_ROUNDS = 7
 """Other programs disturb a CPU, so the candidates take turns and each one's best time counts."""
 
@@ -66,7 +62,7 @@ class Cpu(Device):
 
     def kernels(self) -> Sequence[type[Op]]:
         if self.native is None:
-            logger.warning("The CPU has %s.", NO_KERNELS)
+            logger.warning("The CPU has %s.", _why_no_kernels())
             return ()
         return (*KERNELS, *MATMULS, *COLLECTIVES)
 
@@ -75,7 +71,9 @@ class Cpu(Device):
 
     @cached_property
     def tuner(self) -> Tuner:
-        return Tuner(lambda: self.store, _time_once, self.synchronize, TUNING_ROUNDS)
+        return Tuner(
+            lambda: self.store, _time_once, self.synchronize, TUNING_ROUNDS, may_be_fatal=False
+        )
 
     def close(self) -> None:
         self.native = self.recorder = self.matmul_tuner = None
@@ -88,6 +86,15 @@ def _time_once(call: Callable[[], object]) -> float:
     return time.perf_counter() - start
 
 
+def _why_no_kernels() -> str:
+    cure = (
+        "they were compiled for another CPU, so reinstall Polyrail on this one"
+        if are_kernels_installed()
+        else "install a C++20 compiler, then reinstall Polyrail"
+    )
+    return f"no native kernels, so ops run on the slow torch references ({cure})"
+
+
 def _describe(threads: int, build: str | None) -> str:
-    kernels = f"{build} kernels" if build else NO_KERNELS
+    kernels = f"{build} kernels" if build else _why_no_kernels()
     return f"{platform.machine()}, {threads} thread{'s' * (threads > 1)}, {kernels}"

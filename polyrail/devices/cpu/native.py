@@ -17,9 +17,13 @@ from polyrail.ops import Op
 BUILD_VARIABLE = "POLYRAIL_CPU_BUILD"
 
 
+def are_kernels_installed() -> bool:
+    return find_spec(f"{__package__}._builds") is not None
+
+
 def runnable_builds() -> list[str]:
     """The installed builds that this CPU can run, best first."""
-    if find_spec(f"{__package__}._builds") is None:
+    if not are_kernels_installed():
         return []
     builds = import_module(f"{__package__}._builds").runnable_builds()
     return [build for build in builds if find_spec(f"{__package__}._{build}")]

@@ -1,4 +1,4 @@
-"""A matmul for tuning to time. As in a real step, its weights are never in the CPU's caches."""
+"""A matmul for tuning to time. Its weights rotate through a pool, to keep them out of the caches."""
 
 from collections.abc import Iterator
 from functools import cache, cached_property
@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from polyrail.devices.cpu.host import free_memory
 from polyrail.devices.cpu.memory import Arena
 from polyrail.devices.cpu.native import Native
 
@@ -23,6 +22,11 @@ MOST_ROWS_AT_FULL_WIDTH = 64
 POOL_BYTES_A_THREAD, MOST_POOL_BYTES = 64 << 20, 1 << 30
 FILLER = 0x1C
 """Repeated, this byte is a small and normal number in every float type."""
+
+
+def pool_bytes(threads: int) -> int:
+    one_weight = 4 * INPUTS * OUTPUTS_A_THREAD * threads  # in float32
+    return max(min(POOL_BYTES_A_THREAD * threads, MOST_POOL_BYTES), one_weight)
 
 
 class TrialMatmul:
@@ -52,9 +56,7 @@ class TrialMatmul:
 
     @cached_property
     def _pool(self) -> Tensor:
-        size = min(POOL_BYTES_A_THREAD * self._native.threads, MOST_POOL_BYTES, free_memory() // 8)
-        least = 4 * INPUTS * OUTPUTS_A_THREAD * self._native.threads  # one weight in float32
-        return Arena().zeros(max(size, least), torch.uint8).fill_(FILLER)
+        return Arena().zeros(pool_bytes(self._native.threads), torch.uint8).fill_(FILLER)
 
     def _fill_pool(self, outputs: int) -> Iterator[Tensor]:
         """Cuts the pool into weights, and returns them in rotation."""
@@ -62,14 +64,16 @@ class TrialMatmul:
         if self.kind in QUANTIZED:
             size = self._layout(outputs).size()
         elif self.kind == COMPACT:
-            ones = torch.ones(outputs, INPUTS, dtype=torch.bfloat16, device="cpu")
-            size = self._native.calls.compact_size(ones, False)
+            # The same values as the dense weights, since the two layouts' results are compared.
+            filled = torch.full((outputs, 2 * INPUTS), FILLER, dtype=torch.uint8, device="cpu")
+            dense = filled.view(torch.bfloat16)
+            size = self._native.calls.compact_size(dense, False)
         else:
             dtype = getattr(torch, self.kind)
             size = INPUTS * outputs * dtype.itemsize
         weights = self._pool[: len(self._pool) // size * size].view(-1, size)
         if self.kind == COMPACT:
-            self._native.call("pack_compact", ones, False, weights[0])
+            self._native.call("pack_compact", dense, False, weights[0])
             weights[1:] = weights[0]
         return cycle(weights.view(dtype).unbind())
 

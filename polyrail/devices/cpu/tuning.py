@@ -4,25 +4,34 @@ No choice here can change a bit of a result. The best ones differ widely: a non-
 for example, speeds up decoding on some CPUs and halves its speed on others.
 """
 
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from functools import cache, partial
 from itertools import product
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from polyrail.devices.cpu.host import free_memory
 from polyrail.devices.cpu.native import Native
-from polyrail.devices.cpu.trial_matmul import COMPACT, TrialMatmul
+from polyrail.devices.cpu.trial_matmul import COMPACT, TrialMatmul, pool_bytes
 from polyrail.devices.tuning import Tuner
+from polyrail.errors import first_line, is_host_error
+
+logger = logging.getLogger(__name__)
 
 LEAST_TUNED_WEIGHT = 1 << 22
 """A model whose matrices all have fewer values fits in the CPU's caches, and is not tuned for."""
 LONE_ROWS, FEW_ROWS, MANY_ROWS = 1, 16, 264
 VECTOR_TILE_ROWS = 6
+POOLS_OF_ROOM = 4
+"""Tuning holds up to two pools of trial weights, and leaves as much again to other programs."""
 HINTS = ("L2", "L1", "non-temporal")
 
 
 class Blocking(NamedTuple):
-    """As in `csrc/tuning.h`. The defaults have not been far from the best on any CPU."""
+    """As in `csrc/tuning.h`. The default prefetch was the best one on Skylake and on Zen 4."""
 
     prefetch: str = "L2"
     lead: int = 1024
@@ -46,6 +55,7 @@ class MatmulTuner:
         self._default = Tuning(lone=blocking, few=blocking, many=blocking)
         self._tunings: dict[str, Tuning] = {}
         self._compacts: bool | None = None
+        self._lacks_memory = False
         self._to_native = cache(partial(to_native, native))
 
     def tuning(self, kind: str) -> Any:
@@ -55,7 +65,7 @@ class MatmulTuner:
     def prepare(self, kind: str, size: int) -> None:
         """Tunes for a weight of `size` values that is about to be packed, if that is worth it."""
         if kind not in self._tunings and self._is_worth_tuning(size):
-            with self._tuner.timing():
+            with self._timing():
                 self._tunings[kind] = self._tune(TrialMatmul(self._native, kind))
 
     def compacts(self, size: int) -> bool:
@@ -71,13 +81,26 @@ class MatmulTuner:
                 trial(self.tuning(trial.kind), LONE_ROWS)
                 return trial(self.tuning(trial.kind), FEW_ROWS)
 
-            with self._tuner.timing():
+            with self._timing():
                 chosen = self._tuner.choose("the layout of bfloat16 weights", trials, run)
-            self._compacts = chosen.kind == COMPACT
+                self._compacts = chosen.kind == COMPACT
         return self._compacts is not False
 
     def _is_worth_tuning(self, size: int) -> bool:
-        return self._tuner.enabled and size >= LEAST_TUNED_WEIGHT
+        return self._tuner.enabled and size >= LEAST_TUNED_WEIGHT and not self._lacks_memory
+
+    @contextmanager
+    def _timing(self) -> Iterator[None]:
+        """A host that is short of memory takes the choices of earlier starts, or the defaults."""
+        has_room = free_memory() > POOLS_OF_ROOM * pool_bytes(self._native.threads)
+        try:
+            with self._tuner.timing() if has_room else nullcontext():
+                yield
+        except Exception as error:
+            if not is_host_error(error):
+                raise
+            self._lacks_memory = True
+            logger.info("The matmuls are not tuned: %s", first_line(error))
 
     def _tune(self, trial: TrialMatmul) -> Tuning:
         """Makes one choice after another, each with the earlier ones in place."""
@@ -110,7 +133,7 @@ class MatmulTuner:
         """For each choice, the fields that its candidates set, with the default first."""
         tile_rows = (self._most_tile_rows, VECTOR_TILE_ROWS, 4, 3)
         unpacking = {"in each tile": {"unpacks": False}, "once for all tiles": {"unpacks": True}}
-        return ({"unpacking": unpacking} if kind == "int4" else {}) | {
+        return ({"where 4-bit codes are unpacked": unpacking} if kind == "int4" else {}) | {
             "the rows in a tile": {f"{rows} rows": {"tile_rows": rows} for rows in tile_rows},
             "chunks of weights and their prefetching": {
                 f"{size} KiB into {hint}": {

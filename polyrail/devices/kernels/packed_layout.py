@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from polyrail.ops import Packed, Quantization, QuantizedWeight
+from polyrail.ops.quantized import ROWS_AT_ONCE
 
 RUN = 32
 """The number of codes in a run."""
@@ -63,10 +64,14 @@ def pack(weight: QuantizedWeight, quantization: Quantization, dtype: torch.dtype
 
 def as_compact(packed: Packed, quantization: Quantization, inputs: int) -> Packed:
     """Copies a weight into the layout that the references take."""
-    words, scales, zeros, order = PackedWeight.of(packed, quantization)
-    codes = words.view(torch.uint8)
-    if quantization.bits == 4:
-        codes = torch.stack([codes & 15, codes >> 4], dim=-1).flatten(1)
-    halves = codes.unflatten(1, (-1, WORDS_IN_PIECE, 2, 16 // quantization.bits))
-    in_order = halves.permute(0, 1, 4, 2, 3).flatten(1)[:, :inputs]
-    return quantization.compact(QuantizedWeight(in_order, scales, zeros, order))
+    words, *others = packed
+
+    def in_order(some_rows: Tensor) -> Tensor:
+        codes = some_rows.view(torch.uint8)
+        if quantization.bits == 4:
+            codes = torch.stack([codes & 15, codes >> 4], dim=-1).flatten(1)
+        halves = codes.unflatten(1, (-1, WORDS_IN_PIECE, 2, 16 // quantization.bits))
+        codes = halves.permute(0, 1, 4, 2, 3).flatten(1)[:, :inputs]
+        return quantization.compact(QuantizedWeight(codes, others[0]))[0]
+
+    return torch.cat([in_order(rows) for rows in words.split(ROWS_AT_ONCE)]), *others
