@@ -1,4 +1,4 @@
-"""A matmul for tuning to time. Its weights rotate through a pool, to keep them out of the caches."""
+"""A matmul for tuning to time. Its weights rotate through a pool, to stay out of the caches."""
 
 from collections.abc import Iterator
 from functools import cache, cached_property
