@@ -7,7 +7,7 @@ import torch
 
 from polyrail import Engine, SamplingParams, ops
 from polyrail.core.execution.graphs import MAX_GRAPHS
-from polyrail.devices.cpu import kernels
+from polyrail.devices.cpu import kernels, matmuls
 from polyrail.devices.cpu.native import Native
 from polyrail.models.families.llama import Llama
 from tests.internals import graphs_of
@@ -23,7 +23,7 @@ def generate_counting_passes(engine):
 
 
 @pytest.mark.parametrize(
-    "declines", [None, kernels.Attention, kernels.Rope, kernels.Norm, kernels.Linear]
+    "declines", [None, kernels.Attention, kernels.Rope, kernels.Norm, matmuls.Linear]
 )
 def test_replay_equals_running_the_model(tiny, declines, monkeypatch, caplog):
     if declines:

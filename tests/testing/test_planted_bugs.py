@@ -8,7 +8,7 @@ import torch
 from polyrail import ops
 from polyrail.core.execution.graphs import GraphCache
 from polyrail.core.options import EngineOptions
-from polyrail.devices.cpu import kernels
+from polyrail.devices.cpu import kernels, matmuls
 from polyrail.devices.cpu.device import Cpu
 from polyrail.devices.cpu.native import Native
 from polyrail.testing import all_checks, open_trials
@@ -64,7 +64,7 @@ def test_quantised_weights_that_are_packed_wrongly(plant):
         return pack(op, weight._replace(scales=weight.scales.roll(1, 1)))
 
     assert not failures("int4")
-    plant(kernels.QuantizedLinear, "pack_weight", bug)
+    plant(matmuls.QuantizedLinear, "pack_weight", bug)
     assert failures("int4").keys() == {"llama", "gpt2"}
 
 
