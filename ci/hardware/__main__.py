@@ -53,6 +53,7 @@ def plan() -> list[list[Stage]]:
             stage("machine", 60, "machine"),
             *checks,
             stage("check-second-tier", 150, "check", "first", "--without-first-tier"),
+            stage("features", 150, "features"),
             *(stage(f"exact-{model}", 150, "exact", model) for model in ("qwen", "llama")),
         ],
         [stage("speed-qwen", 70, "speed", "qwen")],
