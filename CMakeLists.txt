@@ -68,7 +68,7 @@ add_module(_builds ${sources}/builds_module.cpp)
 # Each instruction set is a module of its own, so the linker cannot mix their inline functions.
 foreach(build IN LISTS builds)
   add_module(_${build} ${sources}/bind_products.cpp ${sources}/bind_attention.cpp
-             ${sources}/module.cpp ${sources}/team.cpp)
+             ${sources}/bind_recurrent.cpp ${sources}/module.cpp ${sources}/team.cpp)
   target_compile_definitions(_${build} PRIVATE POLYRAIL_MODULE=_${build})
   target_compile_options(_${build} PRIVATE -O3 -ffp-contract=off -fno-math-errno ${${build}_flags})
   target_link_libraries(_${build} PRIVATE Threads::Threads)

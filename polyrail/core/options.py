@@ -111,7 +111,7 @@ class EngineOptions:
         self._check_source("lora")
         if self.lora and self.random_weights:
             raise OptionError("Give lora or random_weights, not both.")
-        check.choice("speculate", self.speculate, ("ngram",))
+        check.choice("speculate", self.speculate, ("ngram", "mtp"))
         if self.speculate and self.draft_model:
             raise OptionError("Give speculate or draft_model, not both.")
         self._check_ranks()

@@ -199,7 +199,8 @@ class ServedByTorch(Op):
         return "torch"
 
 
-class Linear(ServedByTorch, ops.Linear): ...
+class Linear(ServedByTorch, ops.Linear):
+    extensions = ("variant",)
 
 
 class Embed(ServedByTorch, ops.Embed): ...

@@ -19,6 +19,8 @@ def with_rows(parts: Iterable[Part]) -> Iterator[tuple[Part, slice]]:
 
 def as_stored(part: Part, values: Tensor) -> Tensor:
     stored = (values.cpu() - _offset(part))[stored_order(part)]
+    if part.stacked:
+        return part.stacked.stack(stored)
     return stored.T if part.transposed else stored
 
 

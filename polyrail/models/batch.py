@@ -19,7 +19,7 @@ class Batch:
     positions: Tensor
     rows: AttentionMetadata
     caches: Mapping[nn.Module, Tensor] | None = None
-    """Each attention layer's KV cache. Without them, a batch must hold whole sequences."""
+    """Each layer's KV cache or recurrent states. Without them, a batch holds whole sequences."""
     marks: Mapping[str, Tensor] = field(default_factory=dict)
     """The token features of the family's `PromptInputs`, by name. Each has shape [tokens]."""
     cross: AttentionMetadata | None = None
@@ -28,6 +28,10 @@ class Batch:
     """[tokens, width]: the previous pipeline stage's output for these tokens."""
     paging: Mapping[nn.Module, tuple[Tensor, Tensor]] = field(default_factory=dict)
     """The block tables and slots of each attention layer outside the first KV cache group."""
+    carried: Tensor | None = None
+    """[tokens, width]: the result of the model's `carried_inputs`, on every pipeline stage."""
+    shared_kv: dict[nn.Module, tuple[Tensor, Tensor]] = field(default_factory=dict)
+    """Without caches: the keys and values of each attention layer that later layers read."""
 
     def metadata_for(self, layer: nn.Module) -> AttentionMetadata:
         if (paging := self.paging.get(layer)) is None:

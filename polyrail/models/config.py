@@ -2,12 +2,14 @@
 
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 from polyrail.errors import ModelError, suggest
 from polyrail.ops import ActivationKind
+
+T = TypeVar("T")
 
 ACTIVATIONS: dict[str, ActivationKind] = {
     "silu": "silu",
@@ -101,6 +103,26 @@ class Config:
         if value not in (True, False):
             raise self.complaint(key, "true or false")
         return bool(value)
+
+    def count(self, key: str, default: int | None = None) -> int:
+        value = self.values.get(key, default)
+        if type(value) is not int or value < 0:
+            raise self.complaint(key, "an integer that is not negative")
+        return value
+
+    def choice(self, key: str, allowed: Collection[str], default: str | None = None) -> str:
+        if not isinstance(value := self.values.get(key, default), str) or value not in allowed:
+            raise self.complaint(key, " or ".join(allowed))
+        return value
+
+    def for_each_layer(self, key: str, meanings: Mapping[Any, T], default: Sequence[T]) -> list[T]:
+        """Reads a list with an entry for each layer, of which there are as many as in `default`."""
+        if (given := self.values.get(key)) is None:
+            return list(default)
+        is_whole = isinstance(given, list) and len(given) >= len(default)
+        if not (is_whole and all(isinstance(one, str | int) and one in meanings for one in given)):
+            raise self.complaint(key, f"{' or '.join(map(str, meanings))} for each layer")
+        return [meanings[one] for one in given[: len(default)]]
 
     def section(self, key: str) -> "Config":
         value = self.values.get(key, {})

@@ -1,6 +1,7 @@
 """The base classes of every family, and the loop over a model's blocks."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any, ClassVar
 
 from torch import Tensor, nn
@@ -8,8 +9,9 @@ from torch.utils.checkpoint import checkpoint
 
 from polyrail.models.batch import Batch
 from polyrail.models.config import Config, ConfigSchema
-from polyrail.models.layers.basic import Add, Attention, Embedding, Linear, Norm
+from polyrail.models.layers.basic import Add, Attention, Concat, Embedding, Linear, Norm
 from polyrail.models.layers.blocks import CrossAttention
+from polyrail.models.layers.recurrent import RecurrentLayer
 from polyrail.models.prompt_inputs import PromptInputs
 from polyrail.models.weight_names import Stored, WeightNames, as_tuple
 
@@ -72,7 +74,12 @@ class Decoder(BlockStack):
     pipeline_block_range: range | None = None
     """The blocks of this pipeline stage, or None for a whole model. The other blocks are None."""
     pipeline_output_add: Add
-    """Only a pipeline stage that has a successor has this layer."""
+    pipeline_output_concat: Concat
+    """Only a pipeline stage that has a successor has these two layers."""
+    carried_width = 0
+    """The width of `carried_inputs`, if the family has any."""
+    first_stage_layers: tuple[str, ...] = ()
+    """The layers that only `carried_inputs` uses, and that later pipeline stages drop."""
 
     def __init__(self, config: Config, width: int, head_bias: bool = False) -> None:
         super().__init__()
@@ -96,19 +103,34 @@ class Decoder(BlockStack):
     def embed(self, ids: Tensor) -> Tensor:
         return self.head.lookup(ids) if self.embedding is None else self.embedding.forward(ids)
 
+    def carried_inputs(self, embedded: Tensor, batch: Batch) -> Tensor:
+        """What all blocks need from the embedding, which only the first pipeline stage has."""
+        raise NotImplementedError
+
+    def make_mtp_head(self) -> "Decoder | None":
+        """The multi-token prediction head that the checkpoint holds besides the model, if any."""
+        return None
+
     def forward(self, batch: Batch) -> Tensor:
         """On a pipeline stage other than the last, returns the next stage's `batch.handed`."""
         indices = self.pipeline_block_range or range(len(self.blocks))
         if indices.start == 0:
-            state = self.input_to_first_block(self.embed(batch.ids), batch)
+            state = self.input_to_first_block(embedded := self.embed(batch.ids), batch)
+            if self.carried_width:
+                batch = replace(batch, carried=self.carried_inputs(embedded, batch))
         else:
-            assert batch.handed is not None
-            state = batch.handed, None
+            handed = batch.handed
+            assert handed is not None
+            if self.carried_width:
+                batch = replace(batch, carried=handed[:, -self.carried_width :])
+                handed = handed[:, : -self.carried_width]
+            state = handed, None
         x, residual = self.forward_block_range(indices, state, self.arguments_for_blocks(batch))
         if indices.stop == len(self.blocks):
             return self.output_from_last_block(x, residual)
         # The next block's norm would add the two, so only their sum has to be sent.
-        return x if residual is None else self.pipeline_output_add.forward(x, residual)
+        x = x if residual is None else self.pipeline_output_add.forward(x, residual)
+        return x if batch.carried is None else self.pipeline_output_concat.forward(x, batch.carried)
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self.head.forward(hidden)
@@ -120,6 +142,10 @@ class Decoder(BlockStack):
             for block in self.blocks.children()
         )
         return [layers for layers in by_block if layers]
+
+    def recurrent_layers(self) -> list[RecurrentLayer[Any]]:
+        """This stage's layers that keep a state for each sequence."""
+        return [layer for layer in self.blocks.modules() if isinstance(layer, RecurrentLayer)]
 
     def idle_layers(self) -> list[nn.Module]:
         """The layers of which a decode step reads few weights or none, such as embedding tables."""

@@ -1,5 +1,6 @@
 """The inputs that a family derives from a prompt."""
 
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -32,3 +33,7 @@ class PromptInputs:
     """How many leading tokens attend to one another in both directions. It excludes the last."""
     marks: Mapping[str, TokenFeature] = field(default_factory=dict)
     """Token features, whose names are the same for every prompt. Prefix caching hashes them too."""
+    valid_length: int = sys.maxsize
+    """The longest sequence that these features are right for."""
+    when_longer: "PromptInputs | None" = None
+    """The inputs with which a sequence is computed again, once it is longer than `valid_length`."""

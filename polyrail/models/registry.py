@@ -11,6 +11,7 @@ from polyrail.errors import ModelError, first_line
 from polyrail.models.config import Config
 from polyrail.models.decoder import Decoder
 from polyrail.models.families import FAMILIES
+from polyrail.models.multimodal import WRAPPERS, beside_towers, text_config
 
 logger = logging.getLogger(__name__)
 
@@ -30,13 +31,19 @@ class Hooks:
 
 def skeleton(config: Config) -> Decoder:
     """The model on the meta device: its parameters have shapes, but no values yet."""
-    family = _family(config)
+    if (family := _family(config)) is None:
+        model = skeleton(text_config(config, WRAPPERS[config.values["model_type"]]))
+        model.names = beside_towers(model.names)
+        return model
     with torch.device("meta"):
         return family(config.read_in(family.dialect))  # type: ignore[call-arg]
 
 
-def _family(config: Config) -> type[Decoder]:
-    """A plugin wins over a built-in family, so it keeps working if Polyrail adds the same one."""
+def _family(config: Config) -> type[Decoder] | None:
+    """Returns None for a type that only wraps a language model.
+
+    A plugin wins over a built-in family, so it keeps working if Polyrail adds the same one.
+    """
     model_type = str(config.values.get("model_type"))
     plugins = {_label(entry): _offered_by(entry) for entry in entry_points(group=GROUP)}
     claims = {name: offer[model_type] for name, offer in plugins.items() if model_type in offer}
@@ -47,7 +54,9 @@ def _family(config: Config) -> type[Decoder]:
         )
     if family := next(iter(claims.values()), FAMILIES.get(model_type)):
         return family
-    known = sorted(set(FAMILIES).union(*plugins.values()))
+    if model_type in WRAPPERS:
+        return None
+    known = sorted(set(FAMILIES).union(WRAPPERS, *plugins.values()))
     raise ModelError(
         f"{config.source}: the architecture with model_type {config.values.get('model_type')!r} "
         f"is not supported. Polyrail runs: {', '.join(known)}."

@@ -3,6 +3,8 @@
 import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
+from fnmatch import fnmatchcase
+from itertools import islice
 from typing import Any, Self
 
 import torch
@@ -17,6 +19,33 @@ Stored = str | tuple[str, ...]
 
 
 @dataclass(frozen=True)
+class Stacked:
+    """A parameter that is stored with one more dimension, as a stack of pieces of `height` rows."""
+
+    height: int
+    transposed: bool = False
+    """Whether each piece is stored as [columns, rows]."""
+    interleaved: bool = False
+    """Whether the rows of a piece's two halves alternate."""
+
+    def stored_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        piece = self.height, *shape[1:]
+        return shape[0] // self.height, *(piece[::-1] if self.transposed else piece)
+
+    def unstack(self, stored: Tensor) -> Tensor:
+        pieces = stored.mT if self.transposed else stored
+        if self.interleaved:
+            pieces = torch.cat([pieces[:, 0::2], pieces[:, 1::2]], dim=1)
+        return pieces.flatten(0, 1)
+
+    def stack(self, rows: Tensor) -> Tensor:
+        pieces: Tensor = rows.unflatten(0, (-1, self.height))
+        if self.interleaved:
+            pieces = torch.stack(pieces.chunk(2, dim=1), dim=2).flatten(1, 2)
+        return pieces.mT if self.transposed else pieces
+
+
+@dataclass(frozen=True)
 class Part:
     """One stored tensor, which fills `shape[0]` rows of a parameter."""
 
@@ -24,6 +53,13 @@ class Part:
     shape: tuple[int, ...]
     transposed: bool = False
     convert: Callable[[Tensor], Tensor] | None = None
+    stacked: Stacked | None = None
+
+    @property
+    def stored_shape(self) -> tuple[int, ...]:
+        if self.stacked:
+            return self.stacked.stored_shape(self.shape)
+        return self.shape[::-1] if self.transposed else self.shape
 
     def stored_shard(self, shard: ShardSpec) -> ShardSpec | None:
         """The stored rows that become `shard`, or None if `convert` does more than reorder."""
@@ -54,6 +90,12 @@ class WeightNames:
     """Layers whose weight is stored as [in_features, out_features]."""
     converted: Mapping[str, Callable[[Tensor], Tensor]] = field(default_factory=dict)
     """For a layer, a function that turns each stored tensor into a parameter of the same shape."""
+    stacked: Mapping[str, Stacked] = field(default_factory=dict)
+    """By the parameter's name: those that are stored with one more dimension."""
+    splits_in_each: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
+    """For a fused layer: how many of its outputs each stored tensor holds, if not one each."""
+    if_stored: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    """Arguments for `but`, which apply if a checkpoint has a tensor matching a shell pattern."""
     embedding_copies: tuple[str, ...] = ()
     """Other names under which the embedding may be stored, instead or as well."""
     zero_if_absent: tuple[str, ...] = ()
@@ -67,6 +109,13 @@ class WeightNames:
             if isinstance(change, Mapping):
                 changes[name] = {**getattr(self, name), **change}
         return replace(self, **changes)
+
+    def for_checkpoint(self, stored_names: Iterable[str]) -> Self:
+        names, bare = self, self.by_bare_name(stored_names)
+        for pattern, changes in self.if_stored.items():
+            if any(fnmatchcase(name, pattern) for name in bare):
+                names = names.but(**changes)
+        return names
 
     def bare(self, stored_name: str) -> str:
         """The name without any of the optional prefixes."""
@@ -99,24 +148,34 @@ class WeightNames:
         else:
             names = tuple(f"{name}.{kind}" for name in as_tuple(self.layers[pattern]))
             splits = layer.splits if isinstance(layer, Linear) and len(names) > 1 else [rows]
+            if counts := self.splits_in_each.get(pattern):
+                each = iter(splits)
+                splits = [sum(islice(each, count)) for count in counts]
         transposed = kind == "weight" and pattern in self.transposed
+        layout = transposed, self.converted.get(pattern), self.stacked.get(f"{pattern}.{kind}")
         return [
-            Part(name.format(*numbers), (split, *columns), transposed, self.converted.get(pattern))
+            Part(name.format(*numbers), (split, *columns), *layout)
             for name, split in zip(names, splits, strict=True)
         ]
 
 
 @dataclass(frozen=True)
 class Regrouped:
-    """Reorders a fused QKV that is stored in groups, each in `order`, into all q, all k, all v."""
+    """Reorders fused projections that are stored in groups, such as into all q, all k, all v."""
 
     groups: int
     order: str = "qkv"
+    """For three projections of one size: their order within a group."""
+    sizes: tuple[int, ...] = ()
+    """For any others, which are in the right order: each one's rows in a group."""
 
     def __call__(self, rows: Tensor) -> Tensor:
-        thirds = [self.order.index(letter) for letter in "qkv"]
-        by_group: Tensor = rows.unflatten(0, (self.groups, 3, -1))
-        return by_group.transpose(0, 1)[thirds].flatten(0, 2)
+        by_group: Tensor = rows.unflatten(0, (self.groups, -1))
+        if self.sizes:
+            pieces = list(by_group.split_with_sizes(self.sizes, dim=1))
+        else:
+            pieces = [by_group.chunk(3, dim=1)[self.order.index(letter)] for letter in "qkv"]
+        return torch.cat([piece.flatten(0, 1) for piece in pieces])
 
 
 def as_tuple(stored: Stored) -> tuple[str, ...]:

@@ -4,11 +4,12 @@ from polyrail.ops.activation import Activation, ActivationKind
 from polyrail.ops.attention import Attention, AttentionMetadata
 from polyrail.ops.base import Op, dtype_name
 from polyrail.ops.collectives import AllGather, AllReduce, Localize, Peers
-from polyrail.ops.elementwise import Add, Scale
+from polyrail.ops.elementwise import Add, Concat, Gate, Scale
 from polyrail.ops.embed import Embed
 from polyrail.ops.experts import Experts
+from polyrail.ops.latent import LatentProjection
 from polyrail.ops.linear import Linear
-from polyrail.ops.norm import Norm
+from polyrail.ops.norm import GroupedNorm, Norm
 from polyrail.ops.quantized import (
     Packed,
     Quantization,
@@ -16,8 +17,10 @@ from polyrail.ops.quantized import (
     QuantizedLinear,
     QuantizedWeight,
 )
+from polyrail.ops.recurrent import CausalConv, GatedDeltaRule, SelectiveScan
 from polyrail.ops.registry import OpRegistry
 from polyrail.ops.rope import Rope, RopeAngles
+from polyrail.ops.router import Router
 from polyrail.ops.sampling import (
     NO_TOKEN,
     ApplyPenalties,
@@ -43,9 +46,15 @@ __all__ = [
     "Argmax",
     "Attention",
     "AttentionMetadata",
+    "CausalConv",
+    "Concat",
     "EditLogits",
     "Embed",
     "Experts",
+    "Gate",
+    "GatedDeltaRule",
+    "GroupedNorm",
+    "LatentProjection",
     "Linear",
     "Localize",
     "LogProbs",
@@ -61,9 +70,11 @@ __all__ = [
     "QuantizedWeight",
     "Rope",
     "RopeAngles",
+    "Router",
     "Rows",
     "Sample",
     "Scale",
+    "SelectiveScan",
     "TopK",
     "dtype_name",
 ]

@@ -45,6 +45,12 @@ class AttentionMetadata:
     """[sequences]: how many leading keys every query may see, if the op is `prefixed`."""
     relative_bias: Tensor | None = None
     """[2 * relative_reach + 1, heads], in the activation dtype, if the op has `relative_reach`."""
+    sinks: Tensor | None = None
+    """Float32 [heads], if the op `has_sinks`."""
+    state_sources: Tensor | None = None
+    """[sequences]: for recurrent ops, the slot of each sequence's state before this step."""
+    state_targets: Tensor | None = None
+    """[tokens]: the slot that gets the state after each token. No slot is a source as well."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -79,6 +85,13 @@ class Attention(Op):
 
     A prefill chunk never ends inside the prefix.
     """
+    has_sinks: bool = extension(False)
+    """Whether each head has an attention sink: a logit that joins the softmax, and has no value."""
+    latent_dim: int | None = extension(None)
+    """For latent attention (MLA): a value is the last `latent_dim` elements of its key.
+
+    Only keys are cached, so `v` is not read. Each head of the output is `latent_dim` wide.
+    """
     block_size: int | None = None
     """Tokens in a cache block. None where there is no cache: in encoders and in training."""
     int8_cache: bool = extension(False)
@@ -105,20 +118,25 @@ class Attention(Op):
         return (q, k) if self.rope is None or angles is None else self.rope(q, k, angles)
 
     @property
+    def value_dim(self) -> int:
+        return self.latent_dim or self.head_dim
+
+    @property
     def cache_dtype(self) -> torch.dtype:
         return torch.int8 if self.int8_cache else self.dtype
 
     def cache_shape(self, blocks: int) -> tuple[int, ...]:
         """The shape of one layer's cache, which starts uninitialised and holds `cache_dtype`."""
         assert self.block_size is not None
+        slots = 1 if self.latent_dim else 2, blocks, self.block_size
         if self.int8_cache:
             used = self.kv_heads * (self.head_dim + torch.float32.itemsize)
-            return (2, blocks, self.block_size, math.ceil(used / SLOT_ALIGNMENT) * SLOT_ALIGNMENT)
-        return (2, blocks, self.block_size, self.kv_heads, self.head_dim)
+            return *slots, math.ceil(used / SLOT_ALIGNMENT) * SLOT_ALIGNMENT
+        return *slots, self.kv_heads, self.head_dim
 
     def write(self, cache: Tensor, k: Tensor, v: Tensor, slots: Tensor) -> None:
         """Stores keys and values, each [tokens, kv_heads * head_dim]."""
-        new = torch.stack([k, v]).unflatten(-1, (self.kv_heads, self.head_dim))
+        new = torch.stack([k] if self.latent_dim else [k, v]).unflatten(-1, (self.kv_heads, -1))
         stored, scales = self._by_slot(cache)
         if scales is not None:
             new, scales[:, slots.long()] = round_heads(new)
@@ -129,7 +147,7 @@ class Attention(Op):
         cache[:, targets.long()] = cache[:, sources.long()]
 
     def __call__(self, q: Tensor, cache: Tensor, rows: AttentionMetadata) -> Tensor:
-        """[tokens, heads * head_dim] -> the same shape. The step's keys are already written."""
+        """[tokens, heads * head_dim] -> [tokens, heads * value_dim], once the keys are written."""
         assert self.block_size is not None
         assert rows.block_tables is not None
         position = torch.arange(max(rows.host_lengths), device=q.device)
@@ -142,7 +160,7 @@ class Attention(Op):
         position = torch.arange(max(rows.host_lengths), device=q.device)
         key_starts = rows.lengths.cumsum(0) - rows.lengths
         key_rows = (key_starts[:, None] + position).clamp(max=len(k) - 1)
-        k, v = (x.unflatten(-1, (self.kv_heads, self.head_dim)) for x in (k, v))
+        k, v = (x.unflatten(-1, (self.kv_heads, -1)) for x in (k, k if self.latent_dim else v))
         return self._attend(q, lambda index: (k[index], v[index]), key_rows, rows)
 
     def _by_slot(self, cache: Tensor) -> tuple[Tensor, Tensor | None]:
@@ -158,13 +176,13 @@ class Attention(Op):
 
     def _read(self, cache: Tensor, slots: Tensor) -> tuple[Tensor, Tensor]:
         stored, scales = self._by_slot(cache)
-        k, v = stored[:, slots] if scales is None else stored[:, slots] * scales[:, slots, :, None]
-        return k, v
+        found = stored[:, slots] if scales is None else stored[:, slots] * scales[:, slots, :, None]
+        return found[0], found[-1]
 
     def _attend(self, q: Tensor, read: Reader, key_rows: Tensor, rows: AttentionMetadata) -> Tensor:
         """`key_rows[sequence, position]` is what `read` takes."""
         spare_row = len(q)  # the results of padding queries are written here and dropped
-        out = q.new_zeros(len(q) + 1, q.shape[1])
+        out = q.new_zeros(len(q) + 1, self.heads * self.value_dim)
         for members, most_queries in _similar_sequences(rows):
             chosen = torch.tensor(members, device=q.device)
             start, end = rows.query_starts[chosen, None], rows.query_starts[chosen + 1, None]
@@ -214,7 +232,12 @@ class Attention(Op):
             assert rows.relative_bias is not None
             bias = rows.relative_bias[ahead[:, 0, 0].clamp(-reach, reach) + reach].float()
             scores = scores + bias.permute(0, 3, 1, 2).unflatten(1, (self.kv_heads, -1))
-        weights = scores.masked_fill(~visible, -torch.inf).softmax(-1)
+        scores = scores.masked_fill(~visible, -torch.inf)
+        weights, v = scores.softmax(-1), v[..., -self.value_dim :]
+        if self.has_sinks:
+            assert rows.sinks is not None
+            sinks = rows.sinks.view(self.kv_heads, -1, 1, 1)
+            weights = weights * (scores.logsumexp(-1, keepdim=True) - sinks).sigmoid()
         return torch.einsum("bhgqk,bkhd->bqhgd", weights, v).flatten(2).to(q.dtype)
 
 

@@ -32,3 +32,25 @@ class Scale(Op):
         if self.soft_cap is not None:
             y = torch.tanh(y / self.soft_cap) * self.soft_cap
         return y.to(x.dtype)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Gate(Op):
+    """Multiplies by a gate, or by the gate's sigmoid."""
+
+    name = "gate"
+
+    sigmoid: bool = False
+
+    def __call__(self, x: Tensor, gate: Tensor) -> Tensor:
+        """`x` is [tokens, width]. `gate` has the same shape, or is [tokens, 1]."""
+        return (x.float() * (gate.float().sigmoid() if self.sigmoid else gate)).to(x.dtype)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Concat(Op):
+    name = "concat"
+
+    def __call__(self, x: Tensor, y: Tensor) -> Tensor:
+        """[tokens, a], [tokens, b] -> [tokens, a + b]."""
+        return torch.cat([x, y], dim=1)

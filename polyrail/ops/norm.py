@@ -3,6 +3,7 @@ from typing import Literal
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from polyrail.ops.base import Op
 
@@ -29,3 +30,27 @@ class Norm(Op):
         if bias is not None:
             y = y + bias
         return y.to(x.dtype), total
+
+
+@dataclass(frozen=True, kw_only=True)
+class GroupedNorm(Op):
+    """RMSNorm over each group of a row, such as each head, with an optional SiLU gate."""
+
+    name = "grouped_norm"
+
+    group_size: int
+    eps: float
+    gate: Literal["before", "after"] | None = None
+    """Whether the gate multiplies the norm's input, as in Mamba2, or its output, as in DeltaNet."""
+
+    def __call__(self, x: Tensor, gate: Tensor | None, weight: Tensor | None) -> Tensor:
+        """`x` and `gate` are [tokens, width]. `weight` covers a row, or one group for them all."""
+        y = x.float()
+        if gate is not None and self.gate == "before":
+            y = y * functional.silu(gate.float())
+        y = y.unflatten(1, (-1, self.group_size))
+        y = y * torch.rsqrt(y.square().mean(-1, keepdim=True) + self.eps)
+        y = (y if weight is None else y * weight.view(-1, self.group_size)).flatten(1)
+        if gate is not None and self.gate == "after":
+            y = y * functional.silu(gate.float())
+        return y.to(x.dtype)

@@ -1,5 +1,6 @@
 """Ops on quantised weights. Every checkpoint format is converted to `QuantizedWeight`."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -130,12 +131,15 @@ class QuantizedExperts(ExpertsBase):
         return self.up_quantization.compact(weight)
 
     def __call__(self, x: Tensor, scores: Tensor, up: Packed, down: Packed) -> Tensor:
+        return self.mix(x, scores, self._weights_of(up, down))
+
+    def _weights_of(self, up: Packed, down: Packed) -> Callable[[int], tuple[Tensor, Tensor]]:
         def weights_of(expert: int) -> tuple[Tensor, Tensor]:
-            ups = slice(expert * 2 * self.inner, (expert + 1) * 2 * self.inner)
+            ups = slice(expert * self.up_rows, (expert + 1) * self.up_rows)
             downs = slice(expert * self.width, (expert + 1) * self.width)
             return (
                 self.up_quantization.expand_rows(up, ups, self.width),
                 self.down_quantization.expand_rows(down, downs, self.inner),
             )
 
-        return self.mix(x, scores, weights_of)
+        return weights_of

@@ -1,7 +1,7 @@
 """Chooses an implementation for each op, once, at load."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from copy import copy
 from dataclasses import dataclass, fields
 from typing import Any, Self, TypeVar
@@ -93,8 +93,16 @@ class OpRegistry:
 
 
 def _refusal(kernel: Op) -> str | None:
-    for field in fields(kernel):
-        in_use = field.metadata.get("extension") and getattr(kernel, field.name) != field.default
-        if in_use and field.name not in kernel.extensions:
-            return f"it does not implement {field.name}"
+    for name in _extensions_in_use(kernel):
+        if name not in kernel.extensions:
+            return f"it does not implement {name}"
     return kernel.unsupported()
+
+
+def _extensions_in_use(op: Op) -> Iterator[str]:
+    """Includes those of nested ops, which a kernel may fuse instead of calling."""
+    for field in fields(op):
+        if isinstance(value := getattr(op, field.name), Op):
+            yield from _extensions_in_use(value)
+        elif field.metadata.get("extension") and value != field.default:
+            yield field.name

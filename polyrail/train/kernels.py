@@ -15,6 +15,8 @@ from polyrail import ops
 class Linear(ops.Linear):
     """Multiplies in `dtype`, though a weight that is trained is kept in float32."""
 
+    extensions = ("variant",)
+
     adapter: Callable[[Tensor, Tensor], Tensor] | None = None
     """Takes the layer's input and output, and returns the output with the LoRA term added."""
 
@@ -27,18 +29,23 @@ class Linear(ops.Linear):
 
 
 class Experts(ops.Experts):
-    def __call__(self, x: Tensor, scores: Tensor, up: Tensor, down: Tensor) -> Tensor:
-        return super().__call__(x, scores, up.to(self.dtype), down.to(self.dtype))
+    extensions = ("routed_outside", "biased", "variant")
+
+    def _weights_of(self, up: Tensor, down: Tensor) -> Callable[[int], tuple[Tensor, Tensor]]:
+        return super()._weights_of(up.to(self.dtype), down.to(self.dtype))
 
 
 class Attention(ops.Attention):
     """torch's fused attention, called without padding. It does not store the score matrix."""
+
+    extensions = ("latent_dim",)
 
     def unsupported(self) -> str | None:
         biased = self.soft_cap is not None or self.alibi_slopes is not None
         return "its scores are capped or biased" if biased else None
 
     def uncached(self, q: Tensor, k: Tensor, v: Tensor, rows: ops.AttentionMetadata) -> Tensor:
+        v = k if self.latent_dim else v
         # Adjacent sequences of equal length, as in pretraining, are batched into one call.
         runs = [(len(list(alike)), length) for length, alike in groupby(rows.host_lengths)]
         sizes = [count * length for count, length in runs]
@@ -55,7 +62,7 @@ class Attention(ops.Attention):
         out = functional.scaled_dot_product_attention(
             q, k, v, mask, is_causal=mask is None, scale=self.scale
         )
-        return out.transpose(1, 2).reshape(count * length, -1)
+        return out[..., -self.value_dim :].transpose(1, 2).reshape(count * length, -1)
 
 
 KERNELS = (Linear, Experts, Attention)

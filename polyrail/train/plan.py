@@ -11,7 +11,7 @@ from torch import Tensor
 from polyrail.errors import ModelError, OptionError
 from polyrail.export.tensors import is_reversible
 from polyrail.models.decoder import EncoderDecoder
-from polyrail.models.layers.basic import Attention, Norm
+from polyrail.models.layers.basic import Attention, Layer
 from polyrail.models.loading.loader import ModelSource
 from polyrail.models.shard_spec import ShardSpec
 from polyrail.models.sharding import check_layout
@@ -49,8 +49,12 @@ class Plan:
         if self.is_tied:
             table = f"{model.names.layers['embedding']}.weight"
             self.parts["head.weight"] = [replace(self.parts["head.weight"][0], name=table)]
-        norms = (path for path, layer in model.named_modules() if isinstance(layer, Norm))
-        self._norm_weights = {f"{path}.weight" for path in norms}
+        layers = ((path, one) for path, one in model.named_modules() if isinstance(one, Layer))
+        self._constants = {
+            f"{path}.{kind}": value
+            for path, layer in layers
+            for kind, value in layer.initial_values.items()
+        }
 
         targets = settings.lora_targets
         self.adapted = lora.choose(model, self.parts, targets) if settings.lora_rank else []
@@ -82,10 +86,8 @@ class Plan:
         generator, values = torch.Generator().manual_seed(seed), torch.zeros(shape)
         if name.endswith("lora_A.weight"):
             return values.uniform_(-(shape[1] ** -0.5), shape[1] ** -0.5, generator=generator)
-        if name.endswith(("lora_B.weight", ".bias")):
-            return values
-        if name in self._norm_weights:
-            return values + 1
+        if name.endswith("lora_B.weight") or name in self._constants:
+            return values + self._constants.get(name, 0)
         std = self.source.config.positive("initializer_range", 0.02)
         return values.normal_(0, std, generator=generator)
 

@@ -16,6 +16,7 @@ from polyrail.core.scheduling.scheduler import Scheduler
 from polyrail.core.scheduling.sequence import Sequence, SequenceGroup
 from polyrail.models.cache_spec import CacheSpec
 from polyrail.models.prompt_inputs import PromptInputs, listed
+from polyrail.ops.recurrent import NO_STATE
 
 FULL, CROSS = CacheSpec("full"), CacheSpec("cross_attention")
 NARROW, WIDE = CacheSpec("sliding_window", 3), CacheSpec("sliding_window", 8)
@@ -23,15 +24,17 @@ CACHES = {
     "full": (FULL,),
     "sliding": (WIDE,),
     "hybrid": (FULL, NARROW, NARROW, WIDE),
+    "recurrent": (FULL,),
+    "recurrent-sliding": (FULL, NARROW),
     "cross": (FULL, CROSS),
     "every-kind": (FULL, NARROW, CROSS),
 }
 
 
 def new_scheduler(
-    max_seqs, max_tokens, stages=1, blocks=1000, size=4, groups=(FULL,), caching=False
+    max_seqs, max_tokens, stages=1, blocks=1000, size=4, groups=(FULL,), caching=False, states=0
 ):
-    cache = CacheManager(KVCacheConfig(groups, size, blocks), caching)
+    cache = CacheManager(KVCacheConfig(groups, size, blocks, num_states=states), caching)
     return Scheduler(cache, max_seqs, max_tokens, stages)
 
 
@@ -45,6 +48,7 @@ class Simulation:
     def __init__(self, scheduler, rng, mode, depth):
         self.scheduler, self.rng, self.mode, self.depth = scheduler, rng, mode, depth
         self.config, self.size = scheduler.cache.config, scheduler.cache.config.block_size
+        self.states = {}
         self.slots, self.goals, self.in_flight, self.seen = {}, {}, deque(), Counter()
 
     def arrive(self):
@@ -53,6 +57,7 @@ class Simulation:
         prompt = [0] * rng.randrange(20) + rng.choices((0, 1), k=rng.randint(1, 12))
         width, longest = rng.choice((1, 1, 2, 3)), len(prompt) + rng.randint(1, 20)
         bidirectional = rng.choice((0, 0, rng.randrange(len(prompt)))) if groups == (FULL,) else 0
+        bidirectional = 0 if self.config.num_states else bidirectional
         source = [7] * rng.choice((2, 2, rng.randint(1, 9))) if CROSS in groups else []
         roles = [0] * rng.randrange(len(prompt)) + [rng.choice((0, 0, 0, 1))]
         needed = self.config.blocks_needed(longest, width, len(prompt) - 1, len(source))
@@ -114,6 +119,8 @@ class Simulation:
             self.slots |= zip(record.encoder_input.slots[0], owners, strict=True)
         texts = [one.tokens + step.draft_tokens.get(one, []) for _, one, _, _ in step.chunks]
         rows = list(zip(step.chunks, texts, record.query_starts, record.seq_lens, strict=False))
+        if self.config.num_states:
+            self.run_recurrent(record, rows)
         for at, slots in enumerate(record.slots):
             assert len(set(slots)) == len(slots)
             for (group, _, start, _), text, first_row, end in rows:
@@ -132,6 +139,22 @@ class Simulation:
                 ):
                     held = self.slots[table[position // size] * size + position % size]
                     assert held == (group if spec == CROSS else self.kv(at, group, text, position))
+
+    def run_recurrent(self, record, rows):
+        targets = [slot for slot in record.state_targets if slot != NO_STATE]
+        assert len(set(targets)) == len(targets)
+        assert not set(targets) & set(record.state_sources)
+        for ((group, _, start, _), text, first_row, end), source in zip(
+            rows, record.state_sources, strict=True
+        ):
+            assert self.states.get(source) == (
+                self.kv(0, group, text, start - 1) if start else None
+            )
+            for position, target in zip(
+                range(start, end), record.state_targets[first_row:], strict=False
+            ):
+                if target != NO_STATE:
+                    self.states[target] = self.kv(0, group, text, position)
 
     def kv(self, cache_group, group, tokens, position):
         prompt = group.prompt
@@ -172,6 +195,8 @@ class Simulation:
         sequences = [sequence for group in self.goals for sequence in group.sequences]
         tables = [blocks for sequence in sequences for blocks in cache.held_blocks(sequence)]
         assert cache.pool.ref_counts == Counter(block for blocks in tables for block in blocks)
+        held = Counter(slot for sequence in sequences for slot in sequence.states.values())
+        assert held == (cache.states.pool.ref_counts if cache.states else {})
 
 
 @pytest.mark.parametrize("kinds", CACHES)
@@ -185,8 +210,9 @@ def test_every_step_reads_the_right_kv_no_block_leaks_and_every_request_ends(kin
         mode = rng.choice(["plain", "plain", "ahead", "drafts"])
         stages = 1 if mode == "ahead" else rng.choice([1, 1, 2, 4])
         blocks, limits = rng.randint(1, 30 * len(groups)), (rng.randint(1, 8), rng.randint(1, 40))
+        states = rng.randint(2, 30) if "recurrent" in kinds else 0
         scheduler = new_scheduler(
-            *limits, stages, blocks, rng.randint(1, 8), groups, rng.random() < 0.7
+            *limits, stages, blocks, rng.randint(1, 8), groups, rng.random() < 0.7, states
         )
         world = Simulation(scheduler, rng, mode, 2 if mode == "ahead" else stages)
         for action in rng.choices([world.arrive, world.abort, world.step], [8, 1, 12], k=50):

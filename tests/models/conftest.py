@@ -2,7 +2,7 @@ from functools import cache
 
 import pytest
 
-from tests.models.variants import VARIANTS
+from tests.models.variants import SPELLINGS, VARIANTS
 
 
 @pytest.fixture(scope="session")
@@ -12,6 +12,6 @@ def variant(tmp_path_factory):
     @cache
     def made(name):
         folder = tmp_path_factory.mktemp(name)
-        return folder, cache(VARIANTS[name](folder))
+        return folder, cache((VARIANTS | SPELLINGS)[name](folder))
 
     return made

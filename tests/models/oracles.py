@@ -30,6 +30,16 @@ def whole(model):
     return lambda prompt, output: log_probs(model, prompt + output[:-1])
 
 
+def each_length(model):
+    """With LongRoPE, a token's distribution is that of a pass which ends at it, or at the prompt."""
+
+    def oracle(prompt, output):
+        later = (log_probs(model, prompt + output[:end])[-1:] for end in range(1, len(output)))
+        return torch.cat([log_probs(model, prompt), *later])
+
+    return oracle
+
+
 def stepwise(model):
     """Dynamic RoPE depends on what is cached, and transformers keeps its state in the model."""
 

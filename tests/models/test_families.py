@@ -7,7 +7,7 @@ import pytest
 from polyrail import Engine, SamplingParams
 from tests.internals import runner_of
 from tests.models.oracles import assert_matches
-from tests.models.variants import VARIANTS
+from tests.models.variants import SPELLINGS, VARIANTS
 from tests.support import random_ids
 from tests.text.legacy_tokenizers import WRITERS
 
@@ -32,6 +32,13 @@ def test_against_the_oracle(variant, name, ops):
         if ops == "auto":
             assert not [one for one in runner.registry.bindings if one.provider == "reference"]
             assert {len(one.segments) for one in runner.graphs.by_size.values()} == {1}
+
+
+@pytest.mark.parametrize("name", SPELLINGS)
+def test_other_options_and_ways_of_storing(variant, name):
+    folder, oracle = variant(name)
+    with Engine(folder, **SMALL) as engine:
+        assert_matches(engine, oracle, PROMPTS, 13)
 
 
 @pytest.mark.parametrize("name", VARIANTS)

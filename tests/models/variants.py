@@ -5,9 +5,10 @@ from functools import partial
 from safetensors.torch import load_file
 
 from tests.models.legacy import baichuan, chatglm, qwen, save_bin_shards
-from tests.models.oracles import stepwise, whole
+from tests.models.oracles import each_length, stepwise, whole
+from tests.models.remote_code import internlm2, minicpm
 from tests.support import edit_json, oracle
-from tests.tiny import SIZES, write_tiny
+from tests.tiny import SIZES, tiny_model, write_tiny
 
 
 def saved(family, edits=None, read=whole, bin_shards=False, **config):
@@ -25,6 +26,30 @@ def saved(family, edits=None, read=whole, bin_shards=False, **config):
             save_bin_shards(folder, load_file(folder / "model.safetensors"))
             (folder / "model.safetensors").unlink()
         return read(model)
+
+    return write
+
+
+def with_tower(family, text_family, **others):
+    """As transformers saves a model that also takes images, with its text path as the oracle."""
+
+    def write(folder):
+        from transformers import AutoModelForImageTextToText
+
+        text = SIZES[text_family] | {"model_type": text_family, "vocab_size": 320}
+        model = tiny_model(family, AutoModelForImageTextToText, text_config=text, **others)
+        model.save_pretrained(folder)
+        return whole(model)
+
+    return write
+
+
+def as_in_memory(family):
+    """With the names and the stacked experts that transformers' own modules have."""
+
+    def write(folder):
+        (model := tiny_model(family)).save_pretrained(folder, save_original_format=False)
+        return whole(model)
 
     return write
 
@@ -55,6 +80,22 @@ GEMMA3_ROPES = {
     "sliding_attention": {"rope_type": "default", "rope_theta": 70},
 }
 VISION = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "image_size": 32}
+QWEN_VISION = {
+    "depth": 1,
+    "hidden_size": 8,
+    "intermediate_size": 8,
+    "num_heads": 1,
+    "num_position_embeddings": 4,
+}
+SCORED_YARN = YARN | {"rope_type": "yarn", "mscale": 0.707, "mscale_all_dim": 0.707}
+GEMMA4_MIXTURE = {
+    "enable_moe_block": True,
+    "num_experts": 4,
+    "top_k_experts": 2,
+    "moe_intermediate_size": 48,
+}
+GEMMA4_MIXTURE |= {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
+GEMMA4_MIXTURE |= {"hidden_size_per_layer_input": 0, "num_kv_shared_layers": 0}
 
 VARIANTS = {
     "llama": saved("llama"),
@@ -117,6 +158,33 @@ VARIANTS = {
     "gpt2-options": saved(
         "gpt2", scale_attn_by_inverse_layer_idx=True, n_inner=100, tie_word_embeddings=False
     ),
+    **{
+        family: saved(family)
+        for family in [
+            "deepseek_v2",
+            "deepseek_v3",
+            "ernie4_5",
+            "ernie4_5_moe",
+            "gemma4_text",
+            "glm4_moe",
+            "glm4_moe_lite",
+            "gpt_oss",
+            "granitemoehybrid",
+            "internlm3",
+            "lfm2",
+            "mamba2",
+            "ministral3",
+            "nemotron_h",
+            "qwen2_moe",
+            "qwen3_5_moe_text",
+            "qwen3_5_text",
+            "qwen3_next",
+            "smollm3",
+        ]
+    },
+    "phi3": saved("phi3", read=each_length),
+    "internlm2": internlm2,
+    "minicpm": minicpm,
     "qwen": qwen,
     "qwen-august": partial(qwen, august=True),
     "qwen-ntk-logn": partial(qwen, seq_length=37),
@@ -134,3 +202,56 @@ VARIANTS = {
     "baichuan2-7b": partial(baichuan, generation=2, alibi=False),
     "baichuan2-13b": partial(baichuan, generation=2, alibi=True),
 }
+
+SPELLINGS = {
+    "deepseek-v2-lite": saved(
+        "deepseek_v2", older(SCORED_YARN), q_lora_rank=None, topk_method="greedy"
+    ),
+    "deepseek-v3-halves": saved(
+        "deepseek_v3", rope_interleave=False, attention_bias=True, norm_topk_prob=False
+    ),
+    "ernie-biases": saved("ernie4_5_moe", use_bias=True, moe_num_shared_experts=1),
+    "ernie-in-memory": as_in_memory("ernie4_5_moe"),
+    "gemma4-mixture": saved(
+        "gemma4_text",
+        {"per_layer_config": ..., "global_head_dim": 16, "num_global_key_value_heads": 1},
+        **GEMMA4_MIXTURE,
+    ),
+    "gemma4-tower": with_tower(
+        "gemma4",
+        "gemma4_text",
+        vision_config={
+            "hidden_size": 8,
+            "intermediate_size": 8,
+            "num_hidden_layers": 1,
+            "position_embedding_size": 4,
+        },
+    ),
+    "granite-dense-older": saved(
+        "granitemoehybrid",
+        {"layer_types": ["mamba", "attention"]},
+        num_local_experts=0,
+        position_embedding_type="rope",
+        mamba_proj_bias=True,
+    ),
+    "granite-in-memory": as_in_memory("granitemoehybrid"),
+    "lfm2-older": saved("lfm2", {"layer_types": ..., "full_attn_idxs": [1]}, conv_bias=True),
+    "mistral3-tower": with_tower(
+        "mistral3",
+        "ministral3",
+        vision_config=VISION | {"model_type": "pixtral", "num_attention_heads": 1},
+    ),
+    "nemotron-latent-older": saved(
+        "nemotron_h",
+        {"layers_block_type": ..., "hybrid_override_pattern": "ME*-"},
+        moe_latent_size=32,
+        mlp_bias=True,
+        time_step_limit=(0.7, 1.2),
+    ),
+    "qwen2-moe-window": saved("qwen2_moe", {"layer_types": ...}, norm_topk_prob=True, **WINDOW),
+    "qwen3.5-moe-in-memory": as_in_memory("qwen3_5_moe_text"),
+    "qwen3.5-moe-tower": with_tower("qwen3_5_moe", "qwen3_5_moe_text", vision_config=QWEN_VISION),
+    "qwen3.5-tower": with_tower("qwen3_5", "qwen3_5_text", vision_config=QWEN_VISION),
+    "smollm3-window": saved("smollm3", {"layer_types": ...}, **WINDOW),
+}
+"""Further options and ways of storing, which need only be compared with their oracle."""

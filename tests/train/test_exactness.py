@@ -37,7 +37,9 @@ def eager(folder):
 def stored_gradients(model, folder):
     """transformers spells them as it spells its weights in a checkpoint."""
     for parameter in model.parameters():
-        parameter.data = parameter.grad
+        parameter.data = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+    for buffer in model.buffers():  # Polyrail has those that are stored as parameters too.
+        buffer.zero_()
     model.save_pretrained(folder)
     return load_file(folder / "model.safetensors")
 

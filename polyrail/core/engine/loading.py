@@ -27,6 +27,7 @@ from polyrail.core.requests.defaults import GenerationDefaults
 from polyrail.core.sampling.sampler import Sampler
 from polyrail.core.sampling.speculation.draft_model import DraftModel, check_draft, load_draft_model
 from polyrail.core.sampling.speculation.drafter import Drafter
+from polyrail.core.sampling.speculation.mtp import MtpDrafter, MtpRunner, open_mtp_head
 from polyrail.core.sampling.speculation.ngram import NgramDrafter
 from polyrail.devices import Device, open_device
 from polyrail.errors import ModelError, OptionError
@@ -72,6 +73,8 @@ def load_loop(model: str, options: EngineOptions, world: World | None = None) ->
         if draft := options.draft_model and ModelSource(options.draft_model, options.hub):
             check_draft(draft, _load_tokenizer(draft.folder, options), source, tokenizer)
 
+        mtp_head = open_mtp_head(source) if options.speculate == "mtp" else None
+
         executor: Executor
         if world:
             if world.topology.rank == 0:
@@ -87,12 +90,17 @@ def load_loop(model: str, options: EngineOptions, world: World | None = None) ->
         if draft:
             runners.append(load_draft_model(draft, runner))
             new_drafter = partial(DraftModel, runners[1])
+        elif mtp_head:
+            runners.append(mtp_runner := MtpRunner(mtp_head, runner))
+            new_drafter = partial(MtpDrafter, mtp_runner)
         prepare_runners(runners)
         if world:
             world.gather()
         on_failure.pop_all()
 
-    max_num_seqs = min(options.max_batch_size, runner.max_batch_tokens)
+    max_num_seqs = min(
+        options.max_batch_size, runner.max_batch_tokens, runner.cache_config.max_num_seqs
+    )
     encodes = isinstance(runner.model, EncoderDecoder)
     capacity = Capacity(runner.context_length, runner.cache_config, max_num_seqs, encodes)
     builder = RequestBuilder(tokenizer, defaults, runner.model, capacity)
@@ -156,5 +164,5 @@ def _describe(runners: list[ModelRunner]) -> EngineInfo:
         block_size=runner.block_size,
         weight_bytes=runner.weight_bytes,
         kv_bytes_per_token=runner.kv_bytes_per_token,
-        kv_cache_bytes=sum(one.cache.nbytes for one in runners),
+        kv_cache_bytes=sum(one.cache.nbytes + one.states.nbytes for one in runners),
     )

@@ -11,7 +11,7 @@ import torch
 from polyrail.core.engine.output_processor import OutputProcessor
 from polyrail.core.engine.step_builder import OutputRowMap, StepBuilder, add_placeholders
 from polyrail.core.execution.executor import Executor
-from polyrail.core.execution.records import OutputFuture
+from polyrail.core.execution.records import ModelInput, OutputFuture
 from polyrail.core.outputs import EngineInfo, Stats
 from polyrail.core.params import SamplingParams
 from polyrail.core.requests.builder import Prompt, RequestBuilder
@@ -22,6 +22,7 @@ from polyrail.core.scheduling.cache_manager import CacheManager
 from polyrail.core.scheduling.scheduler import Scheduler
 from polyrail.core.scheduling.sequence import ScheduledStep, SequenceGroup
 from polyrail.errors import DeviceError, PolyrailError, RequestError, first_line, is_out_of_memory
+from polyrail.models.prompt_inputs import PromptInputs
 
 logger = logging.getLogger(__name__)
 
@@ -34,6 +35,7 @@ OUT_OF_MEMORY = (
 
 class InFlightStep(NamedTuple):
     scheduled: ScheduledStep
+    model_input: ModelInput
     owners: OutputRowMap
     drafts: list[Draft]
     output: OutputFuture
@@ -170,17 +172,27 @@ class EngineLoop:
         model_input, owners = self._steps.build(step)
         output = self.executor.submit(model_input)
         needs_sync = self._async_scheduling and not add_placeholders(owners)
-        return InFlightStep(step, owners, drafts, output, needs_sync)
+        return InFlightStep(step, model_input, owners, drafts, output, needs_sync)
 
     def _finish(self, step: InFlightStep) -> list[Request]:
         output = step.output.result()
         self.scheduler.commit(step.scheduled)
         served, ending = self._outputs.process(step.owners, output)
         if self._speculator:
+            hidden = self.executor.last_hidden
+            assert hidden is not None
+            self._speculator.drafter.observe(step.scheduled, step.model_input, hidden)
             self._speculator.commit_accepted(step.drafts)
         for group in dict.fromkeys(ending):
             self._free_ended(group)
+        for group in (*step.owners.sampled_groups, *(group for group, _ in step.owners.searches)):
+            if group.prompt.when_longer and group in self._requests:
+                self._restart_if_outgrown(group, group.prompt.when_longer)
         return served
+
+    def _restart_if_outgrown(self, group: SequenceGroup, when_longer: PromptInputs) -> None:
+        if len(group.sequences[0].tokens) > group.prompt.valid_length:
+            self.scheduler.restart(group, when_longer)
 
     def _free_ended(self, group: SequenceGroup) -> None:
         if (request := self._requests.get(group)) is None:

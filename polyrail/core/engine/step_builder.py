@@ -79,6 +79,9 @@ def add_placeholders(owners: OutputRowMap) -> bool:
     """
     if owners.searches or any(choice.params.needs_tokens_on_host for choice, _ in owners.sampled):
         return False
+    for group in owners.sampled_groups:
+        if len(group.sequences[0].tokens) >= group.prompt.valid_length:  # it is about to restart
+            return False
     for row, (choice, _) in enumerate(owners.sampled):
         tokens, params = choice.sequence.tokens, choice.params
         if len(tokens) + 1 < params.prompt_length + params.max_output:  # unless it is about to end

@@ -10,9 +10,10 @@ from functools import partial
 
 import torch
 
+from polyrail.core.execution.cache_size import LEAST_STATES, plan_cache_size
 from polyrail.core.execution.device_graphs import MAX_PIECEWISE_TOKENS, DeviceGraphCache
 from polyrail.core.execution.dummy_steps import Shape, dummy_step, prompt_shape
-from polyrail.core.execution.model_runner import ModelRunner
+from polyrail.core.execution.model_runner import CacheSize, ModelRunner
 from polyrail.core.execution.records import MAX_SCORED_ROWS, ModelInput, PenaltyInput
 from polyrail.core.sampling.sampler import Sampler
 from polyrail.errors import DeviceError, RequestError, is_out_of_memory
@@ -30,16 +31,15 @@ CURE = "Lower max_batch_tokens, max_batch_size or max_model_len."
 
 def prepare_runners(runners: list[ModelRunner]) -> None:
     """A model and its draft model share one budget, and get room for as many tokens each."""
-    first, caches = runners[0], [runner.cache for runner in runners]
-    options, num_blocks = first.options, first.count_blocks(caches)
+    first, options, size = runners[0], runners[0].options, plan_cache_size(runners)
     rehearses = first.device.warms_up and all(map(_takes_dummy_tokens, runners))
     # Ranks run the trial together, and a launcher may have given only some of them a size.
     is_sized = options.ranks == 1 and (options.num_blocks or options.kv_cache_bytes)
     if rehearses and not is_sized:
-        reserved = sum(_working_memory(runner, num_blocks) for runner in runners)
-        num_blocks = min(num_blocks, first.count_blocks(caches, reserved))
+        reserved = sum(_working_memory(runner, size) for runner in runners)
+        size = CacheSize(*map(min, size, plan_cache_size(runners, reserved)))
     for runner in runners:
-        runner.allocate_cache(num_blocks)
+        runner.allocate_cache(size)
     for runner in runners if rehearses and options.warm_up else ():
         _warm_up(runner)
 
@@ -52,9 +52,9 @@ def _takes_dummy_tokens(runner: ModelRunner) -> bool:
     return True
 
 
-def _working_memory(runner: ModelRunner, max_blocks: int) -> int:
+def _working_memory(runner: ModelRunner, max_size: CacheSize) -> int:
     """The bytes that the largest steps need, besides the weights and the KV cache."""
-    runner.allocate_cache(1, max_blocks)
+    runner.allocate_cache(CacheSize(1, LEAST_STATES), max_size)
     limits, graphs = runner.limits, runner.graphs
     length = min(limits.length, max(TRIAL_CONTEXT, limits.tokens))
     decoding = [(1, min(length, TUNING_CONTEXT))]

@@ -158,7 +158,9 @@ class DeviceGraph:
         held = {
             index: self._buffers.hold(("argument", index), one, len(one))
             for index, one in enumerate(arguments)
-            if isinstance(one, Tensor) and id(one) not in caches
+            if isinstance(one, Tensor)
+            and not isinstance(one, nn.Parameter)
+            and id(one) not in caches
         }
         arguments = tuple(held.get(index, one) for index, one in enumerate(arguments))
         return EagerCall(method, arguments, result, frozenset(held))

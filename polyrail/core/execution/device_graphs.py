@@ -2,7 +2,8 @@
 
 A decoding step is one graph, which holds the output head and the sampler too. Steps with prompts or
 drafts are captured piecewise, around their attention, and so are all steps if the attention kernel
-cannot be captured.
+cannot be captured. Recurrent layers depend on how a step divides into sequences, so they count as
+attention here.
 """
 
 import math
@@ -26,6 +27,7 @@ from polyrail.devices import Device, Recorder
 from polyrail.errors import first_line, is_out_of_memory
 from polyrail.models.batch import Batch
 from polyrail.models.decoder import Decoder
+from polyrail.ops.recurrent import Recurrent
 
 Kind = Literal["greedy", "random", "piecewise"]
 """The first two are whole decoding steps, named after the sampler that ends them."""
@@ -52,11 +54,11 @@ class DeviceGraphCache(GraphCache):
         self._all_ranks, self._buffers = all_ranks, SharedBuffers()
         self._piecewise_unit = max(recorder.granularity, PIECEWISE_GRANULARITY)
         self.max_padding = self._piecewise_unit - 1
-        attention = [one for one in self._layers if isinstance(one.op, ops.Attention)]
+        attention = [one for one in self._layers if isinstance(one.op, ops.Attention | Recurrent)]
         eager = [one for one in self._layers if not is_capturable(one.op, recorder)]
         self._eager_layers = {False: eager, True: list(dict.fromkeys(eager + attention))}
         cached = {layer for block in model.cached_layers() for layer in block}
-        self._captures_attention = cached.isdisjoint(eager)
+        self._captures_attention = cached.union(model.recurrent_layers()).isdisjoint(eager)
 
         # A pipeline's first stage has the head, and its last has the hidden states.
         self._has_head = options.pp == 1

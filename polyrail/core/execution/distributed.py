@@ -19,7 +19,7 @@ from polyrail.core.distributed.link import Link
 from polyrail.core.distributed.world import World
 from polyrail.core.execution.executor import Executor, StepSampler
 from polyrail.core.execution.graphs import Forwarded, Padding
-from polyrail.core.execution.model_runner import ModelRunner
+from polyrail.core.execution.model_runner import CacheSize, ModelRunner
 from polyrail.core.execution.records import ModelInput, ModelOutput, OutputFuture
 from polyrail.devices import Device, Recorder
 from polyrail.errors import PolyrailError
@@ -126,8 +126,8 @@ class StageRunner(ModelRunner):
         self.weight_bytes = sum(weights[rank] for rank in self.topology.replica)
         self.kv_bytes_per_token = sum(kv[rank] for rank in self.topology.replica)
 
-    def allocate_cache(self, num_blocks: int, steps_as_for: int | None = None) -> None:
-        super().allocate_cache(num_blocks, steps_as_for)
+    def allocate_cache(self, wanted: CacheSize, steps_as_for: CacheSize | None = None) -> None:
+        super().allocate_cache(wanted, steps_as_for)
         if self.topology.stage > 0:
             self._handed = self._empty(self._max_rows, self._stream_width).zero_()
 

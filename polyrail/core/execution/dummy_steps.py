@@ -7,6 +7,7 @@ from polyrail.core.execution.flatten import flatten_step
 from polyrail.core.execution.model_runner import ModelRunner
 from polyrail.core.execution.records import GREEDY, ModelInput, SamplingInput
 from polyrail.core.scheduling.sequence import Chunk, ScheduledStep, Sequence, SequenceGroup
+from polyrail.ops.recurrent import NO_STATE
 
 Shape = list[tuple[int, int]]
 """For each sequence, its number of new tokens and its length."""
@@ -31,6 +32,7 @@ def dummy_step(
             list(islice(ids, source_len if not step.chunks and source_len else 1)), {}
         )
         sequence = Sequence([0] * (length - num_new) + list(islice(ids, num_new)))
+        sequence.states = {length - num_new: NO_STATE, length: 0}
         for spec in config.groups:
             num_keys = len(prompt.source) if spec.kind == "cross_attention" else length
             num_blocks = math.ceil(num_keys / config.block_size)

@@ -32,6 +32,8 @@ class Executor:
         """Whether a step can be submitted before the host has the tokens of the one before it."""
         self.survives_failed_step = runner.options.tp * runner.options.pp == 1
         """Several ranks do not, since a failure may leave them at different points of the step."""
+        self.last_hidden: Tensor | None = None
+        """The final hidden states of the step that was last sampled, until the next one runs."""
 
     @property
     def failure(self) -> PolyrailError | None:
@@ -47,8 +49,10 @@ class Executor:
 
     def close(self) -> None:
         device = self.runner.device
-        del self.runner, self.sampler  # first, so that the device can give their memory back
+        # These go first, so that the device can give their memory back.
+        del self.runner, self.sampler, self.last_hidden
         device.close()
 
     def _sample(self, step: ModelInput, forwarded: Forwarded) -> OutputFuture:
+        self.last_hidden = forwarded.hidden
         return self.sampler(step, partial(self.runner.logits, forwarded), forwarded.tokens)

@@ -7,6 +7,7 @@ from polyrail.core.execution.records import ModelInput
 from polyrail.core.scheduling.cache_config import KVCacheConfig
 from polyrail.core.scheduling.sequence import ScheduledStep, Sequence, SequenceGroup
 from polyrail.ops import dtype_name
+from polyrail.ops.recurrent import NO_STATE
 
 
 def flatten_step(step: ScheduledStep, config: KVCacheConfig) -> ModelInput:
@@ -39,6 +40,11 @@ def flatten_step(step: ScheduledStep, config: KVCacheConfig) -> ModelInput:
         encoder_input=_sources(step.to_encode, size) if step.to_encode else None,
         has_drafts=bool(drafts),
     )
+    if config.num_states:
+        pairs = zip(sequences, starts, strict=True)
+        model_input.state_sources = [one.states[at] if at else NO_STATE for one, at in pairs]
+        pairs = zip(owners, positions, strict=True)
+        model_input.state_targets = [one.states.get(at + 1, NO_STATE) for one, at in pairs]
     first = groups[0].prompt  # a model's prompts are all of one kind
     if config.is_prefix_lm:
         model_input.prefix_lens = [group.prompt.bidirectional for group in groups]

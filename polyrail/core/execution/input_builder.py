@@ -3,18 +3,29 @@
 from functools import partial
 
 import torch
+from torch import Tensor, nn
 
 from polyrail.core.execution.buffers import BlockTableBuffer, Buffer
 from polyrail.core.execution.graphs import Padding
 from polyrail.core.execution.kv_cache import KVCache
 from polyrail.core.execution.records import ModelInput
+from polyrail.core.execution.state_cache import StateCache
 from polyrail.devices import Device
 from polyrail.models.batch import Batch
 from polyrail.ops import AttentionMetadata
+from polyrail.ops.recurrent import NO_STATE
 
 
 class InputBuilder:
-    def __init__(self, cache: KVCache, device: Device, tokens: int, seqs: int, blocks: int) -> None:
+    def __init__(
+        self,
+        cache: KVCache,
+        states: StateCache,
+        device: Device,
+        tokens: int,
+        seqs: int,
+        blocks: int,
+    ) -> None:
         """The sizes are the most tokens and sequences in a step, and blocks in a block table."""
         self._cache, self._device, self._max_tokens = cache, device, tokens
         self._ids, self._positions = Buffer((tokens,), device), Buffer((tokens,), device)
@@ -23,6 +34,11 @@ class InputBuilder:
         )
         self._slots = [Buffer((tokens,), device) for _ in cache.groups]
         self._tables = [BlockTableBuffer((seqs, blocks), device) for _ in cache.groups]
+        self._tensors: dict[nn.Module, Tensor] = {**cache.tensors, **states.tensors}
+        self._state_sources, self._state_targets = (
+            Buffer((seqs,), device),
+            Buffer((tokens,), device),
+        )
         self._features: dict[str, Buffer] = {}
 
     def build(self, step: ModelInput, padded_by: Padding) -> Batch:
@@ -49,13 +65,20 @@ class InputBuilder:
             self._ids.upload(step.token_ids + zeros),
             self._positions.upload(step.positions + zeros),
             metadata,
-            cache.tensors,
+            self._tensors,
             {
                 name: self._feature_buffer(name, dtype).upload(values + values[:1] * num_extra_rows)
                 for name, (dtype, values) in step.token_features.items()
             },
             paging={layer: (tables[at], slots[at]) for layer, at in cache.group_of_layer.items()},
         )
+        if step.state_sources and step.state_targets:
+            metadata.state_sources = self._state_sources.upload(
+                step.state_sources + [NO_STATE] * padding
+            )
+            metadata.state_targets = self._state_targets.upload(
+                step.state_targets + [NO_STATE] * padding
+            )
         if step.prefix_lens:
             metadata.prefixes = self._prefix_lens.upload(step.prefix_lens + [0] * padding)
         if step.source_lens:

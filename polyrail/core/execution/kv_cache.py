@@ -27,7 +27,9 @@ def plan_cache_groups(
     model: Decoder, registry: ops.OpRegistry, context_length: int, block_size: int, int8: bool
 ) -> tuple[CacheSpec, ...]:
     """Takes the whole skeleton, before sharding, so that every rank plans the same groups."""
-    layers = [layer for block in model.cached_layers() for layer in block]
+    layers = [one for block in model.cached_layers() for one in block if one.kv_source is one]
+    if not layers:  # The blocks then hold nothing, but still identify prefixes.
+        return (FULL,)
     specs = [FULL if one.cache_spec.window >= context_length else one.cache_spec for one in layers]
     counts = Counter(spec for spec in specs if spec != CROSS)
     cross = (CROSS,) if CROSS in specs else ()
@@ -49,7 +51,12 @@ def plan_cache_groups(
 
 class KVCache:
     def __init__(
-        self, model: Decoder, groups: tuple[CacheSpec, ...], device: Device, has_spare: bool
+        self,
+        model: Decoder,
+        groups: tuple[CacheSpec, ...],
+        block_size: int,
+        device: Device,
+        has_spare: bool,
     ) -> None:
         """A spare block, after those of the pool, takes what the padding of a batch writes."""
         self.groups, self.num_spares, self._device = groups, int(has_spare), device
@@ -58,7 +65,8 @@ class KVCache:
         self._tensor_keys: dict[nn.Module, Hashable] = {}
         self._ops: dict[Hashable, ops.Attention] = {}
         taken: Counter[tuple[int, Hashable]] = Counter()
-        layers = [layer for block in model.cached_layers() for layer in block]
+        readers = [layer for block in model.cached_layers() for layer in block]
+        layers = [layer for layer in readers if layer.kv_source is layer]
         for layer in layers:
             spec = layer.cache_spec if layer.cache_spec in groups else FULL
             layout = _layout(layer.op)
@@ -68,8 +76,12 @@ class KVCache:
             taken[group, layout] += 1
             if group > 0 and spec != CROSS:
                 self.group_of_layer[layer] = group
+        for layer in readers:
+            self._tensor_keys[layer] = self._tensor_keys[layer.kv_source]
+            if layer.kv_source in self.group_of_layer:
+                self.group_of_layer[layer] = self.group_of_layer[layer.kv_source]
 
-        self.is_prefix_lm, self.block_size = layers[0].op.prefixed, layers[0].op.block_size or 0
+        self.is_prefix_lm, self.block_size = any(one.op.prefixed for one in layers), block_size
         self.num_self_groups = len(groups) - groups.count(CROSS)
         self.block_bytes = self.num_self_groups * sum(map(_block_bytes, self._ops.values()))
         """The size of a block as users count them: `block_size` tokens in every group."""

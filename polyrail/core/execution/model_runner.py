@@ -15,6 +15,7 @@ from polyrail.core.execution.graphs import Forwarded, GraphCache, Padding
 from polyrail.core.execution.input_builder import InputBuilder
 from polyrail.core.execution.kv_cache import FULL, KVCache, plan_cache_groups
 from polyrail.core.execution.records import ModelInput
+from polyrail.core.execution.state_cache import StateCache
 from polyrail.core.options import EngineOptions
 from polyrail.core.scheduling.cache_config import KVCacheConfig
 from polyrail.devices import Device, Recorder
@@ -36,8 +37,12 @@ STEP_OPS = (
     ops.TopK,
 )
 """What a step runs besides the model's layers."""
-FREE_MEMORY_MARGIN = 0.05
-"""The share of the free memory that is kept for fragmentation, on top of what a trial has used."""
+
+
+class CacheSize(NamedTuple):
+    blocks: int
+    """As users count them: `block_size` tokens in every cache group."""
+    states: int
 
 
 class StepLimits(NamedTuple):
@@ -58,6 +63,7 @@ class ModelRunner:
         open_weights = source.random_weights if options.random_weights else source.stored_weights
         weights, stored = open_weights()
         self.model = model = source.model
+        self.is_recurrent = bool(model.recurrent_layers())  # A pipeline's stage may have none.
         swap_ops(model, options.quantization, weights.quantized)
         self.quantization = _describe_quantization(source, options)
         if self.quantization and stored.itemsize > 2:
@@ -95,51 +101,37 @@ class ModelRunner:
         self.graphs = self._new_graphs(
             device.recorder if options.graphs and not reference else None
         )
-        self.cache = KVCache(model, groups, device, has_spare=self.graphs.max_padding > 0)
+        self.cache = KVCache(model, groups, self.block_size, device, self.graphs.max_padding > 0)
+        self.states = StateCache(model, device)
         self.kv_bytes_per_token = self.cache.bytes_per_token
         self._gather_rows = self.registry.bind(ops.Embed())
 
-    def count_blocks(self, caches: list[KVCache], reserved: int = 0) -> int:
-        """How many blocks each rank's caches get, from one budget that spares `reserved` bytes."""
-        options, free = self.options, self.device.free_memory()
-        block_bytes, spares = sum(cache.block_bytes for cache in caches), caches[0].num_spares
-        if options.num_blocks is not None:
-            blocks = options.num_blocks
-        elif options.kv_cache_bytes is not None:
-            blocks = options.kv_cache_bytes // block_bytes - spares
-            if blocks < 1:
-                least = (1 + spares) * block_bytes
-                raise OptionError(f"kv_cache_memory must hold at least one block, {least} bytes.")
-        else:
-            sides = 2 if isinstance(self.model, EncoderDecoder) else 1
-            most = options.max_batch_size * sides * math.ceil(self.context_length / self.block_size)
-            budget = free * self.device.cache_share
-            if reserved:
-                budget = min(budget, free * (1 - FREE_MEMORY_MARGIN) - reserved)
-            blocks = max(1, min(int(budget) // block_bytes, most))
-        if blocks * block_bytes > free:
-            raise DeviceError(
-                f"The KV cache would take {blocks * block_bytes / 1e9:.3g} GB, and only "
-                f"{free / 1e9:.3g} GB are free. Lower kv_cache_memory or num_blocks."
-            )
-        return int(min(self._gather(blocks)))
+    def least_of_ranks(self, value: int) -> int:
+        return int(min(self._gather(value)))
 
-    def allocate_cache(self, num_blocks: int, steps_as_for: int | None = None) -> None:
-        """A trial's cache is small, but takes the steps that one of `steps_as_for` blocks would."""
+    def allocate_cache(self, wanted: CacheSize, steps_as_for: CacheSize | None = None) -> None:
+        """A trial's cache is small, but takes the steps that one of `steps_as_for` would."""
         cache, size, padding = self.cache, self.block_size, self.graphs.max_padding
-        cache.allocate(num_blocks)
-        self.cache_config = KVCacheConfig(cache.groups, size, cache.num_blocks, cache.is_prefix_lm)
+        num_states = wanted.states if self.is_recurrent else 0
+        cache.allocate(wanted.blocks)
+        self.states.allocate(num_states)
+        self.cache_config = KVCacheConfig(
+            cache.groups, size, cache.num_blocks, cache.is_prefix_lm, num_states
+        )
         # No step can hold more than the cache does, whatever the options allow.
-        num_blocks = steps_as_for or num_blocks
+        num_blocks, num_states = steps_as_for or wanted
         overrun = self.context_length if cache.is_prefix_lm else 0
         tokens = min(self.max_batch_tokens + overrun, num_blocks * size)
         seqs = min(self.options.max_batch_size, tokens, num_blocks)
+        seqs = min(seqs, num_states // 2) if self.is_recurrent else seqs
         self.limits = StepLimits(tokens, seqs, min(self.context_length, num_blocks * size))
         width = math.ceil(self.context_length / size)
         if FULL in cache.groups:  # otherwise a sequence can be longer than the cache
             width = min(width, num_blocks * cache.num_self_groups)
         self._max_rows = tokens + padding
-        self._inputs = InputBuilder(cache, self.device, self._max_rows, seqs + padding, width)
+        self._inputs = InputBuilder(
+            cache, self.states, self.device, self._max_rows, seqs + padding, width
+        )
 
     def forward(self, step: ModelInput, last_sampled: Tensor | None = None) -> Forwarded:
         self.device.activate()
@@ -179,7 +171,7 @@ class ModelRunner:
         # The reference keeps a score for every query and key, so larger steps would not fit.
         if any("reference" in op.provider for op in attention):
             tokens = min(tokens, Device.batch_tokens)
-        return int(min(self._gather(tokens)))
+        return self.least_of_ranks(tokens)
 
     def _new_graphs(self, recorder: Recorder | None) -> GraphCache:
         if recorder and getattr(recorder, "records_torch_calls", False):

@@ -66,6 +66,10 @@ class ModelInput:
     block_tables: list[list[tuple[int, ...]]] = field(default_factory=list)
     """For each cache group, a table for each sequence."""
     block_copies: list[tuple[int, int]] = field(default_factory=list)
+    state_sources: list[int] | None = None
+    """For recurrent layers: the slot of each sequence's state, or `NO_STATE`."""
+    state_targets: list[int] | None = None
+    """The slot for the state after each token, or `NO_STATE`."""
     prefix_lens: list[int] | None = None
     """For a prefix LM: how many of each sequence's first tokens are bidirectional."""
     source_lens: list[int] | None = None

@@ -40,6 +40,14 @@ class BlockPool:
         if key not in self._block_of:
             self._block_of[key], self._key_of[block] = block, key
 
+    def discard(self, key: Hashable) -> None:
+        """Takes a block out of the prefix cache, so that it is reused before any is evicted."""
+        if (block := self._block_of.pop(key, None)) is not None:
+            del self._key_of[block]
+            if block in self._evictable:
+                del self._evictable[block]
+                self._uncached.append(block)
+
     def share(self, blocks: Iterable[int]) -> None:
         for block in blocks:
             self._evictable.pop(block, None)

@@ -22,6 +22,13 @@ class KVCacheConfig:
     """In the pool. Each holds the KV of `block_size` tokens in the layers of one group."""
     is_prefix_lm: bool = False
     """Whether the model is a prefix LM."""
+    num_states: int = 0
+    """The slots of the state cache, if the model has recurrent layers."""
+
+    @property
+    def max_num_seqs(self) -> int:
+        """A step reads one state of each sequence and writes another."""
+        return self.num_states // 2 if self.num_states else sys.maxsize
 
     @cached_property
     def window_blocks(self) -> tuple[int, ...]:

@@ -2,6 +2,8 @@
 
 A sliding-window group frees the blocks that have left the window. Their ids stay in the block
 table, where no query attends to them, so a position's index in the table never changes.
+
+Recurrent layers keep states instead, which a `StateManager` hands out along with the blocks.
 """
 
 from collections import Counter
@@ -11,6 +13,7 @@ from math import ceil
 from polyrail.core.scheduling.block_pool import BlockPool
 from polyrail.core.scheduling.cache_config import KVCacheConfig
 from polyrail.core.scheduling.sequence import BlockTable, Chunk, Sequence, SequenceGroup
+from polyrail.core.scheduling.state_manager import StateManager
 
 
 class CacheManager:
@@ -18,9 +21,16 @@ class CacheManager:
         self.config, self.pool = config, BlockPool(config.num_blocks)
         self._prefix_caching = prefix_caching
         self._block_size, self._window_blocks = config.block_size, config.window_blocks
+        self.states: StateManager | None = None
+        if config.num_states:
+            self.states = StateManager(config.num_states, config.block_size, prefix_caching)
 
     def find_prefix(self, group: SequenceGroup, limit: int) -> int:
-        """How many of the first sequence's tokens are cached in every group, up to `limit`."""
+        """How many of the first sequence's tokens it need not compute, up to `limit`."""
+        return self._find_prefix(group, limit, self.states)
+
+    def _find_prefix(self, group: SequenceGroup, limit: int, states: StateManager | None) -> int:
+        """The prefix must be cached in every group, and end in a snapshot if there are `states`."""
         if group.logits_from is not None:
             limit = min(limit, group.logits_from)
         num_blocks = limit // self._block_size if self._prefix_caching else 0
@@ -33,7 +43,7 @@ class CacheManager:
                     first_usable = max(first_usable, index + 1 + window)
             if first_usable > num_blocks:
                 break
-            if index + 1 >= first_usable:
+            if index + 1 >= first_usable and (not states or states.has_snapshot(block_hash)):
                 found = (index + 1) * self._block_size
         return found if found >= group.prompt.bidirectional else 0
 
@@ -49,6 +59,8 @@ class CacheManager:
     def admit(self, group: SequenceGroup, num_cached: int) -> None:
         """Gives the first sequence its cached prefix, and blocks for the encoder's output."""
         first = group.sequences[0]
+        if self.states:
+            self.states.admit(group, num_cached, self._find_prefix(group, len(first.tokens), None))
         first.num_computed = first.num_scheduled = num_cached
         for blocks in self._cached_blocks(group, num_cached):
             self.pool.share(blocks)
@@ -64,6 +76,11 @@ class CacheManager:
         growing = [chunk for chunk in chunks if chunk.end > chunk.sequence.num_writable]
         if growing and self._count_new_blocks(growing) > pool.num_free:
             return False
+        if self.states:
+            if len(chunks) > self.states.pool.num_free:
+                return False
+            for chunk in chunks:
+                self.states.reserve(chunk.sequence, [chunk.end])
         for _, sequence, start, end in growing:
             for cache_group in range(len(self._window_blocks)):
                 table = sequence.block_tables[cache_group]
@@ -79,6 +96,8 @@ class CacheManager:
         known = len(sequence.tokens)
         num_blocks = len(sequence.block_tables[0]) + self.pool.num_free // len(self._window_blocks)
         num_tokens = min(num_tokens, num_blocks * self._block_size - known)
+        if self.states:  # Any draft token may be the last that is accepted, so each needs a state.
+            num_tokens = self.states.reserve(sequence, range(known + 1, known + num_tokens + 1))
         self._grow(sequence, known + num_tokens)
         return num_tokens
 
@@ -86,6 +105,8 @@ class CacheManager:
         """Notes that the KV up to `end` is computed: caches full blocks, and slides the windows."""
         size = self._block_size
         before, after = sequence.num_computed // size, end // size
+        if self.states:
+            self.states.commit(group, sequence, end)
         sequence.num_computed = end
         if before == after:
             return
@@ -103,6 +124,8 @@ class CacheManager:
             table = sequence.block_tables[cache_group]
             self.pool.release(table[kept:])
             sequence.block_tables[cache_group] = table[:kept]
+        if self.states:
+            self.states.release_after(sequence, sequence.num_computed)
         sequence.num_scheduled = sequence.num_computed
         sequence.num_writable = kept * self._block_size
 
@@ -111,12 +134,16 @@ class CacheManager:
         child.block_tables = parent.block_tables.copy()
         child.num_computed = child.num_scheduled = parent.num_computed
         parent.num_writable = 0
+        if self.states:
+            self.states.fork(parent, child)
         for blocks in self.held_blocks(child):
             self.pool.share(blocks)
 
     def free(self, sequence: Sequence) -> None:
         for blocks in self.held_blocks(sequence):
             self.pool.release(blocks)
+        if self.states:
+            self.states.release_after(sequence, 0)
         sequence.block_tables = []
         sequence.num_computed = sequence.num_scheduled = sequence.num_writable = 0
 

@@ -16,6 +16,7 @@ from operator import attrgetter
 
 from polyrail.core.scheduling.cache_manager import CacheManager
 from polyrail.core.scheduling.sequence import Chunk, ScheduledStep, Sequence, SequenceGroup
+from polyrail.models.prompt_inputs import PromptInputs
 
 ORDER = attrgetter("order")
 
@@ -29,7 +30,8 @@ class Scheduler:
     def __init__(
         self, cache: CacheManager, max_num_seqs: int, max_num_tokens: int, num_stages: int = 1
     ) -> None:
-        self.cache, self.max_num_seqs, self.max_num_tokens = cache, max_num_seqs, max_num_tokens
+        self.cache, self.max_num_tokens = cache, max_num_tokens
+        self.max_num_seqs = min(max_num_seqs, cache.config.max_num_seqs)
         self.waiting: list[SequenceGroup] = []
         self.running: list[SequenceGroup] = []
         self.num_preemptions = self.num_prefix_hit_tokens = 0
@@ -48,6 +50,14 @@ class Scheduler:
             self.cache.free(sequence)
         group.is_running, group.num_uncached = False, 0
 
+    def restart(self, group: SequenceGroup, prompt: PromptInputs) -> None:
+        """Has a group computed again with other token features. No step in flight may hold it."""
+        self.remove(group)
+        group.prompt = prompt
+        for sequence in group.sequences:
+            sequence.block_hashes.clear()
+        insort(self.waiting, group, key=ORDER)
+
     def schedule(self) -> ScheduledStep:
         """The step has no chunks if nothing can run until a step in flight is committed."""
         step = ScheduledStep()
@@ -56,6 +66,7 @@ class Scheduler:
         candidates, max_running, max_admitted = self._candidates()
         self._must_preempt = False
         chunks, budget, max_pending, may_admit = step.chunks, self.max_num_tokens, math.inf, True
+        states = self.cache.states  # With these, every chunk needs a new slot.
         for index, group in enumerate(candidates):
             if budget <= 0:
                 break
@@ -63,7 +74,8 @@ class Scheduler:
                 continue
             sequence = group.sequences[0]
             end = sequence.num_scheduled + 1
-            if end == len(sequence.tokens) <= sequence.num_writable and len(group.sequences) == 1:
+            fits = end == len(sequence.tokens) <= sequence.num_writable
+            if fits and len(group.sequences) == 1 and not states:
                 # Most of a busy step is this case: one new token, in a block that has room for it.
                 # Chunk's own constructor would take as long as all the rest of it.
                 chunks.append(tuple.__new__(Chunk, (group, sequence, end - 1, end)))
@@ -88,6 +100,8 @@ class Scheduler:
             if self._must_preempt:
                 break
             may_admit &= preemptions == self.num_preemptions
+        if states:
+            states.reserve_snapshots(chunks)
         step.num_tokens = self.max_num_tokens - budget
         self._num_in_flight += bool(chunks)
         return step
@@ -99,7 +113,7 @@ class Scheduler:
         for group, sequence, start, end in step.chunks:
             if not sequence.block_tables:  # it has ended, or been aborted, since it was scheduled
                 continue
-            if start // size == end // size:
+            if start // size == end // size and not self.cache.states:
                 sequence.num_computed = end
             else:
                 self.cache.commit(group, sequence, end)

@@ -24,6 +24,10 @@ class Sequence:
     num_writable: int = 0
     """The sequence can grow to this length without allocating or copying a block."""
     block_hashes: list[bytes] = field(default_factory=list)
+    states: dict[int, int] = field(default_factory=dict)
+    """Its slots in the state cache, by the number of tokens that each state covers."""
+    recent_snapshots: tuple[bytes, ...] = ()
+    """The keys of its latest snapshots, which later ones will replace."""
 
     @property
     def num_pending_tokens(self) -> int:
@@ -49,6 +53,8 @@ class SequenceGroup:
     """While it waits: its tokens that were not in the prefix cache, when that was first checked."""
     shared_prefix_len: int = 0
     """Set at admission: the tokens that the first sequence computes for all of them."""
+    lasting_snapshots: tuple[int, ...] = ()
+    """Set at admission: the positions at which later prompts are likely to branch off."""
 
     def __post_init__(self) -> None:
         prompt = self.prompt

@@ -10,10 +10,12 @@ import torch
 from polyrail.devices import Claim, Device, Probe
 from polyrail.devices.cpu.collectives import COLLECTIVES
 from polyrail.devices.cpu.cores import pinned, share
+from polyrail.devices.cpu.experts import EXPERTS
 from polyrail.devices.cpu.host import free_memory, processor, usable_cpus
 from polyrail.devices.cpu.kernels import KERNELS
 from polyrail.devices.cpu.matmuls import MATMULS
 from polyrail.devices.cpu.native import Native, are_kernels_installed, chosen_build
+from polyrail.devices.cpu.recurrent import RECURRENT
 from polyrail.devices.cpu.torch_threads import TORCH_THREADS
 from polyrail.devices.cpu.tuning import MatmulTuner
 from polyrail.devices.tuning import Tuner
@@ -64,7 +66,7 @@ class Cpu(Device):
         if self.native is None:
             logger.warning("The CPU has %s.", _why_no_kernels())
             return ()
-        return (*KERNELS, *MATMULS, *COLLECTIVES)
+        return (*KERNELS, *MATMULS, *EXPERTS, *RECURRENT, *COLLECTIVES)
 
     def identity(self) -> dict[str, str]:
         return super().identity() | {"processor": processor()}

@@ -32,10 +32,19 @@ class Norm(Kernel, ops.Norm):
         return out, total
 
 
+class GroupedNorm(Kernel, ops.GroupedNorm):
+    def __call__(self, x: Tensor, gate: Tensor | None, weight: Tensor | None) -> Tensor:
+        out, gates_input = self.native.output(*x.shape), self.gate == "before"
+        self.call("grouped_norm", x, gate, gates_input, weight, self.group_size, self.eps, out)
+        return out
+
+
 class Activation(Kernel, ops.Activation):
+    extensions = ("variant",)
+
     def __call__(self, x: Tensor) -> Tensor:
         out = self.native.output(x.shape[0], self.output_width(x.shape[1]))
-        self.call("activation", x, self.kind, self.gated, out)
+        self.call("activation", x, self.function, self.gated, out)
         return out
 
 
@@ -43,6 +52,20 @@ class Add(Kernel, ops.Add):
     def __call__(self, x: Tensor, y: Tensor) -> Tensor:
         out = self.native.output(*x.shape)
         self.call("add", x, y, out)
+        return out
+
+
+class Gate(Kernel, ops.Gate):
+    def __call__(self, x: Tensor, gate: Tensor) -> Tensor:
+        out = self.native.output(*x.shape)
+        self.call("gate", x, gate, self.sigmoid, out)
+        return out
+
+
+class Concat(Kernel, ops.Concat):
+    def __call__(self, x: Tensor, y: Tensor) -> Tensor:
+        out = self.native.output(x.shape[0], x.shape[1] + y.shape[1])
+        self.call("concat", x, y, out)
         return out
 
 
@@ -68,11 +91,11 @@ class Rope(Kernel, ops.Rope):
 
 
 class Attention(Kernel, ops.Attention):
-    extensions = ("relative_reach", "prefixed", "int8_cache")
+    extensions = ("relative_reach", "prefixed", "int8_cache", "has_sinks", "latent_dim")
 
     @property
-    def geometry(self) -> tuple[int, int, int | None]:
-        return self.kv_heads, self.head_dim, self.block_size
+    def geometry(self) -> tuple[int | None, ...]:
+        return self.kv_heads, self.head_dim, self.block_size, self.latent_dim or 0
 
     @property
     def layout(self) -> tuple[int | None, ...]:
@@ -91,13 +114,14 @@ class Attention(Kernel, ops.Attention):
         variant = self.native.calls.AttentionVariant(
             self.scale, self.causal, self.window or 0, self.soft_cap or 0, self.alibi_slopes or ()
         )
-        out = self.native.output(*q.shape)
+        out = self.native.output(q.shape[0], q.shape[1] // self.head_dim * self.value_dim)
         sequences = rows.query_starts, rows.lengths, rows.block_tables
         prefixes = rows.prefixes if self.prefixed else None
         bias = None if self.relative_reach is None else rows.relative_bias
         assert (prefixes is not None) == self.prefixed
         assert (bias is None) == (self.relative_reach is None)
-        self.call("attention", cache, *self.layout, variant, q, *sequences, prefixes, bias, out)
+        extras = prefixes, bias, rows.sinks if self.has_sinks else None
+        self.call("attention", cache, *self.layout, variant, q, *sequences, *extras, out)
         return out
 
     def uncached(self, q: Tensor, k: Tensor, v: Tensor, rows: ops.AttentionMetadata) -> Tensor:

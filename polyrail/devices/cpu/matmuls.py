@@ -1,4 +1,4 @@
-"""Linear layers and experts on the C++ kernels, which take packed weights and a tuning."""
+"""Linear layers on the C++ kernels, which take packed weights and a tuning."""
 
 from collections.abc import Sequence
 from functools import cached_property
@@ -22,6 +22,8 @@ class Matmul(Kernel):
 
 
 class Linear(Matmul, ops.Linear):
+    extensions = ("variant",)
+
     @property
     def gated(self) -> bool:
         return self.activation is not None and self.activation.gated
@@ -31,11 +33,11 @@ class Linear(Matmul, ops.Linear):
             return parameter.float()
         weight = parameter.contiguous()
         compact = self._compacted(weight)
-        return _packed(self, [weight], self.gated)[0] if compact is None else compact
+        return packed_floats(self, [weight], self.gated)[0] if compact is None else compact
 
     def __call__(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         out = self.native.output(x.shape[0], self.output_width)
-        kind = None if self.activation is None else self.activation.kind
+        kind = None if self.activation is None else self.activation.function
         if weight.dtype == torch.uint8:
             name, tuning = "compact_linear", self.tuner.tuning(COMPACT)
         else:
@@ -60,19 +62,41 @@ class Linear(Matmul, ops.Linear):
         return packed
 
 
-class Experts(Matmul, ops.Experts):
+class LatentProjection(Matmul, ops.LatentProjection):
     def pack(self, name: str, parameter: Tensor) -> Tensor:
-        return _packed(self, parameter.chunk(self.experts), gated=name == "up")
+        """Each head's row holds its key half, transposed, and then its value half."""
+        keys, values = self._by_head(parameter).split([self.key_dim, self.value_dim], dim=1)
+        halves = [half.contiguous().unbind() for half in (keys.mT, values)]
+        sizes = [self.native.calls.packed_size(half[0], False) for half in halves]
+        packed = self.native.weights.zeros(self.heads * sum(sizes), parameter.dtype)
+        packed = packed.view(self.heads, -1)
+        for half, rows in zip(halves, packed.split(sizes, dim=1), strict=True):
+            for weight, row in zip(half, rows, strict=True):
+                self.call("pack_linear", weight, False, row)
+        return packed
 
-    def __call__(self, x: Tensor, scores: Tensor, up: Tensor, down: Tensor) -> Tensor:
-        out = self.native.output(*x.shape)
-        facts = self.inner, self.chosen, self.renormalised, self.activation.kind
-        tuning = self.tuner.tuning(ops.dtype_name(up.dtype))
-        self.call("experts", tuning, x, scores, up, down, *facts, out)
+    def absorb(self, q: Tensor, weight: Tensor) -> Tensor:
+        keys = weight[:, : self._key_size]
+        return self._multiply(q, keys, self.key_dim, self.rank, self.rope_dim)
+
+    def __call__(self, latents: Tensor, weight: Tensor) -> Tensor:
+        return self._multiply(latents, weight[:, self._key_size :], self.rank, self.value_dim, 0)
+
+    @cached_property
+    def _key_size(self) -> int:
+        shaped = torch.empty(self.rank, self.key_dim, dtype=self.dtype, device="cpu")
+        return int(self.native.calls.packed_size(shaped, False))
+
+    def _multiply(
+        self, x: Tensor, packed: Tensor, inputs: int, outputs: int, copied: int
+    ) -> Tensor:
+        out = self.native.output(x.shape[0], self.heads * (copied + outputs))
+        tuning = self.tuner.tuning(ops.dtype_name(self.dtype))
+        self.call("headwise_linear", tuning, x, packed, inputs, outputs, out)
         return out
 
 
-def _packed(kernel: Matmul, weights: Sequence[Tensor], gated: bool) -> Tensor:
+def packed_floats(kernel: Matmul, weights: Sequence[Tensor], gated: bool) -> Tensor:
     """Packs weights of one shape in the order that the matmul reads them, one weight a row."""
     kernel.tuner.prepare(ops.dtype_name(weights[0].dtype), len(weights) * weights[0].numel())
     size = kernel.native.calls.packed_size(weights[0], gated)
@@ -83,20 +107,22 @@ def _packed(kernel: Matmul, weights: Sequence[Tensor], gated: bool) -> Tensor:
 
 
 class QuantizedLinear(Matmul, ops.QuantizedLinear):
+    extensions = ("variant",)
+
     @cached_property
     def layout(self) -> Any:
         gated = self.activation is not None and self.activation.gated
-        return _layout(self, self.quantization, self.in_features, self.out_features, gated)
+        return quantized_layout(self, self.quantization, self.in_features, self.out_features, gated)
 
     def pack(self, name: str, parameter: Tensor) -> Tensor:
         return parameter.float()
 
     def pack_weight(self, weight: QuantizedWeight) -> Packed:
-        return (_packed_codes(self, self.layout, self.quantization, weight, count=1)[0],)
+        return (packed_codes(self, self.layout, self.quantization, weight, count=1)[0],)
 
     def __call__(self, x: Tensor, weight: Packed, bias: Tensor | None) -> Tensor:
         out = self.native.output(x.shape[0], self.output_width)
-        kind = None if self.activation is None else self.activation.kind
+        kind = None if self.activation is None else self.activation.function
         tuning = self.tuner.tuning(f"int{self.quantization.bits}")
         self.call("quantized_linear", tuning, self.layout, x, *weight, bias, kind, out)
         return out
@@ -107,41 +133,19 @@ class QuantizedLinear(Matmul, ops.QuantizedLinear):
         return out
 
 
-class QuantizedExperts(Matmul, ops.QuantizedExperts):
-    @cached_property
-    def layouts(self) -> dict[str, Any]:
-        return {
-            "up": _layout(self, self.up_quantization, self.width, 2 * self.inner, gated=True),
-            "down": _layout(self, self.down_quantization, self.inner, self.width, gated=False),
-        }
-
-    def pack_weight(self, name: str, weight: QuantizedWeight) -> Packed:
-        return (
-            _packed_codes(self, self.layouts[name], self.up_quantization, weight, self.experts),
-        )
-
-    def __call__(self, x: Tensor, scores: Tensor, up: Packed, down: Packed) -> Tensor:
-        out = self.native.output(*x.shape)
-        facts = self.chosen, self.renormalised, self.activation.kind
-        tuning, layouts = (
-            self.tuner.tuning(f"int{self.up_quantization.bits}"),
-            self.layouts.values(),
-        )
-        self.call("quantized_experts", tuning, *layouts, x, scores, *up, *down, *facts, out)
-        return out
-
-
-def _layout(kernel: Matmul, of: Quantization, inputs: int, outputs: int, gated: bool) -> Any:
+def quantized_layout(
+    kernel: Matmul, of: Quantization, inputs: int, outputs: int, gated: bool
+) -> Any:
     # An input that is split into a sum of three 8-bit terms is as precise as in float32.
     input_terms = 3 if kernel.dtype == torch.float32 else 1
     facts = of.bits, of.group_size, of.symmetric, of.reordered, ops.dtype_name(of.scale_dtype)
     return kernel.native.calls.quantized_layout(inputs, outputs, gated, *facts, input_terms)
 
 
-def _packed_codes(
+def packed_codes(
     kernel: Matmul, layout: Any, of: Quantization, weight: QuantizedWeight, count: int
 ) -> Tensor:
-    """Like `_packed`, for `count` quantised weights that are stacked by rows."""
+    """Like `packed_floats`, for `count` quantised weights that are stacked by rows."""
     kernel.tuner.prepare(f"int{of.bits}", weight.codes.numel())
     scale_bytes = weight.scales.to(of.scale_dtype).flatten().view(torch.uint8)
     parts = weight.codes, scale_bytes.view(len(weight.scales), -1), weight.zeros
@@ -152,4 +156,4 @@ def _packed_codes(
     return packed
 
 
-MATMULS = (Linear, Experts, QuantizedLinear, QuantizedExperts)
+MATMULS = (Linear, LatentProjection, QuantizedLinear)

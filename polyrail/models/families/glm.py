@@ -4,7 +4,7 @@ from polyrail import ops
 from polyrail.models.config import Config, ConfigSchema
 from polyrail.models.families.llama import Llama
 from polyrail.models.layers.blocks import Block, SandwichBlock, SelfAttention
-from polyrail.models.layers.rope import rope_section
+from polyrail.models.layers.rope import partial_rope
 
 
 class Glm(Llama):
@@ -22,11 +22,7 @@ class Glm(Llama):
     names = Llama.names.but(layers={"blocks.{}.mlp.up": "layers.{}.mlp.gate_up_proj"})
 
     def make_rope(self, config: Config) -> ops.Rope:
-        rope = rope_section(config)
-        rotary_dim = int(self.head_dim * rope.positive("partial_rotary_factor", 0.5))
-        if not 0 < rotary_dim <= self.head_dim:
-            raise rope.complaint("partial_rotary_factor", "a fraction of the head")
-        return ops.Rope(head_dim=self.head_dim, rotary_dim=rotary_dim, interleaved=True)
+        return partial_rope(config, self.head_dim, 0.5, interleaved=True)
 
     def make_attention(self, config: Config, op: ops.Attention) -> nn.Module:
         return SelfAttention(self.width, op, config.flag("attention_bias"), out_bias=False)

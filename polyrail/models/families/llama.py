@@ -58,7 +58,15 @@ class Llama(Decoder):
         return Norm("rms", self.width, self.eps)
 
     def make_block(self, config: Config, index: int) -> Block:
-        op = ops.Attention(
+        attention, mlp = self.make_mixer(config, index), self.make_mlp(config, index)
+        return Block(self.make_norm(), attention, self.make_norm(), mlp)
+
+    def make_mixer(self, config: Config, index: int) -> nn.Module:
+        """The branch of a block that mixes tokens: attention, or in a hybrid a recurrent layer."""
+        return self.make_attention(config, self.attention_op(config, index))
+
+    def attention_op(self, config: Config, index: int) -> ops.Attention:
+        return ops.Attention(
             heads=self.heads,
             kv_heads=config.divisor("num_key_value_heads", self.heads, default=self.heads),
             head_dim=self.head_dim,
@@ -66,8 +74,6 @@ class Llama(Decoder):
             window=self.window(config, index),
             rope=self.rope,
         )
-        attention, mlp = self.make_attention(config, op), self.make_mlp(config, index)
-        return Block(self.make_norm(), attention, self.make_norm(), mlp)
 
     def window(self, config: Config, index: int) -> int | None:
         return None
@@ -80,10 +86,17 @@ class Llama(Decoder):
         return Mlp(self.width, config.size("intermediate_size"), self.gate, config.flag("mlp_bias"))
 
     def layout(self, ids: list[int], annotations: Annotations) -> PromptInputs:
-        return PromptInputs(ids, marks=self.rotary.marks(len(ids)))
+        return self.rotary.inputs(ids)
 
     def arguments_for_blocks(self, batch: Batch) -> BlockArguments:
         return [(batch, self.rotary(batch))] * len(self.blocks)
+
+
+IS_RECURRENT = {
+    **dict.fromkeys(("linear_attention", "mamba", "conv"), True),
+    **dict.fromkeys(("full_attention", "attention"), False),
+}
+"""The meanings of a hybrid's `layer_types`, in their newer and older spellings."""
 
 
 def slides(config: Config, index: int, otherwise: bool) -> bool:

@@ -32,9 +32,7 @@ class Qwen3Moe(Qwen3):
         self.names = with_experts(self.names, "mlp", config.size("num_experts"), parts)
 
     def make_mlp(self, config: Config, index: int) -> nn.Module:
-        if not isinstance(dense := config.values.get("mlp_only_layers", []), list):
-            raise config.complaint("mlp_only_layers", "a list of layer numbers")
-        if index in dense or (index + 1) % config.size("decoder_sparse_step", 1):
+        if is_dense(config, index):
             return super().make_mlp(config, index)
         experts = config.size("num_experts")
         return MoE(
@@ -47,3 +45,10 @@ class Qwen3Moe(Qwen3):
                 activation=self.gate,
             )
         )
+
+
+def is_dense(config: Config, index: int) -> bool:
+    """Whether a block of one of Qwen's mixtures has a plain MLP."""
+    if not isinstance(dense := config.values.get("mlp_only_layers", []), list):
+        raise config.complaint("mlp_only_layers", "a list of layer numbers")
+    return index in dense or (index + 1) % config.size("decoder_sparse_step", 1) > 0

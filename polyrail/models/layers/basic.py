@@ -1,7 +1,8 @@
 """The layers that hold an op and its parameters. Everything else in a model is wiring."""
 
-from collections.abc import Sequence
-from typing import Generic, Literal, TypeVar
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import ClassVar, Generic, Literal, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -17,6 +18,9 @@ OpT = TypeVar("OpT", bound=ops.Op)
 class Layer(nn.Module, Generic[OpT]):
     """A module that runs one op. Loading replaces the reference `op` with the device's kernel."""
 
+    initial_values: ClassVar[Mapping[str, float]] = {"bias": 0}
+    """For training from scratch: the parameters that start as constants, and not at random."""
+
     def __init__(self, op: OpT) -> None:
         super().__init__()
         self.op = op
@@ -26,6 +30,16 @@ class Layer(nn.Module, Generic[OpT]):
     @property
     def parameter_dtype(self) -> torch.dtype:
         return self.op.dtype
+
+
+class Fused(Layer[OpT]):
+    """A layer whose parameters' rows divide into `splits`, each of which is sharded by itself."""
+
+    splits: list[int]
+
+    def resize(self, splits: list[int]) -> None:
+        """Is called once the parameters have been cut to these sizes."""
+        self.splits = splits
 
 
 def parameter(*shape: int) -> nn.Parameter:
@@ -51,8 +65,10 @@ class HeadBias(Embedding):
         self.attention = attention
 
 
-class Linear(Layer[ops.Linear]):
+class Linear(Fused[ops.Linear]):
     """One projection, or several fused ones of the same input, with the widths `splits`."""
+
+    quantizable = True
 
     def __init__(
         self, width: int, splits: Sequence[int], bias: bool, then: ops.Activation | None = None
@@ -65,6 +81,9 @@ class Linear(Layer[ops.Linear]):
     def forward(self, x: Tensor) -> Tensor:
         return self.op(x, self.weight, self.bias)
 
+    def resize(self, splits: list[int]) -> None:
+        self.splits, self.op = splits, replace(self.op, out_features=sum(splits))
+
     def parts(self, x: Tensor) -> Sequence[Tensor]:
         return self.forward(x).split_with_sizes(self.splits, dim=1)
 
@@ -72,17 +91,32 @@ class Linear(Layer[ops.Linear]):
         return self.op.lookup(ids, self.weight)
 
 
+class GateLinear(Linear):
+    """A narrow projection whose few outputs each steer many values, so it is never quantised."""
+
+    quantizable = False
+
+
 class Experts(Layer[ops.Experts]):
+    initial_values: ClassVar = {"up_bias": 0, "down_bias": 0}
+
     def __init__(self, op: ops.Experts) -> None:
         super().__init__(op)
-        self.up = parameter(op.experts * 2 * op.inner, op.width)
+        self.up = parameter(op.experts * op.up_rows, op.width)
         self.down = parameter(op.experts * op.width, op.inner)
+        self.up_bias = parameter(op.experts * op.up_rows) if op.biased else None
+        self.down_bias = parameter(op.experts * op.width) if op.biased else None
 
-    def forward(self, x: Tensor, scores: Tensor) -> Tensor:
-        return self.op(x, scores, self.up, self.down)
+    def forward(self, x: Tensor, scores: Tensor, ids: Tensor | None = None) -> Tensor:
+        """With `ids`, the scores are the routing weights of those experts."""
+        if ids is None:
+            return self.op(x, scores, self.up, self.down)
+        return self.op.apply(x, scores, ids, self.up, self.down, self.up_bias, self.down_bias)
 
 
 class Norm(Layer[ops.Norm]):
+    initial_values: ClassVar = {"weight": 1, "bias": 0}
+
     def __init__(self, kind: Literal["rms", "layer"], width: int, eps: float) -> None:
         super().__init__(ops.Norm(kind=kind, width=width, eps=eps))
         self.weight = parameter(width)
@@ -99,6 +133,44 @@ class Norm(Layer[ops.Norm]):
     def of(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         """Returns only the normalised values, for callers that do not need the new residual."""
         return self.forward(x, residual)[0]
+
+
+class GroupedNorm(Fused[ops.GroupedNorm]):
+    """Its weight has `weight_size` values: one group's for all groups, a whole row's, or none."""
+
+    initial_values: ClassVar = {"weight": 1}
+
+    def __init__(self, op: ops.GroupedNorm, weight_size: int) -> None:
+        super().__init__(op)
+        self.splits = [weight_size]
+        self.weight = parameter(weight_size) if weight_size else None
+
+    @property
+    def parameter_dtype(self) -> torch.dtype:
+        return torch.float32
+
+    def forward(self, x: Tensor, gate: Tensor | None = None) -> Tensor:
+        return self.op(x, gate, self.weight)
+
+
+def head_norm(head_dim: int, eps: float, weighted: bool = True) -> GroupedNorm:
+    return GroupedNorm(ops.GroupedNorm(group_size=head_dim, eps=eps), head_dim if weighted else 0)
+
+
+class Gate(Layer[ops.Gate]):
+    def __init__(self, sigmoid: bool = False) -> None:
+        super().__init__(ops.Gate(sigmoid=sigmoid))
+
+    def forward(self, x: Tensor, gate: Tensor) -> Tensor:
+        return self.op(x, gate)
+
+
+class Concat(Layer[ops.Concat]):
+    def __init__(self) -> None:
+        super().__init__(ops.Concat())
+
+    def forward(self, x: Tensor, y: Tensor) -> Tensor:
+        return self.op(x, y)
 
 
 class Add(Layer[ops.Add]):
@@ -131,10 +203,23 @@ class RopeAngles(Layer[ops.RopeAngles]):
 
 
 class Attention(Layer[ops.Attention]):
+    is_kv_shared = False
+    """Whether later layers attend to its keys and values too."""
+
     def __init__(self, op: ops.Attention, cross: bool = False) -> None:
         """With `cross`, the keys and values are those of an encoder's output."""
         super().__init__(op)
         self.cross = cross
+        self.sinks = parameter(op.heads) if op.has_sinks else None
+
+    @property
+    def parameter_dtype(self) -> torch.dtype:
+        return torch.float32
+
+    @property
+    def kv_source(self) -> "Attention":
+        """The layer whose keys and values this one attends to."""
+        return self
 
     @property
     def cache_spec(self) -> CacheSpec:
@@ -148,6 +233,31 @@ class Attention(Layer[ops.Attention]):
     def forward(
         self, q: Tensor, k: Tensor, v: Tensor, angles: Tensor | None, batch: Batch
     ) -> Tensor:
-        if batch.caches is None or self not in batch.caches:
-            return self.op.uncached(*self.op.turn(q, k, angles), v, batch.rows)
-        return self.op.step(q, k, v, angles, batch.caches[self], batch.metadata_for(self))
+        rows = batch.metadata_for(self)
+        if self.op.has_sinks:
+            rows = replace(rows, sinks=self.sinks)
+        if batch.caches is not None and self in batch.caches:
+            return self.op.step(q, k, v, angles, batch.caches[self], rows)
+        q, k = self.op.turn(q, k, angles)
+        if self.is_kv_shared:
+            batch.shared_kv[self] = k, v
+        return self.op.uncached(q, k, v, rows)
+
+
+class SharedKVAttention(Attention):
+    """Attends to the keys and values of an earlier layer, and so adds nothing to the KV cache."""
+
+    def __init__(self, source: Attention) -> None:
+        super().__init__(source.op)
+        source.is_kv_shared = True
+        self._sources = (source,)  # In a tuple, it does not become a submodule as well.
+
+    @property
+    def kv_source(self) -> Attention:
+        return self._sources[0]
+
+    def forward(self, q: Tensor, angles: Tensor | None, batch: Batch) -> Tensor:  # type: ignore[override]
+        q, _ = self.op.turn(q, q[:, : self.op.head_dim], angles)  # RoPE insists on a key
+        if batch.caches is None:
+            return self.op.uncached(q, *batch.shared_kv[self.kv_source], batch.rows)
+        return self.op(q, batch.caches[self], batch.metadata_for(self))

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 from polyrail import ops
 from polyrail.models.batch import Batch
-from polyrail.models.layers.basic import Attention, Experts, Linear, Norm
+from polyrail.models.layers.basic import Attention, Experts, Linear, Norm, Scale
 from polyrail.models.layers.tp_plan import ShardByFeatures, ShardByHeads, ShardEachExpert
 
 
@@ -37,14 +37,17 @@ class NormedAttention(nn.Module):
         replicated=("q_norm", "k_norm"),
     )
 
-    def __init__(self, width: int, op: ops.Attention, bias: bool, eps: float) -> None:
+    def __init__(
+        self, width: int, op: ops.Attention, bias: bool, eps: float, out_bias: bool = True
+    ) -> None:
+        """With `bias`, the output projection has one too, unless `out_bias` is false."""
         super().__init__()
         q_width, kv_width = op.heads * op.head_dim, op.kv_heads * op.head_dim
         self.q, self.k, self.v = (Linear(width, [n], bias) for n in (q_width, kv_width, kv_width))
         self.q_norm, self.k_norm = (Norm("rms", op.head_dim, eps) for _ in "qk")
         self.head_dim = op.head_dim
         self.attend = Attention(op)
-        self.out = Linear(q_width, [width], bias)
+        self.out = Linear(q_width, [width], bias and out_bias)
 
     def forward(self, x: Tensor, batch: Batch, angles: Tensor | None) -> Tensor:
         q = self.q_norm.of(self.q(x).view(-1, self.head_dim)).view(len(x), -1)
@@ -160,6 +163,35 @@ class SandwichBlock(Block):
         x = self.attention_out_norm.of(self.attention(x, batch, angles))
         x, stream = self.mlp_norm(x, stream)
         return self.mlp_out_norm.of(self.mlp(x)), stream
+
+
+class ScaledBlock(Block):
+    """A pre-norm block that multiplies each branch's output by a constant."""
+
+    def __init__(self, block: Block, factor: float) -> None:
+        super().__init__(block.attention_norm, block.attention, block.mlp_norm, block.mlp)
+        self.scale = Scale(factor)
+
+    def forward(
+        self, x: Tensor, residual: Tensor | None, batch: Batch, angles: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        x, stream = self.attention_norm(x, residual)
+        x, stream = self.mlp_norm(self.scale(self.attention(x, batch, angles)), stream)
+        return self.scale(self.mlp(x)), stream
+
+
+class OneBranchBlock(nn.Module):
+    """A pre-norm block with either a layer that mixes tokens, or an MLP."""
+
+    def __init__(self, norm: Norm, mixer: nn.Module | None, mlp: nn.Module | None = None) -> None:
+        super().__init__()
+        self.norm, self.mixer, self.mlp = norm, mixer, mlp
+
+    def forward(self, x: Tensor, residual: Tensor | None, batch: Batch) -> tuple[Tensor, Tensor]:
+        x, stream = self.norm(x, residual)
+        if self.mixer:
+            x = self.mixer(x, batch)
+        return self.mlp(x) if self.mlp else x, stream
 
 
 def plain_attention(width: int, heads: int) -> ops.Attention:

@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from polyrail import ops
-from polyrail.models.layers.basic import Embedding, Experts, Layer, Linear, Scale
+from polyrail.models.layers.basic import Embedding, Experts, GroupedNorm, Layer, Linear, Scale
 
 
 class Collective(Layer[ops.AllReduce | ops.AllGather]):
@@ -71,8 +71,19 @@ class ShardedExperts(Experts):
         _take_over(self, shard)
         self.after = after
 
-    def forward(self, x: Tensor, scores: Tensor) -> Tensor:
-        return self.after.forward(super().forward(x, scores))
+    def forward(self, x: Tensor, scores: Tensor, ids: Tensor | None = None) -> Tensor:
+        return self.after.forward(super().forward(x, scores, ids))
+
+
+class GatheredNorm(GroupedNorm):
+    """A gated norm whose groups span ranks. Each rank normalises whole rows, and keeps its part."""
+
+    def __init__(self, whole: GroupedNorm, gather: Collective, local: range) -> None:
+        _take_over(self, whole)
+        self.gather, self._local = gather, slice(local.start, local.stop)
+
+    def forward(self, x: Tensor, gate: Tensor | None = None) -> Tensor:
+        return super().forward(self.gather(x), self.gather(gate))[:, self._local]
 
 
 def _take_over(successor: Layer[Any], layer: Layer[Any]) -> None:

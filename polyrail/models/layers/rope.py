@@ -1,14 +1,16 @@
 """RoPE and its scalings, from a config in transformers' older or newer spelling."""
 
 import math
+from functools import partial
 
 import torch
 from torch import Tensor, nn
 
+from polyrail import ops
 from polyrail.models.batch import Batch
 from polyrail.models.config import Config
-from polyrail.models.layers.basic import RopeAngles
-from polyrail.models.prompt_inputs import TokenFeature
+from polyrail.models.layers.basic import Add, RopeAngles, Scale
+from polyrail.models.prompt_inputs import PromptInputs, TokenFeature
 
 SHARED_KEYS = ("rope_theta", "partial_rotary_factor", "original_max_position_embeddings")
 """These keys may be at the top level of a config, or in its section on RoPE."""
@@ -29,6 +31,7 @@ class Rotary(nn.Module):
         super().__init__()
         self._stated_context = stated_context
         self._dynamic_factor: float | None = None
+        self.long: LongRope | None = None
         exponents = torch.arange(0, rotary_dim, 2, dtype=torch.float32, device="cpu") / rotary_dim
         if (theta := rope.positive("rope_theta", 10_000)) <= 1:
             raise rope.complaint("rope_theta", "above 1")
@@ -53,8 +56,19 @@ class Rotary(nn.Module):
                 factor = rope.positive("factor", stated_context / original)
                 frequencies = _yarn(frequencies, rope, original, factor, theta)
                 amplitude = _yarn_amplitude(rope, factor)
+            case "proportional":  # Only the first pairs turn, but as if all of them did.
+                factor = 1.0
+                frequencies = frequencies / rope.positive("factor", 1)
+                frequencies[int(rope.positive("partial_rotary_factor", 1) * rotary_dim // 2) :] = 0
+            case "longrope":
+                factor = 1.0  # its configs state the longer context
+                amplitude = _longrope_amplitude(rope, stated_context, original)
+                long = frequencies / _factors(rope, "long_factor", len(frequencies))
+                frequencies = frequencies / _factors(rope, "short_factor", len(frequencies))
+                self.long = LongRope(RopeAngles(long, amplitude), original)
             case _:
-                raise rope.complaint(kind_key, "default, linear, dynamic, llama3 or yarn")
+                kinds = "default, linear, dynamic, llama3, yarn, longrope or proportional"
+                raise rope.complaint(kind_key, kinds)
         self.context_length = max(stated_context, int(original * factor))
         self.angles = RopeAngles(frequencies, amplitude)
 
@@ -72,8 +86,74 @@ class Rotary(nn.Module):
 
         return {"stretch": TokenFeature(torch.float32, stretch)}
 
+    def inputs(self, ids: list[int]) -> PromptInputs:
+        """A prompt with the token features that `forward` reads."""
+        return self.long.inputs(ids) if self.long else PromptInputs(ids, marks=self.marks(len(ids)))
+
     def forward(self, batch: Batch) -> Tensor:
-        return self.angles.forward(batch.positions, batch.marks.get("stretch"))
+        angles = self.angles.forward(batch.positions, batch.marks.get("stretch"))
+        return self.long.forward(angles, batch) if self.long else angles
+
+
+class LongRope(nn.Module):
+    """Gives all tokens of a sequence other frequencies, once it is longer than `short_length`.
+
+    The keys that were cached before then are of no use, so the sequence is computed again.
+    """
+
+    def __init__(self, angles: RopeAngles, short_length: int) -> None:
+        super().__init__()
+        self.angles, self.mask, self.add = angles, Scale(), Add()
+        self._short_length = short_length
+
+    def inputs(self, ids: list[int]) -> PromptInputs:
+        yes, no = TokenFeature(torch.float32, lambda _: 1), TokenFeature(torch.float32, lambda _: 0)
+        long = PromptInputs(ids, marks={"is_short": no, "is_long": yes})
+        if len(ids) > self._short_length:
+            return long
+        marks = {"is_short": yes, "is_long": no}
+        return PromptInputs(ids, marks=marks, valid_length=self._short_length, when_longer=long)
+
+    def forward(self, short_angles: Tensor, batch: Batch) -> Tensor:
+        short = self.mask(short_angles, batch.marks["is_short"])
+        return self.add.forward(
+            short, self.mask(self.angles(batch.positions), batch.marks["is_long"])
+        )
+
+
+def partial_rope(
+    config: Config, head_dim: int, default: float, interleaved: bool = False
+) -> ops.Rope:
+    """RoPE over the part of each head that `partial_rotary_factor` gives."""
+    rope = rope_section(config)
+    rotary_dim = int(head_dim * rope.positive("partial_rotary_factor", default))
+    if not 0 < rotary_dim <= head_dim:
+        raise rope.complaint("partial_rotary_factor", "a fraction of the head")
+    return ops.Rope(head_dim=head_dim, rotary_dim=rotary_dim, interleaved=interleaved)
+
+
+def yarn_score_factor(rope: Config) -> float:
+    """What DeepSeek's models multiply attention scores by, besides YaRN's own amplitude."""
+    if rope.values.get("rope_type", rope.values.get("type", "default")) == "default":
+        return 1
+    rate = rope.number("mscale_all_dim", 0)
+    return _yarn_gain(rope.positive("factor"), rate) ** 2 if rate else 1
+
+
+def _factors(rope: Config, key: str, pairs: int) -> Tensor:
+    given = rope.values.get(key)
+    if (
+        not isinstance(given, list)
+        or len(given) != pairs
+        or not all(isinstance(one, int | float) and one > 0 for one in given)
+    ):
+        raise rope.complaint(key, f"a list of {pairs} numbers above 0")
+    return torch.tensor(given, dtype=torch.float32, device="cpu")
+
+
+def _longrope_amplitude(rope: Config, context: int, original: int) -> float:
+    factor = max(rope.positive("factor", context / original), 1)
+    return rope.positive("attention_factor", math.sqrt(1 + math.log(factor, max(original, 2))))
 
 
 def _llama3(frequencies: Tensor, rope: Config, original: int) -> Tensor:
@@ -100,10 +180,12 @@ def _yarn(frequencies: Tensor, rope: Config, original: int, factor: float, theta
     return torch.lerp(frequencies, frequencies / factor, slowed.clamp(0, 1))
 
 
-def _yarn_amplitude(rope: Config, factor: float) -> float:
-    def gain(rate: float) -> float:
-        return 1 + 0.1 * rate * math.log(max(factor, 1))
+def _yarn_gain(factor: float, rate: float) -> float:
+    return 1 + 0.1 * rate * math.log(max(factor, 1))
 
+
+def _yarn_amplitude(rope: Config, factor: float) -> float:
+    gain = partial(_yarn_gain, factor)
     above, below = rope.number("mscale", 0), rope.number("mscale_all_dim", 0)
     usual = gain(above) / gain(below) if above and below else gain(1)
     return rope.positive("attention_factor", usual)

@@ -1,8 +1,9 @@
 """From a hub name or a folder to a model that is ready for inference."""
 
+from copy import copy
 from dataclasses import replace
 from itertools import groupby
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -57,10 +58,17 @@ class ModelSource:
         self.format = detect(self.folder, self.config, model_format)
         self._adapter = Adapter(fetch_adapter(lora, hub)) if lora else None
 
+    def with_model(self, model: Decoder) -> Self:
+        """The source of another model whose weights are in the same files, without any adapter."""
+        other = copy(self)
+        other.model, other._adapter = model, None
+        return other
+
     def stored_weights(self) -> tuple[StoredWeights, torch.dtype]:
         self._files.fetch_weights()
         folder = self.folder
         checkpoint = QuantizedCheckpoint(folder, self.format) if self.format else Checkpoint(folder)
+        self.model.names = self.model.names.for_checkpoint(checkpoint.shapes)
         if self._adapter:
             self._adapter.merge_into(checkpoint, self.model)
         if self.model.embedding is None and stores_its_own_head(self.model.names, checkpoint):

@@ -97,6 +97,8 @@ class StoredWeights:
         if part.name not in self._stored:
             return [torch.zeros(shard.shape)]
         stored = self.checkpoint.read(self._stored[part.name])
+        if part.stacked:
+            stored = part.stacked.unstack(stored.reshape(part.stored_shape))
         stored = stored.T if self._as_stored(part).transposed else stored.reshape(part.shape)
         if isinstance(part.convert, Regrouped):
             shard = part.stored_shard(shard) or shard
@@ -119,7 +121,7 @@ class StoredWeights:
                 "config.json belongs to these weights."
             )
         name = self._stored[part.name]
-        expected = part.shape[::-1] if part.transposed else part.shape
+        expected = part.stored_shape
         if (found := self.checkpoint.shapes[name]) not in (expected, (1, *expected)):
             raise ModelError(
                 f"The tensor {name} has the shape {list(found)}, but config.json implies "

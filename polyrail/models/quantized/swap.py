@@ -36,7 +36,10 @@ def quantizable_layers(model: Decoder) -> Iterator[tuple[Layer[Any], list[str]]]
     """
     routers = {module.router for module in model.modules() if isinstance(module, MoE)}
     for path, layer in model.named_modules():
-        if isinstance(layer, Linear | Experts) and layer not in routers:
+        is_quantizable = isinstance(layer, Experts) or (
+            isinstance(layer, Linear) and layer.quantizable
+        )
+        if isinstance(layer, Layer) and is_quantizable and layer not in routers:
             kinds = ["weight"] if isinstance(layer, Linear) else ["up", "down"]
             yield layer, [f"{path}.{kind}" for kind in kinds]
 
@@ -51,7 +54,7 @@ def can_hold(layer: Layer[ops.Op], schemes: list[ops.Quantization]) -> bool:
 def quantization_of(op: ops.Op, kind: str) -> ops.Quantization | None:
     """How `op` holds its parameter `kind`."""
     if isinstance(op, ops.QuantizedExperts):
-        return op.up_quantization if kind == "up" else op.down_quantization
+        return {"up": op.up_quantization, "down": op.down_quantization}.get(kind)
     return op.quantization if isinstance(op, ops.QuantizedLinear) and kind == "weight" else None
 
 

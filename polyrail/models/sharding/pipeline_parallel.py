@@ -13,12 +13,13 @@ from torch import nn
 
 from polyrail.models import legacy_forward
 from polyrail.models.decoder import Decoder, EncoderDecoder
-from polyrail.models.layers.basic import Add, Norm
+from polyrail.models.layers.basic import Add, Attention, Concat, Norm
 
 
 def stream_width(model: Decoder) -> int:
-    """The width of the residual stream, which one stage sends to the next."""
-    return next(layer.op.width for layer in model.blocks.modules() if isinstance(layer, Norm))
+    """The width of the residual stream, with any carried inputs, which one stage sends the next."""
+    norms = (layer for layer in model.blocks.modules() if isinstance(layer, Norm))
+    return next(norms).op.width + model.carried_width
 
 
 def hidden_width(model: Decoder) -> int:
@@ -32,12 +33,15 @@ def max_pp_size(model: Decoder) -> tuple[int, str]:
     for block in blocks:
         if list(inspect.signature(block.forward).parameters)[1:3] != ["residual", "batch"]:
             return 1, f"{type(block).__name__} does not take (x, residual, batch) as blocks do"
+    if (count := len(_inseparable_runs(model))) < len(blocks):
+        return count, f"blocks that share KV must stay together, which leaves only {count} parts"
     return len(blocks), f"the model has only {len(blocks)} blocks to divide among stages"
 
 
 def stage_blocks(model: Decoder, stages: int) -> list[range]:
     """Each stage's blocks: at least one, and such that the largest stage is as small as can be."""
-    sizes = [_num_parameters(block) for block in model.blocks]
+    runs, blocks = _inseparable_runs(model), list(model.blocks)
+    sizes = [sum(_num_parameters(blocks[index]) for index in run) for run in runs]
     sizes[0] += _num_parameters(model) - sum(sizes)
     totals = [0, *accumulate(sizes)]
 
@@ -51,7 +55,8 @@ def stage_blocks(model: Decoder, stages: int) -> list[range]:
 
     capacities = range(max(sizes), totals[-1] + 1)
     smallest = bisect_left(capacities, True, key=lambda size: edges(size)[-1] == len(sizes))
-    return [range(*ends) for ends in pairwise(edges(capacities[smallest]))]
+    ends = pairwise(edges(capacities[smallest]))
+    return [range(runs[first].start, runs[end - 1].stop) for first, end in ends]
 
 
 def keep_stage(model: Decoder, stage: int, stages: int) -> None:
@@ -63,6 +68,8 @@ def keep_stage(model: Decoder, stage: int, stages: int) -> None:
     if stage > 0:
         model.embedding = None
         del model.head
+        for name in model.first_stage_layers:
+            delattr(model, name)
         if isinstance(model, EncoderDecoder):
             model.encoder = None
     if legacy_forward.has_own_forward(model):
@@ -70,7 +77,19 @@ def keep_stage(model: Decoder, stage: int, stages: int) -> None:
         return
     model.pipeline_block_range = indices
     if stage < stages - 1:
-        model.pipeline_output_add = Add()
+        model.pipeline_output_add, model.pipeline_output_concat = Add(), Concat()
+
+
+def _inseparable_runs(model: Decoder) -> list[range]:
+    """Divides the blocks wherever no attention layer reads the KV cache of one before the cut."""
+    block_of: dict[nn.Module, int] = {}
+    starts: list[int] = []
+    for index, block in enumerate(model.blocks):
+        layers = [layer for layer in block.modules() if isinstance(layer, Attention)]
+        block_of |= dict.fromkeys(layers, index)
+        first = min((block_of[layer.kv_source] for layer in layers), default=index)
+        starts = [start for start in [*starts, index] if start <= first]
+    return [range(*ends) for ends in pairwise([*starts, len(model.blocks)])]
 
 
 def _num_parameters(module: nn.Module) -> int:

@@ -1,7 +1,7 @@
 """Tensor parallelism: keeps one rank's shard of each layer.
 
-Attention, MLPs and MoE layers are sharded as their `tp_plan` declares, and the embedding and the
-head along the vocabulary. Every other layer is replicated.
+Attention, recurrent layers, MLPs and MoE layers are sharded as their `tp_plan` declares, and the
+embedding and the head along the vocabulary. Every other layer is replicated.
 """
 
 import logging
@@ -14,9 +14,10 @@ from torch import nn
 
 from polyrail import ops
 from polyrail.models.decoder import Decoder
-from polyrail.models.layers.basic import Embedding, Experts, HeadBias, Layer, Linear, Norm
+from polyrail.models.layers.basic import Embedding, Fused, HeadBias, Layer, Linear
 from polyrail.models.layers.parallel import (
     Collective,
+    GatheredNorm,
     ShardedEmbedding,
     ShardedExperts,
     ShardedHead,
@@ -28,6 +29,7 @@ from polyrail.models.quantized.shards import MIN_GROUP_SIZE, shard_quantization
 from polyrail.models.quantized.swap import quantization_of
 from polyrail.models.shard_spec import ShardSpec, merge_ranges
 from polyrail.models.sharding.partition import divide
+from polyrail.ops.recurrent import LinearRecurrence
 
 logger = logging.getLogger(__name__)
 
@@ -68,10 +70,14 @@ def _plans(model: Decoder) -> list[tuple[nn.Module, TpPlan]]:
 
 def _plan_covers(module: nn.Module, plan: TpPlan) -> bool:
     """A subclass that adds weights, or replaces a layer, may mix what different ranks compute."""
-    children = plan.weighted_children
-    if {name.partition(".")[0] for name, _ in module.named_parameters()} != children:
-        return False
-    return all(type(module.get_submodule(name)) in (Linear, Experts, Norm) for name in children)
+    weighted = {name.partition(".")[0] for name, _ in module.named_parameters()}
+    for name in weighted:
+        child = getattr(module, name)
+        is_ours = isinstance(child, Layer) and type(child).__module__.startswith("polyrail.")
+        is_nested = name not in plan.weighted_children and hasattr(child, "tp_plan")
+        if not (is_nested or (is_ours and name in plan.weighted_children)):
+            return False
+    return True
 
 
 def _limit(module: nn.Module, plan: TpPlan) -> tuple[int, str]:
@@ -87,26 +93,44 @@ def _limit(module: nn.Module, plan: TpPlan) -> tuple[int, str]:
 def _shard_by_heads(module: nn.Module, plan: ShardByHeads, peers: ops.Peers) -> None:
     attention = getattr(module, plan.attention)
     op = attention.op
-    heads_by_rank, group = _divide_heads(op, peers), op.heads // op.kv_heads
+    heads_by_rank, num_groups = _divide_heads(op, peers), _num_groups(op)
+    group = op.heads // num_groups
     heads = heads_by_rank[peers.rank]
-    kv_heads = range(heads[0] // group, heads[-1] // group + 1)
-    slopes = op.alibi_slopes and op.alibi_slopes[heads.start : heads.stop]
-    attention.op = replace(op, heads=len(heads), kv_heads=len(kv_heads), alibi_slopes=slopes)
+    groups = range(heads[0] // group, heads[-1] // group + 1)
+    if isinstance(op, ops.Attention):
+        slopes = op.alibi_slopes and op.alibi_slopes[heads.start : heads.stop]
+        attention.op = replace(op, heads=len(heads), kv_heads=len(groups), alibi_slopes=slopes)
+    else:
+        attention.op = replace(op, heads=len(heads), groups=len(groups))
+    for kind, _ in list(attention.named_parameters()):
+        _keep(attention, kind, rows=(heads,))
 
-    def features(of_heads: range) -> range:
-        return range(of_heads.start * op.head_dim, of_heads.stop * op.head_dim)
+    def features(width: int, kept: range, count: int) -> range:
+        return range(kept.start * width // count, kept.stop * width // count)
 
     for name, roles in plan.column_parallel.items():
-        outputs = [features(heads if role == "q" else kv_heads) for role in roles]
-        _column_parallel(getattr(module, name), outputs)
-    out = _row_parallel(getattr(module, plan.row_parallel), [*map(features, heads_by_rank)], peers)
-    setattr(module, plan.row_parallel, out)
+        if layer := getattr(module, name):
+            shares = ((heads, op.heads) if role in "qh" else (groups, num_groups) for role in roles)
+            pairs = zip(layer.splits, shares, strict=True)
+            _column_parallel(layer, [features(width, *share) for width, share in pairs])
+    out = getattr(module, plan.row_parallel)
+    by_rank = [features(out.op.in_features, kept, op.heads) for kept in heads_by_rank]
+    if plan.norm_by_groups:
+        norm, local = getattr(module, plan.norm_by_groups), by_rank[peers.rank]
+        if num_groups >= peers.size:
+            _column_parallel(norm, [local])
+        else:
+            setattr(
+                module, plan.norm_by_groups, GatheredNorm(norm, _all_gather(by_rank, peers), local)
+            )
+    setattr(module, plan.row_parallel, _row_parallel(out, by_rank, peers))
 
 
 def _shard_by_features(module: nn.Module, plan: ShardByFeatures, peers: ops.Peers) -> None:
     up, down = getattr(module, plan.column_parallel), getattr(module, plan.row_parallel)
     by_rank = _divide_features(down.op.in_features, quantization_of(down.op, "weight"), peers)
-    _column_parallel(up, [by_rank[peers.rank]] * len(up.splits))
+    for layer in up, *(getattr(module, name) for name in plan.between):
+        _column_parallel(layer, [by_rank[peers.rank]] * len(layer.splits))
     setattr(module, plan.row_parallel, _row_parallel(down, by_rank, peers))
 
 
@@ -114,8 +138,11 @@ def _shard_each_expert(module: nn.Module, plan: ShardEachExpert, peers: ops.Peer
     layer = getattr(module, plan.experts)
     op, quantization = layer.op, quantization_of(layer.op, "down")
     local = _divide_features(op.inner, quantization, peers)[peers.rank]
-    matrices = 2 * op.experts  # `up` stacks a gate and an up projection for each expert.
-    _keep(layer, "up", rows=_fused_rows([op.inner] * matrices, [local] * matrices))
+    matrices = op.experts * op.up_rows // op.inner  # A gated expert has two in `up`.
+    for kind in ("up", "up_bias") if op.biased else ("up",):
+        _keep(layer, kind, rows=_fused_rows([op.inner] * matrices, [local] * matrices))
+    if peers.rank > 0:  # The all-reduce must add the bias only once.
+        layer.down_bias = None
     _keep(layer, "down", columns=local)
     layer.op = replace(op, inner=len(local))
     if quantization:
@@ -135,9 +162,13 @@ def _shard_vocabulary(model: Decoder, peers: ops.Peers) -> None:
         model.embedding = ShardedEmbedding(model.embedding, VocabParallelLookup(local, peers))
 
 
-def _divide_heads(op: ops.Attention, peers: ops.Peers) -> list[range]:
+def _num_groups(op: ops.Attention | LinearRecurrence) -> int:
+    return op.kv_heads if isinstance(op, ops.Attention) else op.groups
+
+
+def _divide_heads(op: ops.Attention | LinearRecurrence, peers: ops.Peers) -> list[range]:
     """Query heads stay with their KV head, which is replicated if there are too few of them."""
-    return divide(range(op.heads), peers.size, op.heads // op.kv_heads)
+    return divide(range(op.heads), peers.size, op.heads // _num_groups(op))
 
 
 def _divide_features(
@@ -151,12 +182,11 @@ def _divide_features(
     return divide(range(count), peers.size, group_size, MIN_GROUP_SIZE)
 
 
-def _column_parallel(layer: Linear, outputs: list[range]) -> None:
+def _column_parallel(layer: Fused[Any], outputs: list[range]) -> None:
     """Keeps one range of the outputs of each projection that the layer fuses."""
     for kind, _ in list(layer.named_parameters()):
         _keep(layer, kind, rows=_fused_rows(layer.splits, outputs))
-    layer.splits = list(map(len, outputs))
-    layer.op = replace(layer.op, out_features=sum(layer.splits))
+    layer.resize(list(map(len, outputs)))
 
 
 def _row_parallel(layer: Linear, inputs_by_rank: list[range], peers: ops.Peers) -> Linear:

@@ -9,11 +9,15 @@ from polyrail.ops.cases import (
     elementwise,
     embed,
     experts,
+    grouped_norm,
+    latent,
     linear,
     norm,
     quantized,
     ranking,
+    recurrent,
     rope,
+    router,
     sampling,
 )
 from polyrail.ops.conformance import Case
@@ -21,13 +25,17 @@ from polyrail.ops.conformance import Case
 SUBJECTS = (
     embed,
     norm,
+    grouped_norm,
     activation,
     elementwise,
     linear,
+    latent,
+    router,
     experts,
     quantized,
     rope,
     attention,
+    recurrent,
     sampling,
     ranking,
 )

@@ -15,3 +15,7 @@ def cases() -> Iterator[Case]:
         yield Case(f"{kind}-gated", Activation(kind=kind, gated=True), prepare)
         yield Case(f"{kind}-aligned", Activation(kind=kind, gated=True), partial(prepare, half=256))
         yield Case(f"{kind}-large", Activation(kind=kind), partial(prepare, spread=200))
+    squared = Activation(kind="relu", variant="squared")
+    clamped = Activation(kind="silu", gated=True, variant="clamped")
+    yield Case("squared-relu", squared, prepare)
+    yield Case("clamped-silu", clamped, partial(prepare, spread=6))

@@ -24,6 +24,10 @@ QUANTIZED_ROWS = (1, 4, 9, 19, 48, 130, 300)
 BORROWED = {
     "activation": ("silu", "silu-aligned"),
     "experts": ("2-of-8-one-token", "2-of-8"),
+    "causal_conv": ("steps",),
+    "gated_delta_rule": ("steps",),
+    "selective_scan": ("steps",),
+    "grouped_norm": ("heads", "gate-before"),
     "linear": ("1x2048x2048", "3x77x131", "301x256x320"),
     "norm": ("rms-1x4096", "rms-19x77", "rms-5x64"),
     "quantized_experts": ("int4",),
@@ -31,7 +35,7 @@ BORROWED = {
     "rope_angles": ("far", "stretched"),
     "scale": ("factor", "rows"),
 }
-"""Conformance cases whose inputs follow the op's settings. Other ops have no settings to vary."""
+"""Conformance cases whose inputs follow the op's settings. Other ops take all their cases."""
 
 
 def cases_for(op: Op) -> list[Case]:
@@ -66,8 +70,8 @@ def _attention_cases(op: Attention) -> list[Case]:
             Case(f"{label}-window", narrow, partial(paged, sequences=sequences, freed=True))
             for label, sequences in steps.items()
         ]
-    # That case has neither prefixes nor a bias, and puts `block_size + 3` tokens in two blocks.
-    if not op.prefixed and op.relative_reach is None and op.block_size >= 3:
+    # That case has no prefixes, bias or sinks, and puts `block_size + 3` tokens in two blocks.
+    if not op.prefixed and op.relative_reach is None and not op.has_sinks and op.block_size >= 3:
         cases.append(_borrow(op, "step"))
     return cases
 

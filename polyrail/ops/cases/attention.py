@@ -48,6 +48,7 @@ def cases() -> Iterator[Case]:
     mixed = [(1, 1), (37, 37), (1, 300), (19, 290), (2, 17), (1, 64)]
     decoding = [(1, 1), (1, 300), (1, 17), (1, 64)]
     wide = replace(op, head_dim=128, scale=0.1, block_size=128)
+    odd_latent = replace(op, heads=5, kv_heads=1, head_dim=51, latent_dim=45, block_size=5)
     yield Case("decode", op, partial(paged, sequences=[(1, 1500)]))
     yield Case("prefill", op, partial(paged, sequences=[(300, 300)]))
     yield Case("copied-blocks-of-128", wide, partial(paged, sequences=decoding, copied=True))
@@ -66,6 +67,10 @@ def cases() -> Iterator[Case]:
         "soft-cap": replace(op, soft_cap=2.0),
         "alibi": replace(op, alibi_slopes=tuple(2.0**-head for head in range(1, 7))),
         "relative": replace(op, relative_reach=21),
+        "sinks": replace(op, has_sinks=True, window=270),
+        "heads-of-512": replace(op, heads=2, kv_heads=1, head_dim=512, scale=0.04),
+        "latent": replace(op, heads=2, kv_heads=1, head_dim=576, latent_dim=512, scale=0.04),
+        "odd-latent": odd_latent,
     }.items():
         yield Case(label, variant, partial(paged, sequences=mixed))
         # Many devices have a kernel of its own for steps with one query a sequence.
@@ -110,9 +115,14 @@ def cases() -> Iterator[Case]:
     freed = partial(paged, sequences=[(1, 55), (9, 78)], freed=True)
     yield Case("int8-window-freed", replace(int8, window=23), freed)
     yield Case("int8-step-rope", turned, step)
+    yield Case(
+        "int8-latent", replace(odd_latent, int8_cache=True), partial(paged, sequences=chunks)
+    )
 
     no_cache = replace(op, block_size=None)
     yield Case("uncached", no_cache, partial(uncached, sequences=[(9, 9), (40, 40), (1, 1)]))
+    both = replace(odd_latent, has_sinks=True, block_size=None)
+    yield Case("uncached-latent-sinks", both, partial(uncached, sequences=[(9, 9), (40, 40)]))
     cross = replace(no_cache, causal=False)
     yield Case("uncached-cross", cross, partial(uncached, sequences=[(9, 4), (2, 33)]))
     sources = [(150, 150), (1, 1), (64, 64), (33, 33)]
@@ -183,6 +193,8 @@ def _inputs(
         rows.prefixes = make.ints(prefixes)
     if op.relative_reach is not None:
         rows.relative_bias = make.activation(make.normal(2 * op.relative_reach + 1, op.heads) * 2)
+    if op.has_sinks:
+        rows.sinks = make.floats(make.normal(op.heads) * 2 + 2)
     return q, k, v, rows
 
 

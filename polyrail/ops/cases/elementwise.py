@@ -2,7 +2,7 @@ from collections.abc import Iterator
 from functools import partial
 
 from polyrail.ops.conformance import Call, Case, Inputs
-from polyrail.ops.elementwise import Add, Scale
+from polyrail.ops.elementwise import Add, Concat, Gate, Scale
 
 
 def cases() -> Iterator[Case]:
@@ -13,6 +13,13 @@ def cases() -> Iterator[Case]:
         x = make.activation(make.normal(19, 77) * spread)
         return partial(op, x, make.floats(make.normal(19)) if by_row else None)
 
+    def pair(op: Gate | Concat, make: Inputs, widths: tuple[int, int]) -> Call:
+        return partial(op, *(make.activation(make.normal(19, width) * 3) for width in widths))
+
+    yield Case("plain", Gate(), partial(pair, widths=(77, 77)))
+    yield Case("sigmoid", Gate(sigmoid=True), partial(pair, widths=(1100, 1100)))
+    yield Case("one-column", Gate(sigmoid=True), partial(pair, widths=(77, 1)))
+    yield Case("odd", Concat(), partial(pair, widths=(21, 1100)))
     for tokens, width in ((1, 4096), (19, 77)):
         yield Case(f"{tokens}x{width}", Add(), partial(add, tokens=tokens, width=width))
     yield Case("factor", Scale(factor=45.25), scale)

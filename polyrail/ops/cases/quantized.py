@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from polyrail.ops.activation import Activation
+from polyrail.ops.cases.experts import CLAMPED_SILU, SQUARED_RELU, call
 from polyrail.ops.conformance import Call, Case, Inputs
 from polyrail.ops.quantized import Quantization, QuantizedExperts, QuantizedLinear, QuantizedWeight
 
@@ -33,6 +34,7 @@ def cases() -> Iterator[Case]:
             None,
         ),
         ("int8", INT8, 96, 2 * 80, SILU),
+        ("int8-squared", INT8, 96, 80, SQUARED_RELU),
         ("int8-zeros", replace(AWQ, bits=8), 200, 70, None),
         ("int8-per-channel", per_channel, 1100, 131, None),
     ):
@@ -59,6 +61,9 @@ def cases() -> Iterator[Case]:
             down_quantization=quantization,
         )
         yield Case(label, experts, _mixture, rounds_inputs=True)
+    routed = replace(experts, routed_outside=True)
+    yield Case("int8-ungated", replace(routed, activation=SQUARED_RELU), _mixture, True)
+    yield Case("int8-biased", replace(routed, activation=CLAMPED_SILU, biased=True), _mixture, True)
 
 
 def random_weight(of: Quantization, rows: int, inputs: int, make: Inputs) -> QuantizedWeight:
@@ -104,8 +109,8 @@ def _lookup(op: QuantizedLinear, make: Inputs) -> Call:
 
 
 def _mixture(op: QuantizedExperts, make: Inputs) -> Call:
-    up = random_weight(op.up_quantization, op.experts * 2 * op.inner, op.width, make)
+    up = random_weight(op.up_quantization, op.experts * op.up_rows, op.width, make)
     down = random_weight(op.down_quantization, op.experts * op.width, op.inner, make)
     x = make.activation(_roundable(op.up_quantization, 13, op.width, make))
     scores = make.activation(make.normal(13, op.experts))
-    return partial(op, x, scores, op.pack_weight("up", up), op.pack_weight("down", down))
+    return call(op, make, x, scores, op.pack_weight("up", up), op.pack_weight("down", down))

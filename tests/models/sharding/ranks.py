@@ -18,6 +18,7 @@ from polyrail.models.decoder import EncoderDecoder
 from polyrail.models.loading.loader import ModelSource, load
 from polyrail.models.quantized.swap import swap_ops
 from polyrail.models.sharding import shard
+from polyrail.ops.recurrent import NO_STATE
 
 PATIENCE = 120
 BLOCK = 32
@@ -131,6 +132,8 @@ class Rank:
         for layers in model.cached_layers():
             op = layers[0].op
             caches |= dict.fromkeys(layers, cpu.new_cache(op.cache_shape(2), op.cache_dtype))
+        for layer in model.recurrent_layers():
+            caches[layer] = cpu.new_cache((len(tokens) + 1, layer.op.state_size), torch.float32)
         if isinstance(model, EncoderDecoder):
             sources = _batch(layout.source, 0, len(layout.source), caches, block=1)
             encoded = model.encode(replace(sources, handed=encoded)).clone()
@@ -176,9 +179,11 @@ def _batch(tokens, start, end, caches, block):
         _indices(starts), _indices([end]), starts, [end], _indices([[block]])
     )
     rows.slots = places + block * BLOCK
+    rows.state_sources, rows.state_targets = _indices([start or NO_STATE]), places + 1
     return Batch(_indices(tokens[start:end]), places, rows, caches)
 
 
 def _tensors(batch):
     changing = batch.ids, batch.positions, batch.rows.lengths, batch.rows.slots, batch.handed
+    changing += batch.rows.state_sources, batch.rows.state_targets
     return [one for one in changing if one is not None] + list(batch.marks.values())

@@ -41,7 +41,7 @@ def check_draft(
         reason = "its vocabulary gives the same ids to other tokens"
     elif len({isinstance(model, EncoderDecoder) for model in models}) > 1:
         reason = "only one of them is an encoder-decoder"
-    elif any(model.cached_layers()[0][0].op.prefixed for model in models):
+    elif any(block[0].op.prefixed for model in models for block in model.cached_layers()):
         reason = "a prefix LM neither drafts nor takes a draft model"
     else:
         return
@@ -134,7 +134,9 @@ class DraftModel(Drafter):
         for mirror, draft in ready.items():
             mirror.lookahead = draft.tokens.copy()
             own = mirror.sequence
-            longer = Sequence(own.tokens + draft.tokens, block_tables=own.block_tables)
+            longer = Sequence(
+                own.tokens + draft.tokens, block_tables=own.block_tables, states=own.states
+            )
             end = len(longer.tokens)
             step.chunks.append(Chunk(mirror.group, longer, end - 1, end))
         return step

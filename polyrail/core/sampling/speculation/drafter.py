@@ -3,8 +3,11 @@
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
 
+from torch import Tensor
+
+from polyrail.core.execution.records import ModelInput
 from polyrail.core.sampling.state import SamplingState
-from polyrail.core.scheduling.sequence import SequenceGroup
+from polyrail.core.scheduling.sequence import ScheduledStep, SequenceGroup
 from polyrail.ops import NO_TOKEN
 from polyrail.text.spec import Encoded
 
@@ -36,3 +39,6 @@ class Drafter(ABC):
     @abstractmethod
     def propose(self, drafts: list[Draft]) -> None:
         """Adds tokens to drafts that it has made offers for."""
+
+    def observe(self, step: ScheduledStep, model_input: ModelInput, hidden: Tensor) -> None:  # noqa: B027
+        """Is shown each step's final hidden states, once the sequences have the step's tokens."""

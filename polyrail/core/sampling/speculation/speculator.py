@@ -83,6 +83,10 @@ class Speculator:
         sequence, params = draft.state.sequence, draft.state.params
         # Besides the draft's tokens, the step gives one of its own.
         left = params.prompt_length + params.max_output - len(sequence.tokens) - 1
+        if (prompt := draft.group.prompt).when_longer:
+            # A group restarts as a whole, so its sequences must reach that length together.
+            is_alone = len(draft.group.sequences) == 1
+            left = min(left, prompt.valid_length - len(sequence.tokens)) if is_alone else 0
         wanted = min(self._lengths.setdefault(sequence, DraftLength()).wanted(), left)
         draft.max_tokens = wanted and self.drafter.offer(draft, wanted)
         return draft.max_tokens > 0

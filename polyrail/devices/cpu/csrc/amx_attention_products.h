@@ -43,7 +43,7 @@ class AttentionProducts<BFloat16> {
 
   void mix(int64_t, const BFloat16* weights, Pages pages, int64_t count, float* sums,
            int64_t stride) const {
-    const int64_t panels = layout_.padded_dim() / kLanes;
+    const int64_t panels = layout_.value_panels();
     for (int64_t panel = 0; panel < panels; panel += 2) {
       _tile_zero(0);
       _tile_zero(1);
@@ -69,7 +69,7 @@ class AttentionProducts<BFloat16> {
   // The rest of a page that is not full is stale and may be NaN, which a weight of zero would not
   // hide. So such a page is copied to `spare`, with zeros there.
   const BFloat16* values_of(const Page<BFloat16>& page, int64_t panel, Square& spare) const {
-    const BFloat16* values = page.data + layout_.values_offset() + panel * Layout::kValuePanelSize;
+    const BFloat16* values = page.values + panel * Layout::kValuePanelSize;
     const int tokens = page.end_key - page.first_key;
     if (tokens == kLanes) return values;
     for (int pair = 0; pair < kPairs; ++pair) {

@@ -40,6 +40,7 @@ struct Attention {
   Matrix<int32_t> block_tables;
   const int32_t* prefixes;      // null for none
   Matrix<float> relative_bias;  // absent for none
+  const float* sinks;           // null for none
   Matrix<float> out;
 
   void operator()(Team& team) const {
@@ -94,6 +95,7 @@ struct Attention {
     Query* queries;
     Input *inputs, *weights;
     float *scores, *part, *total;
+    W* latent_values;
   };
 
   // A query's partial softmax: the weighted sum of values, the best score, the sum of weights.
@@ -118,7 +120,10 @@ struct Attention {
     int64_t band_size = kBandQueries * partial_size(),
             tile_size = Products::kMostRows * kSegmentKeys;
     int64_t query_floats = kBandQueries * sizeof(Query) / sizeof(float);
-    float* bands = worker.scratch.reserve<float>(3 * band_size + 2 * tile_size + query_floats);
+    int64_t value_floats = layout.latent_dim ? kSegmentKeys * layout.padded_dim() : 0;
+    float* values =
+        worker.scratch.reserve<float>(value_floats + 3 * band_size + 2 * tile_size + query_floats);
+    float* bands = values + value_floats;
     float* tiles = bands + 3 * band_size;
     return {.products = Products(layout),
             .queries = reinterpret_cast<Query*>(tiles + 2 * tile_size),
@@ -126,7 +131,8 @@ struct Attention {
             .weights = reinterpret_cast<Input*>(tiles),
             .scores = tiles + tile_size,
             .part = bands + band_size,
-            .total = bands + 2 * band_size};
+            .total = bands + 2 * band_size,
+            .latent_values = reinterpret_cast<W*>(values)};
   }
 
   bool indices_are_valid(Team& team) const {
@@ -192,10 +198,12 @@ struct Attention {
     }
     for (int64_t i = 0; i < band.count; ++i) {
       Query query = query_of(band.sequence, band.kv_head, band.first + i);
-      float *total = space.total + i * partial_size(), scale = 1 / weight_sum(total);
-      float* target = out[query.row] + query.head * layout.head_dim;
-      for (int64_t d = 0; d < layout.head_dim; d += kLanes)
-        store(target + d, load(total + d) * scale, layout.head_dim - d);
+      float* total = space.total + i * partial_size();
+      float sink = sinks ? std::exp(sinks[query.head] - best_score(total)) : 0;
+      float scale = 1 / (weight_sum(total) + sink);
+      float* target = out[query.row] + query.head * layout.value_dim();
+      for (int64_t d = 0; d < layout.value_dim(); d += kLanes)
+        store(target + d, load(total + d) * scale, layout.value_dim() - d);
     }
   }
 
@@ -242,7 +250,13 @@ struct Attention {
           {first_key + kLanes, (block + 1) * layout.block_size, int64_t(lengths[band.sequence])});
       const W* data =
           cache[block_tables[band.sequence][block]] + layout.page_offset(band.kv_head, within);
-      pages[page - first] = {data, int32_t(first_key), int32_t(end_key)};
+      pages[page - first] = {data, data + layout.values_offset(), int32_t(first_key),
+                             int32_t(end_key)};
+      if (layout.latent_dim) {
+        W* values = space.latent_values + (page - first) * layout.padded_dim() * kLanes;
+        layout.extract_values(data, values);
+        pages[page - first].values = values;
+      }
       if constexpr (kIsInt8<W>) {
         __builtin_prefetch(data + layout.key_scales_offset());
         __builtin_prefetch(data + layout.value_scales_offset());

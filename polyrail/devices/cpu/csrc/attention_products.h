@@ -10,7 +10,7 @@ constexpr int kSegmentKeys = 256;
 
 template <class W>
 struct Page {
-  const W* data;
+  const W *data, *values;
   int32_t first_key, end_key;
 };
 
@@ -66,7 +66,7 @@ class AttentionProducts {
   void mix_rows(const Input* weights, const Page<W>* pages, int64_t count, float* sums,
                 int64_t stride) const {
     constexpr int kPanels = kTilePanels<Rows>;
-    int64_t panel = 0, panels = layout.padded_dim() / kLanes;
+    int64_t panel = 0, panels = layout.value_panels();
     for (; panel + kPanels <= panels; panel += kPanels)
       mix_panels<Rows, kPanels>(weights, pages, count, panel, sums, stride);
     for (; panel < panels; ++panel) mix_panels<Rows, 1>(weights, pages, count, panel, sums, stride);
@@ -79,7 +79,7 @@ class AttentionProducts {
     Tile<W, Rows, Panels> tile;
     tile.clear();
     for (int64_t page = 0; page < count; ++page, weights += kLanes) {
-      const W* values = pages[page].data + layout.values_offset() + first_panel * kPanelSize;
+      const W* values = pages[page].values + first_panel * kPanelSize;
       int64_t token = 0, tokens = pages[page].end_key - pages[page].first_key;
       for (; token + kDepth <= tokens; token += kDepth)
         tile.step(weights + token, kSegmentKeys,

@@ -6,9 +6,10 @@ namespace polyrail {
 namespace {
 
 template <class W>
-KvLayout<W> kv_layout(int64_t kv_heads, int64_t head_dim, int64_t block_size) {
+KvLayout<W> kv_layout(int64_t kv_heads, int64_t head_dim, int64_t block_size, int64_t latent_dim) {
   require(std::min({kv_heads, head_dim, block_size}) > 0, "the cache's sizes", "must be positive");
-  return {kv_heads, head_dim, block_size};
+  require(latent_dim >= 0 && latent_dim <= head_dim, "a latent", "must lie within a key");
+  return {kv_heads, head_dim, block_size, latent_dim};
 }
 
 // Calls `run` with a value of the type that the cache holds. Int8 codes are multiplied in the
@@ -19,18 +20,20 @@ Call with_cache_type(const Tensor& cache, bool bfloat16, Run run) {
   return bfloat16 ? run(Int8<Product<BFloat16>::Input>{}) : run(Int8<float>{});
 }
 
-int64_t block_values(int64_t kv_heads, int64_t head_dim, int64_t block_size, bool int8) {
-  if (int8) return kv_layout<Int8<float>>(kv_heads, head_dim, block_size).block_values();
-  return kv_layout<float>(kv_heads, head_dim, block_size).block_values();
+int64_t block_values(int64_t kv_heads, int64_t head_dim, int64_t block_size, int64_t latent_dim,
+                     bool int8) {
+  if (int8)
+    return kv_layout<Int8<float>>(kv_heads, head_dim, block_size, latent_dim).block_values();
+  return kv_layout<float>(kv_heads, head_dim, block_size, latent_dim).block_values();
 }
 
-Call write_kv(Tensor cache, int64_t kv_heads, int64_t head_dim, int64_t block_size, bool bfloat16,
-              Tensor k, Tensor v, Tensor slots) {
+Call write_kv(Tensor cache, int64_t kv_heads, int64_t head_dim, int64_t block_size,
+              int64_t latent_dim, bool bfloat16, Tensor k, Tensor v, Tensor slots) {
   return with_cache_type(cache, bfloat16, [&]<class W>(W) -> Call {
-    auto layout = kv_layout<W>(kv_heads, head_dim, block_size);
+    auto layout = kv_layout<W>(kv_heads, head_dim, block_size, latent_dim);
     auto keys = matrix("k", k, kAny, kv_heads * head_dim);
     return WriteKv<W>{layout, matrix<W>("cache", cache, kAny, layout.block_values()), keys,
-                      matrix("v", v, keys.rows, keys.columns),
+                      latent_dim ? keys : matrix("v", v, keys.rows, keys.columns),
                       array<int32_t>("slots", slots, keys.rows)};
   });
 }
@@ -51,11 +54,12 @@ Call copy_blocks(Tensor cache, Tensor sources, Tensor targets) {
   });
 }
 
-Call attention(Tensor cache, int64_t kv_heads, int64_t head_dim, int64_t block_size, bool bfloat16,
-               const AttentionVariant& variant, Tensor q, Tensor query_starts, Tensor lengths,
-               Tensor block_tables, MaybeTensor prefixes, MaybeTensor relative_bias, Tensor out) {
+Call attention(Tensor cache, int64_t kv_heads, int64_t head_dim, int64_t block_size,
+               int64_t latent_dim, bool bfloat16, const AttentionVariant& variant, Tensor q,
+               Tensor query_starts, Tensor lengths, Tensor block_tables, MaybeTensor prefixes,
+               MaybeTensor relative_bias, MaybeTensor sinks, Tensor out) {
   return with_cache_type(cache, bfloat16, [&]<class W>(W) -> Call {
-    auto layout = kv_layout<W>(kv_heads, head_dim, block_size);
+    auto layout = kv_layout<W>(kv_heads, head_dim, block_size, latent_dim);
     auto queries = matrix("q", q);
     auto tables = matrix<int32_t>("block_tables", block_tables);
     require(queries.columns % (kv_heads * head_dim) == 0, "q", "must hold whole groups of heads");
@@ -75,7 +79,8 @@ Call attention(Tensor cache, int64_t kv_heads, int64_t head_dim, int64_t block_s
         .block_tables = tables,
         .prefixes = prefixes ? array<int32_t>("prefixes", *prefixes, tables.rows) : nullptr,
         .relative_bias = bias,
-        .out = matrix("out", out, queries.rows, queries.columns)};
+        .sinks = optional_array("sinks", sinks, heads),
+        .out = matrix("out", out, queries.rows, heads * layout.value_dim())};
   });
 }
 

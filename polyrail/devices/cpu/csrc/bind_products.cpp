@@ -1,6 +1,7 @@
 // The Python bindings for linear layers and experts, dense, compact or quantised.
 #include "boundary.h"
 #include "experts.h"
+#include "headwise_linear.h"
 #include "lookup.h"
 #include "multipliers.h"
 
@@ -31,11 +32,18 @@ Call lookup_by(const typename Multiplier::Layout& layout, Tensor ids, Tensor pac
 
 template <class Multiplier, class Layout, class Stored = typename Multiplier::Stored>
 Call experts_by(const Tuning& tuning, const Layout& ups, const Layout& downs, Tensor x,
-                Tensor scores, Tensor up, Tensor down, int64_t chosen, bool renormalised,
-                const std::string& activation, Tensor out) {
+                Tensor shares, Tensor ids, Tensor up, Tensor down, MaybeTensor up_bias,
+                MaybeTensor down_bias, const std::string& activation, Tensor out) {
   auto input = matrix("x", x, kAny, ups.in_features);
-  auto routing = matrix("scores", scores, input.rows);
-  int64_t count = routing.columns, width = input.columns;
+  auto weights = matrix("shares", shares, input.rows);
+  auto choices = matrix<int32_t>("ids", ids, input.rows, weights.columns);
+  auto up_rows = matrix<Stored>("up", up, kAny, ups.size());
+  int64_t count = up_rows.rows, chosen = weights.columns, width = input.columns;
+  require(input.rows == 1 || (weights.stride == chosen && choices.stride == chosen), "a routing",
+          "must be contiguous");
+  auto biases = [&](const MaybeTensor& given, int64_t size) {
+    return Matrix<float>{optional_array("a bias", given, count * size), count, size, size};
+  };
   require(std::min(downs.in_features, width) > 0, "an expert's sizes", "must be positive");
   require(ups.output_width() == downs.in_features && downs.output_width() == width,
           "an expert's two weights", "must fit each other");
@@ -43,11 +51,12 @@ Call experts_by(const Tuning& tuning, const Layout& ups, const Layout& downs, Te
   return Experts<Multiplier>{
       .tuning = tuning,
       .x = input,
-      .scores = routing,
       .chosen = chosen,
-      .renormalised = renormalised,
-      .up = {ups, matrix<Stored>("up", up, count, ups.size()), activation_named(activation)},
-      .down = {downs, matrix<Stored>("down", down, count, downs.size()), Activation::kNone},
+      .shares = weights.data,
+      .ids = choices.data,
+      .up = {ups, up_rows, biases(up_bias, ups.out_features), activation_named(activation)},
+      .down = {downs, matrix<Stored>("down", down, count, downs.size()), biases(down_bias, width),
+               Activation::kNone},
       .out = matrix("out", out, input.rows, width)};
 }
 
@@ -84,12 +93,29 @@ Call linear(const Tuning& tuning, Tensor x, Tensor packed, MaybeTensor bias,
   });
 }
 
-Call experts(const Tuning& tuning, Tensor x, Tensor scores, Tensor up, Tensor down, int64_t inner,
-             int64_t chosen, bool renormalised, const std::string& activation, Tensor out) {
+Call headwise_linear(const Tuning& tuning, Tensor x, Tensor packed, int64_t in_features,
+                     int64_t out_features, Tensor out) {
+  return with_type_of(packed, [&]<class W>(W) -> Call {
+    require(std::min(in_features, out_features) > 0, "a head's sizes", "must be positive");
+    DenseLayout<W> layout{{in_features, out_features, false}};
+    auto weights = matrix<W>("packed", packed, kAny, layout.size());
+    auto input = matrix("x", x);
+    int64_t heads = weights.rows, copied = input.columns - heads * in_features;
+    require(input.rows > 0 && heads > 0, "x", "is empty");
+    require(copied >= 0 && copied % heads == 0, "x", "must hold whole heads");
+    return HeadwiseLinear<ForDense<W>>{
+        tuning, layout, input, weights,
+        matrix("out", out, input.rows, heads * out_features + copied)};
+  });
+}
+
+Call experts(const Tuning& tuning, int64_t inner, bool gated, Tensor x, Tensor shares, Tensor ids,
+             Tensor up, Tensor down, MaybeTensor up_bias, MaybeTensor down_bias,
+             const std::string& activation, Tensor out) {
   int64_t width = matrix("x", x).columns;
   return with_type_of(up, [&]<class W>(W) {
-    DenseLayout<W> ups{{width, 2 * inner, true}}, downs{{inner, width, false}};
-    return experts_by<ForDense<W>>(tuning, ups, downs, x, scores, up, down, chosen, renormalised,
+    DenseLayout<W> ups{{width, gated ? 2 * inner : inner, gated}}, downs{{inner, width, false}};
+    return experts_by<ForDense<W>>(tuning, ups, downs, x, shares, ids, up, down, up_bias, down_bias,
                                    activation, out);
   });
 }
@@ -188,6 +214,7 @@ void define_products(nb::module_& module) {
 
   module.def("packed_size", packed_size).def("pack_linear", pack_linear);
   module.def("lookup_linear", lookup_linear).def("linear", linear).def("experts", experts);
+  module.def("headwise_linear", headwise_linear);
 
   nb::class_<QuantizedLayout>(module, "QuantizedLayout").def("size", &QuantizedLayout::size);
   module.def("quantized_layout", quantized_layout).def("pack_quantized", pack_quantized);

@@ -59,6 +59,12 @@ T* array(const char* name, const Tensor& tensor, int64_t size) {
   return static_cast<T*>(tensor.data());
 }
 
+// For an argument that may be absent, in which case the result is null.
+template <class T = float>
+T* optional_array(const char* name, const MaybeTensor& tensor, int64_t size) {
+  return tensor ? array<T>(name, *tensor, size) : nullptr;
+}
+
 // Calls `run` with a value of the type that the weights hold.
 template <class Run>
 auto with_type_of(const Tensor& weights, Run run) {
@@ -74,6 +80,8 @@ inline Activation activation_named(const ActivationName& name) {
   if (name == "silu") return Activation::kSilu;
   if (name == "gelu") return Activation::kGelu;
   if (name == "gelu_tanh") return Activation::kGeluTanh;
+  if (name == "squared_relu") return Activation::kSquaredRelu;
+  if (name == "clamped_silu") return Activation::kClampedSilu;
   require(name == "relu", name->c_str(), "is not an activation");
   return Activation::kRelu;
 }
@@ -81,5 +89,6 @@ inline Activation activation_named(const ActivationName& name) {
 // The largest kernels have source files of their own, so that they compile in parallel.
 void define_attention(nb::module_& module);
 void define_products(nb::module_& module);
+void define_recurrent(nb::module_& module);
 
 }  // namespace polyrail

@@ -1,14 +1,14 @@
-// A mixture of experts: routes, runs each chosen expert on all its tokens at once, then adds up.
+// A mixture of experts: runs each chosen expert on all its tokens at once, then adds up.
 //
 // A choice is one token's use of one expert, and is numbered `token * chosen + rank`. Each choice
 // has its own intermediate rows, and a token sums its choices in order of rank. So a token's result
 // does not depend on how the other tokens are routed.
 #pragma once
 
+#include <numeric>
 #include <vector>
 
 #include "linear.h"
-#include "scores.h"
 
 namespace polyrail {
 
@@ -18,22 +18,23 @@ struct Experts {
   struct Projection {
     typename Multiplier::Layout layout;
     Matrix<typename Multiplier::Stored> packed;
+    Matrix<float> biases;  // absent for none
     Activation activation;
   };
 
   Tuning tuning;
-  Matrix<float> x, scores;
+  Matrix<float> x;
   int64_t chosen;
-  bool renormalised;
+  const float* shares;
+  const int32_t* ids;
   Projection up, down;
   Matrix<float> out;
 
   void operator()(Team& team) const {
+    for (int64_t choice = 0; choice < x.rows * chosen; ++choice)
+      if (!team.in_range(ids[choice], up.packed.rows, "an id is outside the experts")) return;
     Choices choices = share_choices(team);
-    team.for_each_row(x.rows, [&](int64_t token) {
-      route(scores[token], choices.experts + token * chosen, choices.shares + token * chosen);
-    });
-    Groups groups = group(choices.experts);
+    Groups groups = group(ids);
     project(team, up, groups, [&](int64_t choice) { return x[choice / chosen]; }, choices.inner);
     project(
         team, down, groups, [&](int64_t choice) { return choices.inner[choice]; }, choices.results);
@@ -43,8 +44,6 @@ struct Experts {
  private:
   struct Choices {
     Matrix<float> inner, results;
-    float* shares;
-    int32_t* experts;
   };
 
   // A run of `Groups::choices` that one expert takes together.
@@ -69,32 +68,20 @@ struct Experts {
     constexpr int64_t kLineValues = kCacheLine / sizeof(float);
     int64_t count = x.rows * chosen, inner = down.layout.in_features, width = x.columns;
     int64_t stride = round_up(inner, kLineValues) + round_up(width, kLineValues);
-    float* rows = team.scratch.reserve<float>(count * (stride + 2));
+    float* rows = team.scratch.reserve<float>(count * stride);
     return {.inner = {rows, count, inner, stride},
-            .results = {rows + round_up(inner, kLineValues), count, width, stride},
-            .shares = rows + count * stride,
-            .experts = reinterpret_cast<int32_t*>(rows + count * (stride + 1))};
-  }
-
-  void route(const float* row, int32_t* experts, float* shares) const {
-    select_best(row, scores.columns, chosen, experts);
-    LogNormaliser log_prob(row, scores.columns);
-    float total = 0;
-    for (int64_t rank = 0; rank < chosen; ++rank)
-      total += shares[rank] = std::exp(log_prob(row[experts[rank]]));
-    if (renormalised)
-      for (int64_t rank = 0; rank < chosen; ++rank) shares[rank] /= total;
+            .results = {rows + round_up(inner, kLineValues), count, width, stride}};
   }
 
   // A counting sort.
   Groups group(const int32_t* experts) const {
     Groups groups;
     groups.choices.resize(x.rows * chosen);
-    std::vector<int64_t> counts(scores.columns), next(scores.columns);
+    std::vector<int64_t> counts(up.packed.rows), next(up.packed.rows);
     for (int64_t choice = 0; choice < std::ssize(groups.choices); ++choice)
       ++counts[experts[choice]];
     std::exclusive_scan(counts.begin(), counts.end(), next.begin(), int64_t{0});
-    for (int64_t expert = 0; expert < scores.columns; ++expert)
+    for (int64_t expert = 0; expert < up.packed.rows; ++expert)
       for (int64_t done = 0, rows; done < counts[expert]; done += rows) {
         rows = std::min(tuning.block_rows(counts[expert]), counts[expert] - done);
         groups.blocks.push_back({expert, next[expert] + done, rows});
@@ -129,10 +116,11 @@ struct Experts {
         const Block& block = groups.blocks[task.block];
         const int32_t* choices = groups.choices.data() + block.first;
         const auto* packed = by.packed[block.expert];
+        const float* bias = by.biases ? by.biases[block.expert] : nullptr;
         product.load_block(packed, task.block, block.rows,
                            [&](int64_t i) { return input_of(choices[i]); });
         for (int64_t strip = task.first_strip; strip < task.end_strip; ++strip)
-          product.multiply(packed, nullptr, strip, [&](int64_t i) { return outputs[choices[i]]; });
+          product.multiply(packed, bias, strip, [&](int64_t i) { return outputs[choices[i]]; });
       }
     });
   }
@@ -142,7 +130,7 @@ struct Experts {
     for (int64_t i = 0; i < width; i += kLanes) {
       Vec sum = {};
       for (int64_t choice = token * chosen; choice < (token + 1) * chosen; ++choice)
-        sum = fma(load(choices.results[choice] + i, width - i), splat(choices.shares[choice]), sum);
+        sum = fma(load(choices.results[choice] + i, width - i), splat(shares[choice]), sum);
       store(out[token] + i, sum, width - i);
     }
   }

@@ -28,6 +28,8 @@ inline Vec exp(Vec x) {
 
 inline Vec tanh(Vec x) { return 1.f - 2.f / (exp(x + x) + 1.f); }
 
+inline Vec sigmoid(Vec x) { return 1.f / (1.f + exp(-x)); }
+
 // A cap of 0 means none.
 inline Vec soft_capped(Vec x, float cap) { return cap == 0 ? x : cap * tanh(x / cap); }
 
@@ -41,7 +43,9 @@ inline Vec normal_cdf(Vec x) {
   return x < 0.f ? tail : 1.f - tail;
 }
 
-enum class Activation { kNone, kSilu, kGelu, kGeluTanh, kRelu };
+enum class Activation { kNone, kSilu, kGelu, kGeluTanh, kRelu, kSquaredRelu, kClampedSilu };
+
+constexpr float kSwigluLimit = 7, kSwigluAlpha = 1.702f;
 
 inline Vec activate(Activation kind, Vec x) {
   switch (kind) {
@@ -53,9 +57,20 @@ inline Vec activate(Activation kind, Vec x) {
       return x / (1.f + exp(-1.59576912f * fma(0.044715f * x * x, x, x)));
     case Activation::kRelu:
       return max(Vec{}, x);
+    case Activation::kSquaredRelu:
+      return max(Vec{}, x) * max(Vec{}, x);
+    case Activation::kClampedSilu:
+      x = min(splat(kSwigluLimit), x);
+      return x / (1.f + exp(-kSwigluAlpha * x));
     default:
       return x;
   }
+}
+
+// The factor that multiplies an activated gate.
+inline Vec gated_value(Activation kind, Vec up) {
+  if (kind != Activation::kClampedSilu) return up;
+  return max(splat(-kSwigluLimit), min(splat(kSwigluLimit), up)) + 1.f;
 }
 
 }  // namespace polyrail

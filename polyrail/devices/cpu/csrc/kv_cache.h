@@ -13,6 +13,9 @@ namespace polyrail {
 // First come the page's keys, as one panel whose columns are tokens. Then come its values, as
 // panels whose columns are the head's dimensions and whose steps run over the tokens. An int8 page
 // ends with a float for each key, then one for each value: the scale of that token's codes.
+//
+// With latent attention, a value is the end of its key. A page then holds keys alone, and their
+// values are rearranged into panels as they are needed.
 template <class W>
 struct KvLayout {
   static constexpr int kDepth = Product<W>::kDepth;
@@ -21,16 +24,33 @@ struct KvLayout {
   static constexpr int kScalesSize = kIsInt8<W> ? kLanes * sizeof(float) : 0;
 
   int64_t kv_heads, head_dim, block_size;
+  int64_t latent_dim = 0;  // 0 for none
 
   int64_t padded_dim() const { return round_up(head_dim, kLanes); }
   int64_t block_pages() const { return ceil_div(block_size, kLanes); }
-  int64_t values_offset() const { return padded_dim() * kLanes; }
-  int64_t key_scales_offset() const { return 2 * values_offset(); }
-  int64_t value_scales_offset() const { return key_scales_offset() + kScalesSize; }
+  int64_t value_dim() const { return latent_dim ? latent_dim : head_dim; }
+  int64_t value_panels() const { return ceil_div(value_dim(), kLanes); }
+  int64_t values_offset() const { return latent_dim ? 0 : padded_dim() * kLanes; }
+  int64_t key_scales_offset() const { return values_offset() + padded_dim() * kLanes; }
+  int64_t value_scales_offset() const {
+    return key_scales_offset() + (latent_dim ? 0 : kScalesSize);
+  }
   int64_t page_size() const { return value_scales_offset() + kScalesSize; }
   int64_t block_values() const { return kv_heads * block_pages() * page_size(); }
   int64_t page_offset(int64_t head, int64_t page) const {
     return (head * block_pages() + page) * page_size();
+  }
+
+  // Fills `value_panels()` panels from a page of latent keys.
+  void extract_values(const W* page, W* values) const {
+    for (int64_t d = 0; d < value_panels() * kLanes; ++d) {
+      int64_t from = head_dim - latent_dim + std::min(d, latent_dim - 1);  // the rest is padding
+      const W* source = page + from / kDepth * kStepSize + from % kDepth;
+      W* target = values + d / kLanes * kValuePanelSize + d % kLanes * kDepth;
+#pragma GCC unroll 16
+      for (int token = 0; token < kLanes; ++token)
+        target[token / kDepth * kStepSize + token % kDepth] = source[token * kDepth];
+    }
   }
 };
 
@@ -50,23 +70,29 @@ struct WriteKv {
         return;
       for (int64_t head = 0; head < layout.kv_heads; ++head) {
         W* page = cache[slot / layout.block_size] + layout.page_offset(head, offset / kLanes);
-        write(k[row] + head * layout.head_dim, v[row] + head * layout.head_dim, offset % kLanes,
-              page);
+        write_key(k[row] + head * layout.head_dim, offset % kLanes, page);
+        if (!layout.latent_dim) write_value(v[row] + head * layout.head_dim, offset % kLanes, page);
       }
     });
   }
 
  private:
-  void write(const float* key, const float* value, int64_t token, W* page) const {
+  void write_key(const float* key, int64_t token, W* page) const {
     W* keys = page + token * kDepth;
-    W* values = page + layout.values_offset() + token / kDepth * kStepSize + token % kDepth;
     auto stored_key = prepare(key, page + layout.key_scales_offset(), token);
-    auto stored_value = prepare(value, page + layout.value_scales_offset(), token);
     for (int64_t d = 0; d < layout.head_dim; d += kLanes) {
       W narrow[kLanes];
       store(narrow, stored_key(d));
       for (int lane = 0; lane < kLanes; lane += kDepth)
         std::memcpy(keys + (d + lane) * kLanes, narrow + lane, kDepth * sizeof(W));
+    }
+  }
+
+  void write_value(const float* value, int64_t token, W* page) const {
+    W* values = page + layout.values_offset() + token / kDepth * kStepSize + token % kDepth;
+    auto stored_value = prepare(value, page + layout.value_scales_offset(), token);
+    for (int64_t d = 0; d < layout.head_dim; d += kLanes) {
+      W narrow[kLanes];
       store(narrow, stored_value(d));
       for (int lane = 0; lane < kLanes; ++lane) values[d * kLanes + lane * kDepth] = narrow[lane];
     }

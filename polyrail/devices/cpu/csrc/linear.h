@@ -102,7 +102,8 @@ class BlockProduct {
         return bias ? sum + load(bias + half * width + column, width - column) : sum;
       };
       Vec y = activate(activation_, biased(0));
-      store(out_row + column, layout_.gated ? y * biased(1) : y, width - column);
+      store(out_row + column, layout_.gated ? y * gated_value(activation_, biased(1)) : y,
+            width - column);
     }
   }
 

@@ -7,6 +7,7 @@
 #include "builds.h"
 #include "penalties.h"
 #include "ranking.h"
+#include "routing.h"
 #include "rowwise.h"
 #include "sampling.h"
 
@@ -35,6 +36,22 @@ Call norm(Tensor x, MaybeTensor residual, Tensor weight, MaybeTensor bias, bool 
               .total = matrix("total", total, rows, width)};
 }
 
+Call grouped_norm(Tensor x, MaybeTensor gate, bool gates_input, MaybeTensor weight,
+                  int64_t group_size, float eps, Tensor out) {
+  auto input = matrix("x", x);
+  int64_t rows = input.rows, width = input.columns;
+  require(group_size > 0 && width % group_size == 0, "x", "must hold whole groups");
+  int64_t weight_size = weight && int64_t(weight->size()) == width ? width : group_size;
+  return GroupedNorm{.x = input,
+                     .gate = gate ? matrix("gate", *gate, rows, width) : Matrix<float>{},
+                     .gates_input = gates_input,
+                     .weight = optional_array("weight", weight, weight_size),
+                     .weight_size = weight_size,
+                     .group_size = group_size,
+                     .eps = eps,
+                     .out = matrix("out", out, rows, width)};
+}
+
 Call activation(Tensor x, const std::string& kind, bool gated, Tensor out) {
   auto y = matrix("out", out);
   return Activate{matrix("x", x, y.rows, gated ? 2 * y.columns : y.columns), activation_named(kind),
@@ -44,6 +61,35 @@ Call activation(Tensor x, const std::string& kind, bool gated, Tensor out) {
 Call add(Tensor x, Tensor y, Tensor out) {
   auto sum = matrix("out", out);
   return Add{matrix("x", x, sum.rows, sum.columns), matrix("y", y, sum.rows, sum.columns), sum};
+}
+
+Call gate(Tensor x, Tensor by, bool takes_sigmoid, Tensor out) {
+  auto input = matrix("x", x), factors = matrix("gate", by, input.rows);
+  require(factors.columns == 1 || factors.columns == input.columns, "gate", "has the wrong width");
+  return Gate{input, factors, takes_sigmoid, matrix("out", out, input.rows, input.columns)};
+}
+
+Call concat(Tensor x, Tensor y, Tensor out) {
+  auto left = matrix("x", x), right = matrix("y", y, left.rows);
+  return Concat{left, right, matrix("out", out, left.rows, left.columns + right.columns)};
+}
+
+Call route(const RoutingRule& rule, Tensor logits, MaybeTensor selection_bias,
+           MaybeTensor expert_scales, Tensor shares, Tensor ids) {
+  auto input = matrix("logits", logits), weights = matrix("shares", shares, input.rows);
+  int64_t experts = input.columns, chosen = weights.columns, rank_by = rule.group_rank_by;
+  require(chosen > 0 && chosen <= experts, "chosen", "must be from one to all of the experts");
+  require(rule.chosen_groups > 0 && rule.groups > 0 && experts % rule.groups == 0, "groups",
+          "must divide the experts");
+  require(rule.chosen_groups >= rule.groups ||
+              (rank_by > 0 && rank_by <= std::min<int64_t>(2, experts / rule.groups)),
+          "a group", "must be ranked by one or two of its experts");
+  return Route{rule,
+               input,
+               optional_array("selection_bias", selection_bias, experts),
+               optional_array("expert_scales", expert_scales, experts),
+               weights,
+               matrix<int32_t>("ids", ids, input.rows, chosen)};
 }
 
 Call scale(Tensor x, MaybeTensor row_factors, float factor, float soft_cap, Tensor out) {
@@ -150,6 +196,11 @@ void define(nb::module_& module) {
   module.def("chain", chain);
   module.def("embed", embed).def("norm", norm).def("activation", activation);
   module.def("add", add).def("scale", scale);
+  module.def("grouped_norm", grouped_norm).def("gate", gate).def("concat", concat);
+  nb::class_<RoutingRule>(module, "RoutingRule")
+      .def(nb::init<bool, bool, float, float, int64_t, int64_t, int64_t>());
+  module.def("route", route);
+  define_recurrent(module);
   define_products(module);
   define_attention(module);
   define_collectives(module);

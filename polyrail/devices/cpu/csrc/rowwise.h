@@ -57,6 +57,43 @@ struct Norm {
   }
 };
 
+struct GroupedNorm {
+  Matrix<float> x, gate;
+  bool gates_input;  // otherwise a gate multiplies the output
+  const float* weight;
+  int64_t weight_size, group_size;
+  float eps;
+  Matrix<float> out;
+
+  void operator()(Team& team) const {
+    team.for_each_row(x.rows, [&](int64_t row) {
+      for (int64_t first = 0; first < x.columns; first += group_size) normalise(row, first);
+    });
+  }
+
+ private:
+  void normalise(int64_t row, int64_t first) const {
+    float* values = out[row] + first;
+    auto gate_at = [&](int64_t i) {
+      return activate(Activation::kSilu, load(gate[row] + first + i, group_size - i));
+    };
+    Vec squares = {};
+    for (int64_t i = 0; i < group_size; i += kLanes) {
+      Vec value = load(x[row] + first + i, group_size - i);
+      if (gate && gates_input) value *= gate_at(i);
+      store(values + i, value, group_size - i);
+      squares = fma(value, value, squares);
+    }
+    float scale = 1 / std::sqrt(sum_of(squares) / group_size + eps);
+    const float* weights = weight ? weight + first % weight_size : nullptr;
+    for (int64_t i = 0; i < group_size; i += kLanes) {
+      Vec y = load(values + i, group_size - i) * scale;
+      if (weights) y *= load(weights + i, group_size - i);
+      store(values + i, gate && !gates_input ? y * gate_at(i) : y, group_size - i);
+    }
+  }
+};
+
 struct Activate {
   Matrix<float> x;
   Activation kind;
@@ -68,7 +105,8 @@ struct Activate {
     team.for_each_row(x.rows, [&](int64_t row) {
       for (int64_t i = 0; i < width; i += kLanes) {
         Vec y = activate(kind, load(x[row] + i, width - i));
-        store(out[row] + i, gated ? y * load(x[row] + width + i, width - i) : y, width - i);
+        if (gated) y *= gated_value(kind, load(x[row] + width + i, width - i));
+        store(out[row] + i, y, width - i);
       }
     });
   }
@@ -82,6 +120,33 @@ struct Add {
     team.for_each_row(out.rows, [&](int64_t row) {
       for (int64_t i = 0; i < width; i += kLanes)
         store(out[row] + i, load(x[row] + i, width - i) + load(y[row] + i, width - i), width - i);
+    });
+  }
+};
+
+struct Gate {
+  Matrix<float> x, gate;
+  bool takes_sigmoid;
+  Matrix<float> out;
+
+  void operator()(Team& team) const {
+    int64_t width = out.columns;
+    team.for_each_row(out.rows, [&](int64_t row) {
+      for (int64_t i = 0; i < width; i += kLanes) {
+        Vec factor = gate.columns == 1 ? splat(*gate[row]) : load(gate[row] + i, width - i);
+        if (takes_sigmoid) factor = sigmoid(factor);
+        store(out[row] + i, load(x[row] + i, width - i) * factor, width - i);
+      }
+    });
+  }
+};
+
+struct Concat {
+  Matrix<float> x, y, out;
+
+  void operator()(Team& team) const {
+    team.for_each_row(out.rows, [&](int64_t row) {
+      std::copy_n(y[row], y.columns, std::copy_n(x[row], x.columns, out[row]));
     });
   }
 };

@@ -49,11 +49,11 @@ class Keys(NamedTuple):
 
 
 class Attention(Kernel, ops.Attention):
-    extensions = ("relative_reach", "prefixed", "int8_cache")
+    extensions = ("relative_reach", "prefixed", "int8_cache", "has_sinks", "latent_dim")
 
     def unsupported(self) -> str | None:
         largest = TILE_BYTES // SMALLEST_TILE // self.dtype.itemsize
-        if self.head_dim > largest:
+        if self.value_dim > largest:
             return f"heads of more than {largest} in {ops.dtype_name(self.dtype)} overflow a tile"
         return super().unsupported()
 
@@ -71,11 +71,12 @@ class Attention(Kernel, ops.Attention):
     def write(self, cache: Tensor, k: Tensor, v: Tensor, slots: Tensor) -> None:
         (tokens, width), tile_tokens, tile_width = k.shape, 16, 256
         stored, scales = self._by_slot(cache)
+        caches = stored[0], None if self.latent_dim else stored[1]
         if scales is not None:
             self.launch(
                 "write_int8_kv",
                 (tiles(tokens, tile_tokens), self.kv_heads),
-                *(k, v, slots, *stored, *scales),
+                *(k, v, slots, *caches, scales[0], scales[-1]),
                 *(tokens, k.stride(0), v.stride(0), stored.stride(1)),
                 head_dim=self.head_dim,
                 tile_tokens=tile_tokens,
@@ -85,7 +86,7 @@ class Attention(Kernel, ops.Attention):
         self.launch(
             "write_kv",
             (tiles(tokens, tile_tokens), tiles(width, tile_width)),
-            *(k, v, slots, *stored),
+            *(k, v, slots, *caches),
             *(tokens, k.stride(0), v.stride(0)),
             width=width,
             tile_tokens=tile_tokens,
@@ -95,8 +96,8 @@ class Attention(Kernel, ops.Attention):
     def __call__(self, q: Tensor, cache: Tensor, rows: ops.AttentionMetadata) -> Tensor:
         assert self.block_size is not None
         assert rows.block_tables is not None
-        (k, v), scales = self._by_slot(cache)
-        keys = Keys(k, v, scales, rows.block_tables, self.block_size)
+        stored, scales = self._by_slot(cache)
+        keys = Keys(stored[0], stored[-1], scales, rows.block_tables, self.block_size)
         if len(q) == len(rows.lengths):
             subject = f"{self._subject}, decoding up to {padded(len(q))} sequences"
             run = partial(self._paged, q, keys, rows, None)
@@ -113,7 +114,7 @@ class Attention(Kernel, ops.Attention):
         keys = Keys(k, v, None, key_starts, None)
 
         def run(tile: Tile) -> Tensor:
-            out = q.new_empty(q.shape)
+            out = q.new_empty(len(q), self.heads * self.value_dim)
             self._attend_prompts(q, keys, rows, tile, 0, out)
             return out
 
@@ -133,6 +134,8 @@ class Attention(Kernel, ops.Attention):
             "a soft cap": self.soft_cap,
             "ALiBi": self.alibi_slopes,
             "relative biases": self.relative_reach,
+            "sinks": self.has_sinks,
+            f"latents of {self.latent_dim}": self.latent_dim,
         }
         listed = ", ".join(trait for trait, applies in traits.items() if applies)
         return f"Triton's {ops.dtype_name(self.dtype)} attention ({listed})"
@@ -162,7 +165,7 @@ class Attention(Kernel, ops.Attention):
 
     @property
     def _tile_depth(self) -> int:
-        return max(padded(self.head_dim), SMALLEST_TILE)
+        return max(padded(self.value_dim), SMALLEST_TILE)
 
     @property
     def _group(self) -> int:
@@ -172,7 +175,7 @@ class Attention(Kernel, ops.Attention):
         self, q: Tensor, keys: Keys, rows: ops.AttentionMetadata, tile: Tile | None, splits: int
     ) -> Tensor:
         """`tile` is for the prompts, and is None in a step that can have none."""
-        out = q.new_empty(q.shape)
+        out = q.new_empty(len(q), self.heads * self.value_dim)
         # A sequence counts as decoding if its queries fit the smallest tile, as a short draft does.
         most_queries = min(max(SMALLEST_TILE // self._group, 1), len(q) - len(rows.lengths) + 1)
         if tile is not None:
@@ -207,7 +210,7 @@ class Attention(Kernel, ops.Attention):
         sequences, most_keys = len(rows.lengths), keys.tables.numel() * keys.block_size
         # Each sequence's share is rounded up, which may add a split.
         splits = min(splits, tiles(most_keys, SHORTEST_SPLIT)) + sequences
-        parts = q.new_empty(splits, most_queries, self.heads, self.head_dim, dtype=torch.float32)
+        parts = q.new_empty(splits, most_queries, self.heads, self.value_dim, dtype=torch.float32)
         results = parts, parts.new_empty(parts.shape[:-1]), rows.lengths.new_empty(sequences, 2)
         tile = self._default_tile._replace(rows=SMALLEST_TILE)
         grid = splits, self.kv_heads, tiles(self._group, tile.rows)
@@ -217,9 +220,9 @@ class Attention(Kernel, ops.Attention):
             (sequences, self.heads, most_queries),
             *(*results, rows.query_starts, out),
             heads=self.heads,
-            head_dim=self.head_dim,
+            head_dim=self.value_dim,
             tile_splits=MERGE_TILE,
-            tile_depth=padded(self.head_dim),
+            tile_depth=padded(self.value_dim),
         )
 
     def _launch(
@@ -239,15 +242,24 @@ class Attention(Kernel, ops.Attention):
         self.launch(
             "attend",
             grid,
-            *(q, k, v, *results, rows.query_starts, rows.lengths, tables),
-            *(prefixes, slopes, bias),
-            *((None, None) if scales is None else scales),
+            *(
+                q,
+                k,
+                None if self.latent_dim else v,
+                *results,
+                rows.query_starts,
+                rows.lengths,
+                tables,
+            ),
+            *(prefixes, slopes, bias, rows.sinks if self.has_sinks else None),
+            *((None, None) if scales is None else (scales[0], scales[-1])),
             *(len(rows.lengths), most_queries),
             *(q.stride(0), k.stride(0), v.stride(0), tables.stride(0)),
             0 if bias is None else bias.stride(0),
             heads=self.heads,
             group=self._group,
-            head_dim=self.head_dim,
+            head_dim=self.value_dim,
+            key_extra=self.head_dim - self.value_dim,
             block_size=block_size,
             scale=self.scale,
             causal=self.causal or self.prefixed,
@@ -258,6 +270,7 @@ class Attention(Kernel, ops.Attention):
             tile_rows=tile.rows,
             tile_keys=tile.keys,
             tile_depth=self._tile_depth,
+            tile_extra=max(padded(self.head_dim - self.value_dim), SMALLEST_TILE),
             num_warps=tile.warps,
             num_stages=tile.stages,
         )

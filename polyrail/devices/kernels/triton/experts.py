@@ -1,6 +1,6 @@
 """Launches a mixture of experts. Grids depend only on tensor shapes, never on the routing."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -29,34 +29,78 @@ class ExpertWeights(NamedTuple):
     quantization: ops.Quantization | None = None
 
 
+class Router(Kernel, ops.Router):
+    """The vendor's library computes the logits."""
+
+    def choose(
+        self, logits: Tensor, selection_bias: Tensor | None, expert_scales: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        return _route(self, self, logits, selection_bias, expert_scales)
+
+
+def _route(
+    kernel: Kernel, of: ops.Router, logits: Tensor, *vectors: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    shares = logits.new_empty(len(logits), of.chosen, dtype=torch.float32)
+    ids = logits.new_empty(shares.shape, dtype=torch.int32)
+    kernel.launch(
+        "route",
+        (len(logits),),
+        *(logits, *vectors, ids, shares, logits.stride(0)),
+        experts=of.experts,
+        chosen=of.chosen,
+        sigmoid=of.scoring == "sigmoid",
+        renormalised=of.renormalised,
+        min_sum=of.min_sum,
+        factor=float(of.factor),
+        groups=of.groups,
+        chosen_groups=of.chosen_groups,
+        group_rank_by=of.group_rank_by,
+        tile_experts=padded(of.experts),
+    )
+    return shares, ids
+
+
 class GroupedExperts(Kernel, ExpertsBase):
+    extensions = ("routed_outside", "biased", "variant")
+
     @property
     def stored_width(self) -> int:
         """The elements in a row of `up`."""
         return self.width
 
     def unsupported(self) -> str | None:
-        size = self.experts * 2 * self.inner * self.stored_width
+        size = self.experts * self.up_rows * self.stored_width
         if not self.wide_indices and size > INT32_LIMIT:
             return "this device's 32-bit indices cannot address a layer's experts"
         return super().unsupported()
 
     def route(self, scores: Tensor) -> tuple[Tensor, Tensor]:
-        shares = scores.new_empty(len(scores), self.chosen, dtype=torch.float32)
-        ids = scores.new_empty(shares.shape, dtype=torch.int32)
-        self.launch(
-            "route",
-            (len(scores),),
-            *(scores, ids, shares, scores.stride(0)),
+        rule = ops.Router(
+            width=self.width,
             experts=self.experts,
             chosen=self.chosen,
             renormalised=self.renormalised,
-            tile_experts=padded(self.experts),
         )
-        return shares, ids
+        return _route(self, rule, scores, None, None)
 
-    def mixture(self, x: Tensor, scores: Tensor, up: ExpertWeights, down: ExpertWeights) -> Tensor:
-        shares, ids = self.route(scores)
+    def stacks(self, up: Any, down: Any) -> tuple[ExpertWeights, ExpertWeights]:
+        raise NotImplementedError
+
+    def __call__(self, x: Tensor, scores: Tensor, up: Any, down: Any) -> Tensor:
+        return self.apply(x, *self.route(scores), up, down)
+
+    def apply(
+        self,
+        x: Tensor,
+        shares: Tensor,
+        ids: Tensor,
+        up: Any,
+        down: Any,
+        up_bias: Tensor | None = None,
+        down_bias: Tensor | None = None,
+    ) -> Tensor:
+        up, down = self.stacks(up, down)
         # A token chooses an expert at most once, so an expert's group has at most `len(x)` entries.
         groups, sizes = ids.new_empty(self.experts, len(x)), ids.new_empty(self.experts)
         self.launch(
@@ -65,8 +109,8 @@ class GroupedExperts(Kernel, ExpertsBase):
             *(ids, groups, sizes, ids.numel(), groups.stride(0)),
             tile=ROW_TILE,
         )
-        inner = self._multiply(x, up, groups, sizes, gated=True)
-        results = self._multiply(inner, down, groups, sizes, gated=False)
+        inner = self._multiply(x, up, up_bias, groups, sizes, is_up=True)
+        results = self._multiply(inner, down, down_bias, groups, sizes, is_up=False)
         out = x.new_empty(x.shape)
         self.launch(
             "mix",
@@ -79,13 +123,20 @@ class GroupedExperts(Kernel, ExpertsBase):
         return out
 
     def _multiply(
-        self, x: Tensor, weights: ExpertWeights, groups: Tensor, sizes: Tensor, *, gated: bool
+        self,
+        x: Tensor,
+        weights: ExpertWeights,
+        bias: Tensor | None,
+        groups: Tensor,
+        sizes: Tensor,
+        *,
+        is_up: bool,
     ) -> Tensor:
         """Computes a row for each (token, expert) choice.
 
-        If `gated`, `x` has a row for each token. Otherwise it has a row for each choice.
+        If `is_up`, `x` has a row for each token. Otherwise it has a row for each choice.
         """
-        choices, width = groups.shape[1] * self.chosen, self.inner if gated else self.width
+        choices, width = groups.shape[1] * self.chosen, self.inner if is_up else self.width
         # Exact float32 matmuls cannot use tensor cores and are unrolled into registers, so their
         # tiles are smaller.
         side = 32 if self.dtype == torch.float32 else 64
@@ -96,13 +147,14 @@ class GroupedExperts(Kernel, ExpertsBase):
         self.launch(
             "multiply_groups",
             (most_tiles, tiles(width, side)),
-            *(x, weights.values, weights.scales, weights.zeros, groups, sizes, out),
+            *(x, weights.values, weights.scales, weights.zeros, bias, groups, sizes, out),
             *(x.stride(0), groups.stride(0)),
             experts=self.experts,
-            choices_in_row=self.chosen if gated else 1,
+            choices_in_row=self.chosen if is_up else 1,
             depth=x.shape[1],
             width=width,
-            gate_kind=self.activation.kind if gated else None,
+            kind=self.activation.function if is_up else None,
+            gated=is_up and self.activation.gated,
             **layout(weights.quantization),
             packed_math=has_packed_math(self, weights.quantization),
             tile_experts=padded(self.experts),
@@ -115,8 +167,8 @@ class GroupedExperts(Kernel, ExpertsBase):
 
 
 class Experts(GroupedExperts, ops.Experts):
-    def __call__(self, x: Tensor, scores: Tensor, up: Tensor, down: Tensor) -> Tensor:
-        return self.mixture(x, scores, ExpertWeights(up), ExpertWeights(down))
+    def stacks(self, up: Tensor, down: Tensor) -> tuple[ExpertWeights, ExpertWeights]:
+        return ExpertWeights(up), ExpertWeights(down)
 
 
 class QuantizedExperts(GroupedExperts, ops.QuantizedExperts):
@@ -127,9 +179,8 @@ class QuantizedExperts(GroupedExperts, ops.QuantizedExperts):
     def pack_weight(self, name: str, weight: ops.QuantizedWeight) -> ops.Packed:
         return packed_layout.pack(weight, self.up_quantization, self.dtype)
 
-    def __call__(self, x: Tensor, scores: Tensor, up: ops.Packed, down: ops.Packed) -> Tensor:
-        ups, downs = _stack(up, self.up_quantization), _stack(down, self.down_quantization)
-        return self.mixture(x, scores, ups, downs)
+    def stacks(self, up: ops.Packed, down: ops.Packed) -> tuple[ExpertWeights, ExpertWeights]:
+        return _stack(up, self.up_quantization), _stack(down, self.down_quantization)
 
 
 def _stack(packed: ops.Packed, quantization: ops.Quantization) -> ExpertWeights:

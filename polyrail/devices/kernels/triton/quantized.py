@@ -15,6 +15,8 @@ SUM_TILE = 512
 
 
 class QuantizedLinear(Kernel, ops.QuantizedLinear):
+    extensions = ("variant",)
+
     def unsupported(self) -> str | None:
         size = self.out_features * packed_layout.words_in_row(self.quantization, self.in_features)
         if not self.wide_indices and size > INT32_LIMIT:
@@ -82,7 +84,7 @@ class QuantizedLinear(Kernel, ops.QuantizedLinear):
             (len(x), tiles(self.output_width, SUM_TILE)),
             *(sums, bias, out, tiling.splits),
             width=self.output_width,
-            kind=activation and activation.kind,
+            kind=activation and activation.function,
             gated=activation is not None and activation.gated,
             tile=SUM_TILE,
         )
@@ -106,7 +108,7 @@ class QuantizedLinear(Kernel, ops.QuantizedLinear):
             *(x.stride(0), len(x)),
             depth=self.in_features,
             width=width,
-            kind=activation and activation.kind,
+            kind=activation and activation.function,
             gated=gated,
             **layout(self.quantization),
             packed_math=has_packed_math(self, self.quantization),

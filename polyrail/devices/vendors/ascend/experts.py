@@ -16,6 +16,7 @@ class GroupedExperts(Kernel, ExpertsBase):
     """Routes with the reference, because the vendor's routing op does not define ties."""
 
     capturable = True
+    extensions = ("routed_outside", "variant")
 
     def unsupported(self) -> str | None:
         if not 2 <= self.experts <= MOST_GROUPS:
@@ -27,7 +28,18 @@ class GroupedExperts(Kernel, ExpertsBase):
         )
 
     def mixture(self, x: Tensor, scores: Tensor, up: Any, down: Any) -> Tensor:
-        shares, ids = self.route(scores)
+        return self.apply(x, *self.route(scores), up, down)
+
+    def apply(
+        self,
+        x: Tensor,
+        shares: Tensor,
+        ids: Tensor,
+        up: Any,
+        down: Any,
+        up_bias: Tensor | None = None,
+        down_bias: Tensor | None = None,
+    ) -> Tensor:
         grouped, places, sizes, _ = npu.npu_moe_init_routing_v2(
             x.contiguous(),
             ids.int().contiguous(),

@@ -85,9 +85,9 @@ class QuantizedExperts(GroupedExperts, ops.QuantizedExperts):
         for of, inputs in (self.up_quantization, self.width), (self.down_quantization, self.inner):
             if of.groups(inputs) > 1 and (of.bits == 8 or not of.symmetric):
                 return "it takes groups only of symmetric 4-bit codes"
-        if self.up_quantization.bits == 4 and (self.width % IN_WORD or 2 * self.inner % IN_WORD):
+        if self.up_quantization.bits == 4 and (self.width % IN_WORD or self.up_rows % IN_WORD):
             return f"it takes 4-bit experts only with outputs in multiples of {IN_WORD}"
-        if 2 * self.inner > LONGEST_ROW:
+        if self.up_rows > LONGEST_ROW:
             return f"it takes rows of {LONGEST_ROW} values at most"
         lacking = self.lacks("npu_grouped_matmul", A2_AND_A3)
         return _refusal(self) or lacking or super().unsupported()

@@ -10,19 +10,22 @@ import triton.language as tl
 from polyrail.devices.kernels.triton.programs.activation import activate
 from polyrail.devices.kernels.triton.programs.attention import attend, merge_splits
 from polyrail.devices.kernels.triton.programs.cache import write_int8_kv, write_kv
+from polyrail.devices.kernels.triton.programs.elementwise import apply_gate, concatenate
 from polyrail.devices.kernels.triton.programs.experts import (
     group_by_expert,
     mix,
     multiply_groups,
-    route,
 )
-from polyrail.devices.kernels.triton.programs.norm import normalise
+from polyrail.devices.kernels.triton.programs.latent import multiply_heads
+from polyrail.devices.kernels.triton.programs.norm import normalise, normalise_groups
 from polyrail.devices.kernels.triton.programs.quantized import (
     look_up_quantized,
     multiply_quantized,
     sum_splits,
 )
+from polyrail.devices.kernels.triton.programs.recurrent import convolve, scan
 from polyrail.devices.kernels.triton.programs.rope import rotate
+from polyrail.devices.kernels.triton.programs.routing import route
 from polyrail.devices.kernels.triton.programs.sampling import (
     draw,
     find_maxima,
@@ -32,7 +35,10 @@ from polyrail.devices.kernels.triton.programs.sampling import (
 
 __all__ = [
     "activate",
+    "apply_gate",
     "attend",
+    "concatenate",
+    "convolve",
     "draw",
     "find_maxima",
     "group_by_expert",
@@ -40,10 +46,13 @@ __all__ = [
     "merge_splits",
     "mix",
     "multiply_groups",
+    "multiply_heads",
     "multiply_quantized",
     "normalise",
+    "normalise_groups",
     "rotate",
     "route",
+    "scan",
     "search_cutoff",
     "sum_kept",
     "sum_splits",

@@ -27,6 +27,7 @@ def attend(
     prefixes: tl.tensor,
     slopes: tl.tensor,
     relative_bias: tl.tensor,
+    sinks: tl.tensor,
     k_scales: tl.tensor,
     v_scales: tl.tensor,
     sequences: tl.tensor,
@@ -39,6 +40,7 @@ def attend(
     heads: tl.constexpr,
     group: tl.constexpr,
     head_dim: tl.constexpr,
+    key_extra: tl.constexpr,
     block_size: tl.constexpr,
     scale: tl.constexpr,
     causal: tl.constexpr,
@@ -49,6 +51,7 @@ def attend(
     tile_rows: tl.constexpr,
     tile_keys: tl.constexpr,
     tile_depth: tl.constexpr,
+    tile_extra: tl.constexpr,
     index: tl.constexpr,
 ) -> None:
     """Serves either the sequences of up to `most_queries` queries, or all the others.
@@ -59,9 +62,12 @@ def attend(
     sequence's first split and number of splits. Otherwise the grid is: tiles of rows of all
     sequences, KV heads. `out` is then [tokens, heads, head_dim].
 
-    With no `block_size`, a sequence's table is just its first key. `prefixes`, `slopes` and
-    `relative_bias` may be None. So are the scales, unless `k` and `v` are int8. Their slots lie as
-    many bytes apart as those of `k` and `v`.
+    With no `block_size`, a sequence's table is just its first key. `prefixes`, `slopes`, `sinks`
+    and `relative_bias` may be None. So are the scales, unless `k` and `v` are int8. Their slots
+    lie as many bytes apart as those of `k` and `v`.
+
+    In latent attention `v` is None. A query or key is then `key_extra` elements and a latent of
+    `head_dim`, and a key's latent is its value too.
     """
     kv_head = tl.program_id(1)
     if log_totals is None:
@@ -89,9 +95,14 @@ def attend(
         horizon = tl.maximum(position, tl.load(prefixes + sequence) - 1)
     depth = tl.arange(0, tile_depth)[None, :]
     inside = real[:, None] & (depth < head_dim)
-    queries = tl.load(q + (token * q_stride + head * head_dim)[:, None] + depth, inside, 0.0)
+    query_rows = q + (token * q_stride + head * (key_extra + head_dim))[:, None]
+    queries = tl.load(query_rows + key_extra + depth, inside, 0.0)
     if k_scales is None:
         queries = queries.to(k.dtype.element_ty)
+    if key_extra > 0:
+        extra = tl.arange(0, tile_extra)[None, :]
+        query_extras = tl.load(query_rows + extra, real[:, None] & (extra < key_extra), 0.0)
+        query_extras = query_extras.to(queries.dtype)
 
     # Find the range of keys that any row of the tile sees. No key before the window is loaded, so
     # freed blocks are never read.
@@ -121,6 +132,12 @@ def attend(
     # The running maximum starts finite, because a row may see no key in a tile.
     top = tl.full([tile_rows], -1e30, tl.float32)
     total = tl.full([tile_rows], 0, tl.float32)
+    if sinks is not None:  # A sink is a first key without a value, which only one split takes.
+        has_sink = real
+        if log_totals is not None:
+            has_sink = real & (split == 0)
+        top = tl.where(has_sink, tl.load(sinks + head) * LOG2_E, top)
+        total = tl.where(has_sink, 1.0, total)
     mixed = tl.full([tile_rows, tile_depth], 0, tl.float32)
     # The loop is compiled twice: with masks, and without. A split is bound by memory and not by its
     # masks, so it has only the first loop, and does not wait for a second pipeline to fill.
@@ -142,11 +159,22 @@ def attend(
             slot = slot.to(index)
             # Unwritten slots may hold NaN, which a weight of zero would not hide.
             written = present[:, None] & (depth < head_dim)
-            column = kv_head * head_dim + depth
-            keys = tl.load(k + slot[:, None] * k_stride + column, written, 0.0).to(queries.dtype)
-            values = tl.load(v + slot[:, None] * v_stride + column, written, 0.0)
+            key_rows = k + slot[:, None] * k_stride + kv_head * (key_extra + head_dim)
+            keys = tl.load(key_rows + key_extra + depth, written, 0.0).to(queries.dtype)
+            if v is None:
+                values = keys
+            else:
+                values = tl.load(
+                    v + slot[:, None] * v_stride + kv_head * head_dim + depth, written, 0.0
+                )
 
-            scores = tl.dot(queries, tl.trans(keys), input_precision="ieee") * (scale * LOG2_E)
+            scores = tl.dot(queries, tl.trans(keys), input_precision="ieee")
+            if key_extra > 0:
+                extras = tl.load(key_rows + extra, present[:, None] & (extra < key_extra), 0.0)
+                scores = tl.dot(
+                    query_extras, tl.trans(extras.to(queries.dtype)), scores, input_precision="ieee"
+                )
+            scores *= scale * LOG2_E
             if k_scales is not None:
                 k_scale = tl.load(k_scales + slot * (k_stride // 4) + kv_head, present, 0.0)
                 scores *= k_scale[None, :]

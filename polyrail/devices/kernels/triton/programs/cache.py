@@ -17,13 +17,14 @@ def write_kv(
     tile_width: tl.constexpr,
     index: tl.constexpr,
 ) -> None:
-    """Grid: tiles of tokens, tiles of `width`. Each cache is [slots, width]."""
+    """Grid: tiles of tokens, tiles of `width`. Each cache is [slots, width], or None."""
     token = (tl.program_id(0) * tile_tokens + tl.arange(0, tile_tokens)).to(index)[:, None]
     column = (tl.program_id(1) * tile_width + tl.arange(0, tile_width))[None, :]
     inside = (token < tokens) & (column < width)
     target = tl.load(slots + token, token < tokens, 0).to(index) * width + column
     tl.store(k_cache + target, tl.load(k + token * k_stride + column, inside), inside)
-    tl.store(v_cache + target, tl.load(v + token * v_stride + column, inside), inside)
+    if v_cache is not None:
+        tl.store(v_cache + target, tl.load(v + token * v_stride + column, inside), inside)
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -55,9 +56,10 @@ def write_int8_kv(
     codes, scale = _round_heads(tl.load(k + token[:, None] * k_stride + column, inside, 0.0))
     tl.store(k_cache + codes_at, codes, inside)
     tl.store(k_scales + scale_at, scale, real)
-    codes, scale = _round_heads(tl.load(v + token[:, None] * v_stride + column, inside, 0.0))
-    tl.store(v_cache + codes_at, codes, inside)
-    tl.store(v_scales + scale_at, scale, real)
+    if v_cache is not None:
+        codes, scale = _round_heads(tl.load(v + token[:, None] * v_stride + column, inside, 0.0))
+        tl.store(v_cache + codes_at, codes, inside)
+        tl.store(v_scales + scale_at, scale, real)
 
 
 @triton.jit

@@ -9,41 +9,6 @@ import triton.language as tl
 from polyrail.devices.kernels.triton.programs.product import multiply_tile
 
 
-@triton.jit
-def route(
-    scores: tl.tensor,
-    ids: tl.tensor,
-    shares: tl.tensor,
-    scores_stride: tl.tensor,
-    experts: tl.constexpr,
-    chosen: tl.constexpr,
-    renormalised: tl.constexpr,
-    tile_experts: tl.constexpr,
-    index: tl.constexpr,
-) -> None:
-    """Grid: tokens. Writes each choice's expert id and routing weight."""
-    token = tl.program_id(0).to(index)
-    expert = tl.arange(0, tile_experts)
-    exists = expert < experts
-    score = tl.load(scores + token * scores_stride + expert, exists, float("-inf")).to(tl.float32)
-    weight = tl.exp(score - tl.max(score, 0))
-
-    # A NaN makes its token's routing weights NaN, but the token must still choose valid expert ids.
-    score = tl.where(score == score, score, float("inf"))
-    rank = tl.full([tile_experts], chosen, tl.int32)
-    for next_rank in range(chosen):
-        free = exists & (rank == chosen)
-        best = tl.max(tl.where(free, score, float("-inf")), 0)
-        first_best = tl.min(tl.where(free & (score == best), expert, experts), 0)
-        rank = tl.where(expert == first_best, next_rank, rank)
-
-    taken = rank < chosen
-    if renormalised:
-        weight = tl.where(taken, weight, 0.0)
-    tl.store(ids + token * chosen + rank, expert, taken)
-    tl.store(shares + token * chosen + rank, weight / tl.sum(weight, 0), taken)
-
-
 @triton.jit(do_not_specialize=["choices", "groups_stride"])
 def group_by_expert(
     ids: tl.tensor,
@@ -72,6 +37,7 @@ def multiply_groups(
     weights: tl.tensor,
     scales: tl.tensor,
     zeros: tl.tensor,
+    bias: tl.tensor,
     groups: tl.tensor,
     sizes: tl.tensor,
     out: tl.tensor,
@@ -81,7 +47,8 @@ def multiply_groups(
     choices_in_row: tl.constexpr,
     depth: tl.constexpr,
     width: tl.constexpr,
-    gate_kind: tl.constexpr,
+    kind: tl.constexpr,
+    gated: tl.constexpr,
     bits: tl.constexpr,
     group_size: tl.constexpr,
     packed_math: tl.constexpr,
@@ -94,7 +61,7 @@ def multiply_groups(
     """Grid: tiles of the groups, one group after another, and tiles of `width`.
 
     `out` is [choices, width], and each row of `x` is the input of `choices_in_row` choices. An
-    expert's weights are [width, depth]. With a `gate_kind`, `width` rows of gate weights precede
+    expert's weights are [width, depth]. If `gated`, `width` rows of gate weights precede
     them.
     """
     expert, first_member = _locate(tl.program_id(0), sizes, experts, tile_experts, tile_rows)
@@ -105,7 +72,6 @@ def multiply_groups(
     member = (first_member + tl.arange(0, tile_rows))[:, None]
     real = member < tl.load(sizes + expert)
     choice = tl.load(groups + expert * groups_stride + member, real, 0).to(index)
-    gated: tl.constexpr = gate_kind is not None
     multiply_tile(
         x + choice // choices_in_row * x_stride,
         out + choice * width,
@@ -113,13 +79,13 @@ def multiply_groups(
         weights,
         scales,
         zeros,
-        None,
+        bias,
         expert * (2 * width if gated else width),
         0,
         (depth + tile_depth - 1) // tile_depth,
         depth,
         width,
-        gate_kind,
+        kind,
         gated,
         bits,
         group_size,

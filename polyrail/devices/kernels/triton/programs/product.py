@@ -8,7 +8,7 @@ It also leaves the tokens on the side of the matmul that may be short.
 import triton
 import triton.language as tl
 
-from polyrail.devices.kernels.triton.programs.activation import activated
+from polyrail.devices.kernels.triton.programs.activation import activated, gated_value
 from polyrail.devices.kernels.triton.programs.dequantize import dequantized, in_bounds
 
 GATE_RUN = tl.constexpr(8)
@@ -82,7 +82,7 @@ def multiply_tile(
     if gated:
         runs = tl.reshape(y, [tile_width // GATE_RUN, 2, GATE_RUN, tile_rows])
         gate, up = tl.split(tl.permute(runs, 0, 2, 3, 1))
-        y = tl.reshape(activated(gate, kind) * up, [tile_width, tile_rows])
+        y = tl.reshape(activated(gate, kind) * gated_value(up, kind), [tile_width, tile_rows])
     elif kind is not None:
         y = activated(y, kind)
     tl.store(out_rows + column[None, :], tl.trans(y), real & (column[None, :] < width))

@@ -1,7 +1,7 @@
 import triton
 import triton.language as tl
 
-from polyrail.devices.kernels.triton.programs.activation import activated
+from polyrail.devices.kernels.triton.programs.activation import activated, gated_value
 from polyrail.devices.kernels.triton.programs.dequantize import dequantized
 from polyrail.devices.kernels.triton.programs.product import multiply_tile
 
@@ -82,7 +82,7 @@ def sum_splits(
     if kind is not None:
         y = activated(y, kind)
     if gated:
-        y *= _summed(sums, bias, token, width + column, inside, splits, stride)
+        y *= gated_value(_summed(sums, bias, token, width + column, inside, splits, stride), kind)
     tl.store(out + token * width + column, y, inside)
 
 
