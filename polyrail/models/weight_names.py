@@ -86,6 +86,8 @@ class WeightNames:
     """Some checkpoints put these before their names, in this order, and some do not."""
     module_prefix: str | None = None
     """The prefix of transformers' module names, if it is not all of `prefixes` joined."""
+    unprefixed: tuple[str, ...] = ("lm_head.",)
+    """The starts of the names that transformers' model does not prefix."""
     transposed: tuple[str, ...] = ()
     """Layers whose weight is stored as [in_features, out_features]."""
     converted: Mapping[str, Callable[[Tensor], Tensor]] = field(default_factory=dict)
@@ -129,7 +131,7 @@ class WeightNames:
     def in_full(self, bare_name: str) -> str:
         """The name that transformers' model uses, where only the head has no prefix."""
         prefix = self.module_prefix or "".join(self.prefixes)
-        return bare_name if bare_name.startswith("lm_head.") else prefix + bare_name
+        return bare_name if bare_name.startswith(self.unprefixed) else prefix + bare_name
 
     def parts(self, model: nn.Module, parameter: str) -> list[Part]:
         """The stored tensors that make up one of the model's parameters, in order."""

@@ -114,7 +114,11 @@ def _make_trainable(model: Decoder, plan: Plan, dtype: torch.dtype) -> None:
         layer.op = registry.bind(layer.op)
         for kind, parameter in list(layer.named_parameters(recurse=False)):
             if f"{path}.{kind}" not in trained:
-                setattr(layer, kind, nn.Parameter(parameter.to(dtype), requires_grad=False))
+                setattr(
+                    layer,
+                    kind,
+                    nn.Parameter(parameter.to(layer.parameter_dtype), requires_grad=False),
+                )
         if adapted and isinstance(layer, Linear):
             parts = plan.parts[f"{path}.weight"]
             lora.attach(layer, parts, adapted, settings.lora_rank, settings.alpha)

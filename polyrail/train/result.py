@@ -65,11 +65,25 @@ def write_model(plan: Plan, checkpoint: Path, target: Path, dtype: torch.dtype) 
     source, names, original = plan.source, plan.source.model.names, plan.original
     spelt = names.by_bare_name(original.shapes if original else ())
     parts = [part for name in plan.trained for part in plan.parts[name]]
+    # What a 16-bit checkpoint keeps in float32, such as a router's selection bias, stays so.
+    is_mixed = original is not None and original.dtype != torch.float32
+    precise = {
+        name
+        for name in spelt
+        if original and is_mixed and original.dtypes[spelt[name]] == torch.float32
+    }
     with staged_folder(
         target, sum(math.prod(part.shape) for part in parts) * dtype.itemsize
     ) as staged:
         for name, values in _trained(plan, checkpoint):
-            staged.add([(spelt.get(name) or names.in_full(name), values.to(dtype))])
+            staged.add(
+                [
+                    (
+                        spelt.get(name) or names.in_full(name),
+                        values if name in precise else values.to(dtype),
+                    )
+                ]
+            )
         if original:
             # A checkpoint's duplicate of a tied head is left out, since it would now be stale.
             done = {part.name for part in parts} | set(names.embedding_copies)

@@ -31,7 +31,7 @@ def whole(model):
 
 
 def each_length(model):
-    """With LongRoPE, a token's distribution is that of a pass which ends at it, or at the prompt."""
+    """With LongRoPE, each distribution comes from a pass over just the tokens known by then."""
 
     def oracle(prompt, output):
         later = (log_probs(model, prompt + output[:end])[-1:] for end in range(1, len(output)))

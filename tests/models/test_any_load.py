@@ -10,13 +10,10 @@ from safetensors.torch import load_file, save_file
 from polyrail import Engine, SamplingParams
 from tests.internals import is_idle
 from tests.models.test_families import answers
+from tests.models.variants import AS_THEIR_SIZES_SAY
 from tests.support import random_ids
 
-FAMILIES = (
-    "deepseek_v2 deepseek_v3 ernie4_5 ernie4_5_moe gemma4_text glm4_moe glm4_moe_lite gpt_oss "
-    "granitemoehybrid internlm2 internlm3 lfm2 mamba2 minicpm ministral3 nemotron_h phi3 "
-    "qwen2_moe qwen3_5_moe_text qwen3_5_text qwen3_next smollm3"
-)
+FAMILIES = [*AS_THEIR_SIZES_SAY.split(), "internlm2", "minicpm", "phi3"]
 # phi3's frequencies change at 40 tokens, which two of these pass as they decode.
 PROMPTS = [random_ids(length, length) for length in (3, 25, 38, 70)]
 PARAMS = SamplingParams(max_tokens=24, ignore_eos=True, logprobs=2, temperature=0.8, seed=1)
@@ -24,7 +21,7 @@ SEARCHES = [replace(PARAMS, n=3), replace(PARAMS, num_beams=3, temperature=0, se
 ROOMY = {"block_size": 8, "num_blocks": 128, "max_model_len": 256}
 
 
-@pytest.mark.parametrize("family", FAMILIES.split())
+@pytest.mark.parametrize("family", FAMILIES)
 def test_the_same_bits_under_any_load(variant, family):
     folder, _ = variant(family)
     with Engine(folder, prefix_caching=False, **ROOMY) as engine:

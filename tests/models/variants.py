@@ -37,6 +37,7 @@ def with_tower(family, text_family, **others):
         from transformers import AutoModelForImageTextToText
 
         text = SIZES[text_family] | {"model_type": text_family, "vocab_size": 320}
+        text["pad_token_id"] = 0
         model = tiny_model(family, AutoModelForImageTextToText, text_config=text, **others)
         model.save_pretrained(folder)
         return whole(model)
@@ -96,6 +97,11 @@ GEMMA4_MIXTURE = {
 }
 GEMMA4_MIXTURE |= {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
 GEMMA4_MIXTURE |= {"hidden_size_per_layer_input": 0, "num_kv_shared_layers": 0}
+AS_THEIR_SIZES_SAY = (
+    "deepseek_v2 deepseek_v3 ernie4_5 ernie4_5_moe gemma4_text glm4_moe glm4_moe_lite gpt_oss "
+    "granitemoehybrid internlm3 lfm2 mamba2 ministral3 nemotron_h qwen2_moe qwen3_5_moe_text "
+    "qwen3_5_text qwen3_next smollm3"
+)
 
 VARIANTS = {
     "llama": saved("llama"),
@@ -158,30 +164,7 @@ VARIANTS = {
     "gpt2-options": saved(
         "gpt2", scale_attn_by_inverse_layer_idx=True, n_inner=100, tie_word_embeddings=False
     ),
-    **{
-        family: saved(family)
-        for family in [
-            "deepseek_v2",
-            "deepseek_v3",
-            "ernie4_5",
-            "ernie4_5_moe",
-            "gemma4_text",
-            "glm4_moe",
-            "glm4_moe_lite",
-            "gpt_oss",
-            "granitemoehybrid",
-            "internlm3",
-            "lfm2",
-            "mamba2",
-            "ministral3",
-            "nemotron_h",
-            "qwen2_moe",
-            "qwen3_5_moe_text",
-            "qwen3_5_text",
-            "qwen3_next",
-            "smollm3",
-        ]
-    },
+    **{family: saved(family) for family in AS_THEIR_SIZES_SAY.split()},
     "phi3": saved("phi3", read=each_length),
     "internlm2": internlm2,
     "minicpm": minicpm,

@@ -55,7 +55,7 @@ class GenerationDefaults:
         stored = {key: value for key, value in stored.items() if value is not None}
         ignored = [key for key, idle in NOT_APPLIED.items() if stored.get(key, idle) != idle]
         try:
-            eos = stored.get("eos_token_id", config.get("eos_token_id"))
+            eos = stored.get("eos_token_id", _text_entries(config).get("eos_token_id"))
             self.eos_token_ids = _ids("eos_token_id", eos).union(tokenizer_stops)
             self._read_tokens(stored, ignored)
             self._read_fields(stored)
@@ -165,6 +165,12 @@ class GenerationDefaults:
         suppressed = _ids("suppress_tokens", stored.get("suppress_tokens"))
         self.banned = suppressed | (bad - self.eos_token_ids)
         self.banned_first = _ids("begin_suppress_tokens", stored.get("begin_suppress_tokens"))
+
+
+def _text_entries(config: dict[str, Any]) -> dict[str, Any]:
+    """A multimodal model's config keeps the entries of its language model in a section."""
+    text = config.get("text_config")
+    return text | config if isinstance(text, dict) else config
 
 
 def _ids(name: str, stored: Any) -> frozenset[int]:

@@ -6,6 +6,7 @@ from polyrail.models.decoder import Decoder
 from polyrail.models.families.llama import Llama
 from polyrail.models.families.mixtures import router_op, with_routed_experts
 from polyrail.models.families.mtp import MtpHead
+from polyrail.models.layers.basic import parameter
 from polyrail.models.layers.blocks import Mlp
 from polyrail.models.layers.routing import RoutedMoE, Router, experts_for
 from polyrail.models.weight_names import Stacked
@@ -49,6 +50,7 @@ class ErnieMoe(Ernie):
     def __init__(self, config: Config) -> None:
         super().__init__(config)
         self._config = config
+        self.head.bias = parameter(self.vocab_size) if config.flag("mlp_bias") else None
         renamed = {SELECTION_BIAS: "layers.{}.mlp.gate.moe_statics.e_score_correction_bias"}
         self.names = with_routed_experts(self.names, config, "num_experts").but(
             parameters={SELECTION_BIAS: "layers.{}.mlp.moe_statics.e_score_correction_bias"},

@@ -23,7 +23,8 @@ class InternLm2(Llama):
             "blocks.{}.mlp.up": ("layers.{}.feed_forward.w1", "layers.{}.feed_forward.w3"),
             "blocks.{}.mlp.down": "layers.{}.feed_forward.w2",
             "head": "output",
-        }
+        },
+        unprefixed=("output.",),
     )
 
     def __init__(self, config: Config) -> None:

@@ -19,7 +19,7 @@ class MtpHead(Decoder):
 
     def __init__(self, model: Llama, config: Config, block: str, own: Mapping[str, str]) -> None:
         """`block` starts the stored names of its block, and `own` names its other layers."""
-        super().__init__(config, model.width)
+        super().__init__(config, model.width, head_bias=model.head.bias is not None)
         self.context_length, self.rotary = model.context_length, model.make_rotary(config)
         self.embedding_norm, self.hidden_norm = model.make_norm(), model.make_norm()
         self.concat, self.merge = Concat(), Linear(2 * model.width, [model.width], bias=False)
