@@ -31,6 +31,8 @@ class EngineOptions:
     """Quantise the weights as they load: int8 or int4."""
     model_format: str = "auto"
     """Refuse a checkpoint that is not in this format: awq, gptq or compressed-tensors."""
+    model_impl: Literal["auto", "native", "transformers"] = "auto"
+    """native insists on a family of Polyrail's own, and transformers on the general backend."""
     lora: str | None = None
     """A LoRA adapter in PEFT's format, a hub name or a folder, to merge into the weights."""
     ops: Literal["auto", "reference"] = "auto"
@@ -72,7 +74,7 @@ class EngineOptions:
     warm_up: bool = True
     """On an accelerator, compile, tune and capture at start. Off, the first requests are slower."""
     speculate: str | None = None
-    """Speculative decoding: ngram drafts from the prompt and the output. Outputs do not change."""
+    """Speculative decoding: ngram drafts from the text so far, and mtp with the model's MTP head."""
     draft_model: str | None = None
     """Speculative decoding with this smaller model, which needs the same vocabulary."""
     hub: Literal["huggingface", "modelscope"] = "huggingface"
@@ -97,6 +99,7 @@ class EngineOptions:
         check.number("threads", self.threads, 1, MAX_THREADS)
         check.integer("max_model_len", self.max_model_len, low=2)
         check.choice("ops", self.ops, ("auto", "reference"))
+        check.choice("model_impl", self.model_impl, ("auto", "native", "transformers"))
         check.choice("model_format", self.model_format, ("auto", *MODEL_FORMATS))
         if self.quantization in MODEL_FORMATS:  # Other engines name a checkpoint's format this way.
             if self.model_format not in ("auto", self.quantization):
@@ -179,6 +182,7 @@ class EngineKeywords(TypedDict, total=False):
     dtype: Any
     quantization: str | None
     model_format: str | None
+    model_impl: str | None
     lora: str | os.PathLike[str] | None
     ops: str | None
     threads: int | None

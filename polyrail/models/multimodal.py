@@ -1,8 +1,9 @@
 """Runs the language model of a checkpoint that also holds a vision or audio tower."""
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
-from polyrail.models.config import Config
+from polyrail.models.config import Config, ConfigSchema
 from polyrail.models.weight_names import WeightNames
 
 
@@ -13,11 +14,26 @@ class Wrapper(NamedTuple):
     """The language model's type, if its own config names none."""
     is_tied: bool = False
     """The default of `tie_word_embeddings`."""
+    text_defaults: Mapping[str, int] = {}
+    """What published configs leave out of the text config of a `text_type`."""
 
 
+LLAMA_7B = {
+    "hidden_size": 4096,
+    "intermediate_size": 11008,
+    "num_attention_heads": 32,
+    "num_hidden_layers": 32,
+    "vocab_size": 32000,
+}
 WRAPPERS = {
     "gemma4": Wrapper("gemma4_text", is_tied=True),
+    "lfm2_vl": Wrapper("lfm2", is_tied=True),
+    "lighton_ocr": Wrapper("qwen3", is_tied=True),
+    "llava": Wrapper("llama", text_defaults=LLAMA_7B),
+    "minicpmv4_6": Wrapper("qwen3_5_text"),
+    "minicpmv4_7": Wrapper("qwen3_5_text"),
     "mistral3": Wrapper("mistral", is_tied=True),
+    "nemotron_h_omni": Wrapper("nemotron_h"),
     "qwen3_5": Wrapper("qwen3_5_text"),
     "qwen3_5_moe": Wrapper("qwen3_5_moe_text"),
 }
@@ -25,21 +41,31 @@ TOWERS = (
     "audio_tower",
     "embed_audio",
     "embed_vision",
+    "merger",
+    "mlp1",
     "multi_modal_projector",
+    "sound_encoder",
+    "sound_projection",
+    "vision_encoder",
+    "vision_final_layernorm",
+    "vision_model",
+    "vision_projection",
+    "vision_projector",
     "vision_tower",
     "visual",
 )
 
 
 def text_config(config: Config, wrapper: Wrapper) -> Config:
-    if not (text := config.section("text_config")).values:
+    key = "llm_config" if "llm_config" in config.values else "text_config"  # Nemotron's older name
+    if not (text := config.section(key)).values:
         raise config.complaint("text_config", "the language model's config")
     is_tied = config.flag("tie_word_embeddings", wrapper.is_tied) or text.flag(
         "tie_word_embeddings"
     )
-    return text.changed(
-        model_type=text.values.get("model_type", wrapper.text_type), tie_word_embeddings=is_tied
-    )
+    if (text_type := text.values.get("model_type", wrapper.text_type)) == wrapper.text_type:
+        text = text.read_in(ConfigSchema(defaults=wrapper.text_defaults))
+    return text.changed(model_type=text_type, tie_word_embeddings=is_tied)
 
 
 def beside_towers(names: WeightNames) -> WeightNames:

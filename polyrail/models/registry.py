@@ -11,6 +11,7 @@ from polyrail.errors import ModelError, first_line
 from polyrail.models.config import Config
 from polyrail.models.decoder import Decoder
 from polyrail.models.families import FAMILIES
+from polyrail.models.general.decoder import GeneralDecoder
 from polyrail.models.multimodal import WRAPPERS, beside_towers, text_config
 
 logger = logging.getLogger(__name__)
@@ -29,38 +30,49 @@ class Hooks:
         """The plugin's families, by the `model_type` of their configs."""
 
 
-def skeleton(config: Config) -> Decoder:
-    """The model on the meta device: its parameters have shapes, but no values yet."""
-    if (family := _family(config)) is None:
-        model = skeleton(text_config(config, WRAPPERS[config.values["model_type"]]))
-        model.names = beside_towers(model.names)
-        return model
-    with torch.device("meta"):
-        return family(config.read_in(family.dialect))  # type: ignore[call-arg]
+def skeleton(config: Config, model_impl: str = "native") -> Decoder:
+    """The model on the meta device: its parameters have shapes, but no values yet.
 
-
-def _family(config: Config) -> type[Decoder] | None:
-    """Returns None for a type that only wraps a language model.
-
-    A plugin wins over a built-in family, so it keeps working if Polyrail adds the same one.
+    Only an engine can run a model on the general backend, so other callers leave `model_impl`.
     """
-    model_type = str(config.values.get("model_type"))
+    if model_impl == "transformers":
+        return GeneralDecoder(config)
     plugins = {_label(entry): _offered_by(entry) for entry in entry_points(group=GROUP)}
+    text, wrapper = config, None
+    family = _family(config, plugins)
+    if not family and (wrapper := WRAPPERS.get(str(config.values.get("model_type")))):
+        family = _family(text := text_config(config, wrapper), plugins)
+    if family:
+        with torch.device("meta"):
+            model = family(text.read_in(family.dialect))  # type: ignore[call-arg]
+        if wrapper:
+            model.names = beside_towers(model.names)
+        return model
+    known = f"Polyrail has families for: {', '.join(sorted({*FAMILIES}.union(*plugins.values())))}."
+    if model_impl == "native":
+        raise ModelError(
+            f"{text.source}: the model_type {text.values.get('model_type')!r} is not supported "
+            "here, because it has no family in Polyrail. Training, calibration and model_impl "
+            f"native need one, and cannot use the general backend. {known}"
+        )
+    try:
+        return GeneralDecoder(config)
+    except ModelError as error:
+        raise ModelError(f"{error} {known}") from error.__cause__
+
+
+def _family(
+    config: Config, plugins: Mapping[str, Mapping[str, type[Decoder]]]
+) -> type[Decoder] | None:
+    """A plugin wins over a built-in family, so it keeps working if Polyrail adds the same one."""
+    model_type = str(config.values.get("model_type"))
     claims = {name: offer[model_type] for name, offer in plugins.items() if model_type in offer}
     if len(claims) > 1:
         raise ModelError(
             f"The plugins {' and '.join(sorted(claims))} all add the model_type {model_type!r}. "
             "Uninstall all but one."
         )
-    if family := next(iter(claims.values()), FAMILIES.get(model_type)):
-        return family
-    if model_type in WRAPPERS:
-        return None
-    known = sorted(set(FAMILIES).union(WRAPPERS, *plugins.values()))
-    raise ModelError(
-        f"{config.source}: the architecture with model_type {config.values.get('model_type')!r} "
-        f"is not supported. Polyrail runs: {', '.join(known)}."
-    )
+    return next(iter(claims.values()), FAMILIES.get(model_type))
 
 
 def _label(entry: EntryPoint) -> str:

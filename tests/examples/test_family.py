@@ -61,7 +61,7 @@ def install_rival(tmp_path, monkeypatch):
 
 def test_without_it_the_family_is_unknown(granite):
     with pytest.raises(ModelError, match="'granite' is not supported"):
-        Engine(granite)
+        Engine(granite, model_impl="native")
 
 
 @pytest.mark.usefixtures("installed")

@@ -33,6 +33,7 @@ from polyrail.devices import Device, open_device
 from polyrail.errors import ModelError, OptionError
 from polyrail.gc_pause import gc_paused
 from polyrail.models.decoder import EncoderDecoder
+from polyrail.models.general.decoder import GeneralDecoder
 from polyrail.models.loading.loader import ModelSource
 from polyrail.models.sharding import check_layout
 from polyrail.ops import dtype_name
@@ -70,7 +71,7 @@ def load_loop(model: str, options: EngineOptions, world: World | None = None) ->
         tokenizer = _load_tokenizer(source.folder, options)
         stop_ids = tokenizer.stop_token_ids if tokenizer else ()
         defaults = GenerationDefaults(source.folder, source.config.values, stop_ids)
-        if draft := options.draft_model and ModelSource(options.draft_model, options.hub):
+        if draft := options.draft_model and _open_draft(options.draft_model, options):
             check_draft(draft, _load_tokenizer(draft.folder, options), source, tokenizer)
 
         mtp_head = open_mtp_head(source) if options.speculate == "mtp" else None
@@ -126,7 +127,21 @@ def run_worker(world: World, job: dict[str, Any]) -> None:
 
 
 def _open_source(model: str, options: EngineOptions) -> ModelSource:
-    return ModelSource(model, options.hub, options.model_format, options.lora, options.revision)
+    source = ModelSource(
+        model, options.hub, options.model_format, options.lora, options.revision, options.model_impl
+    )
+    if isinstance(source.model, GeneralDecoder) and options.tp * options.pp > 1:
+        raise OptionError(
+            f"{model} needs the general backend, which cannot divide a model among ranks. "
+            "Leave tp and pp at 1. dp runs several replicas."
+        )
+    return source
+
+
+def _open_draft(model: str, options: EngineOptions) -> ModelSource:
+    """Forcing transformers' module is for the model alone. A draft takes its fastest path."""
+    model_impl = "native" if options.model_impl == "native" else "auto"
+    return ModelSource(model, options.hub, model_impl=model_impl)
 
 
 def _start_ranks(source: ModelSource, device: Device, world: World) -> None:
@@ -135,7 +150,10 @@ def _start_ranks(source: ModelSource, device: Device, world: World) -> None:
     check_layout(source.model, options.tp, options.pp)
     context_length(source.model, options)
     if not world.topology.launched and not options.random_weights:
-        source.stored_weights()  # which also downloads them once for all
+        if isinstance(source.model, GeneralDecoder):
+            source.checkpoint()
+        else:
+            source.stored_weights()  # which also downloads them once for all
     job = {"model": str(source.folder.absolute()), "config": source.config.values}
     world.start(f"{__name__}:run_worker", job, device.name)
 

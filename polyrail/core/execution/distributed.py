@@ -115,7 +115,7 @@ class StageRunner(ModelRunner):
 
     def __init__(self, source: ModelSource, device: Device, world: World) -> None:
         self._world, self.topology = world, world.topology
-        self._stream_width = stream_width(source.model)
+        self._stream_width = stream_width(source.model) if world.topology.pp > 1 else 0
         self._hidden_width = hidden_width(source.model)
         self.in_ring: deque[StepInRing] = deque()
         """On the first stage: the steps that the later stages have."""

@@ -23,6 +23,7 @@ from polyrail.devices.checking.checker import KernelChecker
 from polyrail.errors import DeviceError, OptionError
 from polyrail.models.batch import Batch
 from polyrail.models.decoder import Decoder, EncoderDecoder
+from polyrail.models.general.decoder import GeneralDecoder
 from polyrail.models.loading.loader import ModelSource, bind_ops, load, sizes
 from polyrail.models.quantized.swap import swap_ops
 
@@ -60,15 +61,14 @@ class ModelRunner:
         self.context_length = context_length(source.model, options)
         largest_useful = max(self.context_length, device.block_size)
         self.block_size = min(options.block_size or device.block_size, largest_useful)
-        open_weights = source.random_weights if options.random_weights else source.stored_weights
-        weights, stored = open_weights()
         self.model = model = source.model
+        general = model if isinstance(model, GeneralDecoder) else None
+        # Its weights are read before they are packed, and would count against their own room.
+        free_before = device.free_memory() if general else 0
+        self.quantization = _describe_quantization(source, options)
+        weights, self.dtype = source.open_weights(options.random_weights, self._dtype_for)
         self.is_recurrent = bool(model.recurrent_layers())  # A pipeline's stage may have none.
         swap_ops(model, options.quantization, weights.quantized)
-        self.quantization = _describe_quantization(source, options)
-        if self.quantization and stored.itemsize > 2:
-            stored = torch.bfloat16  # float32 would keep kernels from rounding their inputs
-        self.dtype = _choose_dtype(options.dtype, stored, device)
         reference, int8_cache = options.ops == "reference", options.kv_cache_dtype == "int8"
         self.registry = device.registry(self.dtype, reference)
         lengths = self.context_length, self.block_size
@@ -90,8 +90,10 @@ class ModelRunner:
             groups = plan_groups(self.registry)
             self._shard()
             self._check_kernels(checker, bind_all)
-        read = self._check_weights_fit()
+        read = self._check_weights_fit(free_before)
         load(model, weights, self.registry, device.torch_device, self.block_size, int8_cache)
+        if general:
+            general.finish_loading(device.torch_device, bool(self.quantization) or int8_cache)
         # A device may hold a weight in fewer bytes than were planned for it.
         held = {name: one.nbytes for name, one in model.named_parameters()}
         self.weight_bytes = sum(min(size, held.get(name, size)) for name, size in read.items())
@@ -99,7 +101,7 @@ class ModelRunner:
         self.max_batch_tokens = options.max_batch_tokens or self._default_batch_tokens()
         self.options = replace(options, max_batch_tokens=self.max_batch_tokens)
         self.graphs = self._new_graphs(
-            device.recorder if options.graphs and not reference else None
+            device.recorder if options.graphs and not (reference or general) else None
         )
         self.cache = KVCache(model, groups, self.block_size, device, self.graphs.max_padding > 0)
         self.states = StateCache(model, device)
@@ -155,6 +157,11 @@ class ModelRunner:
             table = self._gather_rows(self.device.upload(rows, torch.int32), table)
         return self.graphs.logits(table) if forwarded.logits is None else table
 
+    def _dtype_for(self, stored: torch.dtype) -> torch.dtype:
+        if self.quantization and stored.itemsize > 2:
+            stored = torch.bfloat16  # float32 would keep kernels from rounding their inputs
+        return _choose_dtype(self.options.dtype, stored, self.device)
+
     def _check_kernels(self, checker: KernelChecker, bind: Callable[[ops.OpRegistry], Any]) -> None:
         """Runs the checks that `bind` needs, after which all ranks pass over the same kernels.
 
@@ -202,11 +209,11 @@ class ModelRunner:
         assert isinstance(self.model, EncoderDecoder)
         return self.model.encode(sources)
 
-    def _check_weights_fit(self) -> dict[str, int]:
+    def _check_weights_fit(self, free_before: int) -> dict[str, int]:
         """Returns the size in bytes of each weight that a decoding step reads."""
         size_of = sizes(self.model, self.dtype)
         total = sum(size_of.values())
-        if total > (free := self.device.free_memory()):
+        if total > (free := max(self.device.free_memory(), free_before)):
             held_in = self.quantization or ops.dtype_name(self.dtype)
             raise DeviceError(
                 f"The weights take {total / 1e9:.3g} GB in {held_in}, and "

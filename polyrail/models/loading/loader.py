@@ -1,5 +1,6 @@
 """From a hub name or a folder to a model that is ready for inference."""
 
+from collections.abc import Callable
 from copy import copy
 from dataclasses import replace
 from itertools import groupby
@@ -9,14 +10,16 @@ import torch
 from torch import Tensor, nn
 
 from polyrail import ops
-from polyrail.errors import ModelError
+from polyrail.errors import ModelError, OptionError
 from polyrail.models.checkpoints.checkpoint import Checkpoint
 from polyrail.models.checkpoints.paddle_config import flattened
 from polyrail.models.config import Config
 from polyrail.models.decoder import Decoder
 from polyrail.models.files import config_path, read_json
+from polyrail.models.general.decoder import GeneralDecoder
 from polyrail.models.layers.basic import Layer
 from polyrail.models.loading.adapter import Adapter
+from polyrail.models.loading.general_weights import GeneralWeights, random_tensors, stored_tensors
 from polyrail.models.loading.hub import fetch_adapter, open_model
 from polyrail.models.loading.quantized_weights import QuantizedWeights, RandomQuantizedWeights
 from polyrail.models.loading.weights import (
@@ -48,14 +51,22 @@ class ModelSource:
         model_format: str = "auto",
         lora: str | None = None,
         revision: str | None = None,
+        model_impl: str = "native",
     ) -> None:
         self.name, self.hub = name, hub
         self._files = open_model(name, hub, revision)
         self.folder = self._files.folder
         path = config_path(self.folder)
         self.config = Config(flattened(read_json(path)), str(path))
-        self.model = skeleton(self.config)
+        self.model = skeleton(self.config, model_impl)
         self.format = detect(self.folder, self.config, model_format)
+        if isinstance(self.model, GeneralDecoder) and (self.format or lora):
+            why = f"it is quantised with {self.format.name}" if self.format else "lora is set"
+            raise OptionError(
+                f"{name} needs the general backend, which reads only float checkpoints without an "
+                f"adapter, and {why}. Use float weights, with any adapter merged into them. "
+                "quantization int8 or int4 rounds them at load."
+            )
         self._adapter = Adapter(fetch_adapter(lora, hub)) if lora else None
 
     def with_model(self, model: Decoder) -> Self:
@@ -64,10 +75,28 @@ class ModelSource:
         other.model, other._adapter = model, None
         return other
 
-    def stored_weights(self) -> tuple[StoredWeights, torch.dtype]:
+    def checkpoint(self) -> Checkpoint:
+        """Downloads the weights, and checks their files."""
         self._files.fetch_weights()
         folder = self.folder
-        checkpoint = QuantizedCheckpoint(folder, self.format) if self.format else Checkpoint(folder)
+        return QuantizedCheckpoint(folder, self.format) if self.format else Checkpoint(folder)
+
+    def open_weights(
+        self, is_random: bool, choose_dtype: Callable[[torch.dtype], torch.dtype]
+    ) -> tuple[Weights, torch.dtype]:
+        """For inference. Also returns the dtype that is chosen for the stored one."""
+        if not isinstance(self.model, GeneralDecoder):
+            weights, stored = self.random_weights() if is_random else self.stored_weights()
+            return weights, choose_dtype(stored)
+        if is_random:
+            tensors = random_tensors(self.model, dtype := choose_dtype(self._dtype_in_config()))
+        else:
+            dtype = choose_dtype((checkpoint := self.checkpoint()).dtype)
+            tensors = stored_tensors(self.folder, checkpoint)
+        return GeneralWeights(self.model, tensors, dtype), dtype
+
+    def stored_weights(self) -> tuple[StoredWeights, torch.dtype]:
+        checkpoint = self.checkpoint()
         self.model.names = self.model.names.for_checkpoint(checkpoint.shapes)
         if self._adapter:
             self._adapter.merge_into(checkpoint, self.model)
@@ -78,11 +107,14 @@ class ModelSource:
         return StoredWeights(self.model, checkpoint), checkpoint.dtype
 
     def random_weights(self) -> tuple[Weights, torch.dtype]:
-        name = self.config.values.get("dtype") or self.config.values.get("torch_dtype")
-        dtype = getattr(torch, str(name), None)
         scheme = self.format and self.format.usual_scheme
         weights = RandomQuantizedWeights(self.model, scheme) if scheme else RandomWeights()
-        return weights, dtype if isinstance(dtype, torch.dtype) else torch.bfloat16
+        return weights, self._dtype_in_config()
+
+    def _dtype_in_config(self) -> torch.dtype:
+        name = self.config.values.get("dtype") or self.config.values.get("torch_dtype")
+        dtype = getattr(torch, str(name), None)
+        return dtype if isinstance(dtype, torch.dtype) else torch.bfloat16
 
 
 def load(
