@@ -47,8 +47,7 @@ PROMPT, DECODED, TRIAL = 512, 32, 32
 def open_engine(folder: str, model_type: str, sizes: dict[str, Any]) -> Engine:
     config = AutoConfig.for_model(model_type, **sizes).to_dict()
     Path(folder, "config.json").write_text(json.dumps(config))
-    options = {"dtype": "bfloat16", "prefix_caching": False, "max_batch_size": 1, "num_blocks": 64}
-    return Engine(folder, random_weights=True, **options)
+    return Engine(folder, random_weights=True, dtype="bfloat16", max_batch_size=1, num_blocks=64)
 
 
 def seconds(call: Callable[[], object]) -> float:

@@ -185,6 +185,7 @@ def tiny_model(family: str, auto_class=None, *, seed: int = 0, **config):
 @torch.no_grad()
 def _randomise(model, generator):
     """The default initialisation attends almost evenly, which hides wrong positions."""
+    is_qwen_hybrid = model.config.model_type.startswith(("qwen3_5", "qwen3_next"))
     stored = model.state_dict().keys()
     buffers = [(name, buffer) for name, buffer in model.named_buffers() if name in stored]
     for name, parameter in (*model.named_parameters(), *buffers):
@@ -195,6 +196,8 @@ def _randomise(model, generator):
             parameter.copy_(1.5 * noise - 3)
         elif name.endswith(("conv.weight", "conv1d.weight")):
             parameter.copy_(0.5 * noise)
+        elif parameter.ndim == 1 and is_qwen_hybrid and not parameter.any():
+            parameter.copy_(0.3 * noise)  # These norms add 1 to their weights.
         elif parameter.ndim == 1:
             parameter.copy_(1 + 0.3 * noise)
         else:
@@ -205,7 +208,7 @@ def _shard_size(model, shards):
     """The least size in bytes at which the weights fit in that many files."""
     sizes = [parameter.nbytes for parameter in model.parameters()]
     if shards == 1:
-        return sum(sizes)
+        return sum(sizes) + sum(buffer.nbytes for buffer in model.buffers())
 
     def files(limit):
         count, room = 0, 0

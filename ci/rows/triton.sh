@@ -25,6 +25,8 @@ pinned+=:$(folder_with numpy 2.2.6)
 
 some_interpreted="not (tiny_model and not llama or more_sequences or experts-unused or 8-of-60-float"
 some_interpreted+=" or int4-decode or quantized_linear and -19- or quantized_experts and not zeros"
+some_interpreted+=" or -512 or (gated_delta or selective or causal_conv or router) and float16"
+some_interpreted+=" or gated_delta_rule-steps or gated_delta_rule-whole or attention-latent-float"
 some_interpreted+=" or sample-wide or (attention- or experts- or quantized_ or sampl) and float32)"
 some_interpreted+=" or attention-mixed or attention-step or splits or experts-odd"
 some_compiled="not (sm_86 or largest or each_quantised or each_prompt or without_bfloat16"

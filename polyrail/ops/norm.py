@@ -45,10 +45,10 @@ class GroupedNorm(Op):
 
     def __call__(self, x: Tensor, gate: Tensor | None, weight: Tensor | None) -> Tensor:
         """`x` and `gate` are [tokens, width]. `weight` covers a row, or one group for them all."""
-        y = x.float()
+        y: Tensor = x.float()
         if gate is not None and self.gate == "before":
             y = y * functional.silu(gate.float())
-        y = y.unflatten(1, (-1, self.group_size))
+        y = y.reshape(len(y), -1, self.group_size)
         y = y * torch.rsqrt(y.square().mean(-1, keepdim=True) + self.eps)
         y = (y if weight is None else y * weight.view(-1, self.group_size)).flatten(1)
         if gate is not None and self.gate == "after":

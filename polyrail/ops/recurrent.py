@@ -137,7 +137,7 @@ class LinearRecurrence(Recurrent):
         return self.heads, self.key_dim, self.value_dim
 
     def _by_head(self, keys: Tensor) -> Tensor:
-        by_group = keys.float().unflatten(1, (self.groups, 1, self.key_dim))
+        by_group: Tensor = keys.float().unflatten(1, (self.groups, 1, self.key_dim))
         return by_group.expand(-1, -1, self.heads // self.groups, -1).flatten(1, 2)
 
 
@@ -200,7 +200,8 @@ class SelectiveScan(LinearRecurrence):
         values, log_decays = v.float().unflatten(1, (self.heads, -1)), -a_log.float().exp() * steps
         inputs = self._by_head(q), self._by_head(k), values * steps[..., None], log_decays
         y = self._scan(_advance_matrices, inputs, states, rows)
-        return (y + values * skip[:, None]).flatten(1).to(v.dtype)
+        y = y + values * skip[:, None]
+        return y.flatten(1).to(v.dtype)
 
 
 def _unit_length(x: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ from polyrail.core.sampling.speculation.mtp import MtpDrafter
 from tests.support import edit_json, oracle, random_ids
 from tests.tiny import write_tiny
 
-PARAMS = SamplingParams(max_tokens=40, ignore_eos=True, logprobs=1, temperature=0)
+PARAMS = SamplingParams(max_tokens=40, ignore_eos=True, logprobs=1, temperature=2, seed=0)
 OPTIONS = {"block_size": 8, "num_blocks": 64, "max_batch_tokens": 16}
 WIDTH = 64
 DEEPSEEK = (

@@ -1,6 +1,7 @@
 """The tensors in which recurrent layers keep their states. A slot is one row of each."""
 
 import torch
+from torch import Tensor, nn
 
 from polyrail.devices import Device
 from polyrail.models.decoder import Decoder
@@ -13,7 +14,7 @@ class StateCache:
         self.slot_bytes = sum(self._sizes.values()) * torch.float32.itemsize
 
     def allocate(self, num_slots: int) -> None:
-        self.tensors = {
+        self.tensors: dict[nn.Module, Tensor] = {
             layer: self._device.new_cache((num_slots, size), torch.float32)
             for layer, size in self._sizes.items()
         }

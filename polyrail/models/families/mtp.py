@@ -39,7 +39,7 @@ class MtpHead(Decoder):
             for pattern, changes in names.if_stored.items()
         }
         self.names = replace(names, if_stored=if_stored, ignored=("*",)).but(
-            layers=moved(names.layers) | own, parameters=moved(names.parameters)
+            layers={**moved(names.layers), **own}, parameters=moved(names.parameters)
         )
 
     def layout(self, ids: list[int], annotations: Annotations) -> PromptInputs:

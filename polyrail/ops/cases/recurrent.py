@@ -1,8 +1,9 @@
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import accumulate
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,7 +18,7 @@ from polyrail.ops.recurrent import (
     SelectiveScan,
 )
 
-STEPS = (
+STEPS: Sequence[tuple[list[int], list[int], dict[int, int]]] = (
     ([1, 37, 2], [NO_STATE] * 3, {0: 5, 16: 0, 37: 3, 38: 7, 39: 1}),
     # Two forks of one state, a snapshot, a draft's first token, and a sequence that starts now.
     ([1, 2, 5, 1, 3], [3, 3, 0, 7, NO_STATE], {0: 2, 2: 4, 7: 6}),
@@ -31,7 +32,7 @@ def cases() -> Iterator[Case]:
     conv = CausalConv(channels=1100, taps=4, silu=True)
     delta = GatedDeltaRule(heads=4, groups=2, key_dim=128, value_dim=128)
     scan = SelectiveScan(heads=2, groups=1, key_dim=128, value_dim=64)
-    odd = {"heads": 3, "groups": 3, "key_dim": 21, "value_dim": 45}
+    odd: dict[str, Any] = {"heads": 3, "groups": 3, "key_dim": 21, "value_dim": 45}
     for op in conv, delta, scan:
         yield Case("steps", op, _steps)
         yield Case("whole", op, partial(_steps, has_cache=False))

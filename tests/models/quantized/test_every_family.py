@@ -7,7 +7,7 @@ import torch
 
 from polyrail import Engine, SamplingParams
 from polyrail.models.families import FAMILIES
-from polyrail.models.layers.basic import Experts, Linear
+from polyrail.models.layers.basic import Experts, GateLinear, Linear
 from polyrail.models.layers.blocks import MoE
 from polyrail.models.quantized.rounding import rounded
 from tests import searching
@@ -16,6 +16,7 @@ from tests.models.prefix_models import write_prefix_model
 from tests.models.quantized.checkpoints import quantized_layers
 from tests.models.variants import VARIANTS
 from tests.support import random_ids, scripted
+from tests.tiny import write_tiny
 
 VARIANT_OF = {
     "baichuan": "baichuan2-7b",
@@ -25,6 +26,9 @@ VARIANT_OF = {
     "qwen2": "qwen2-tied",
     "qwen3_moe": "qwen3-moe",
 }
+SIGMOID_ROUTED = ("deepseek_v3", "glm4_moe", "glm4_moe_lite", "nemotron_h")
+"""Their last chosen expert weighs as much as the first. A rounded input may choose another, which
+would hide every other error, so here they choose all."""
 PREFIX_MODELS = {"unified_transformer": "plato", "unimo": "unimo"}
 PROMPTS = [[5 + token for token in random_ids(12, seed, vocabulary=40)] for seed in range(6)]
 REPLY = [7, 31, 12, 44, 20]
@@ -68,7 +72,9 @@ def scores_with_rounded_weights(folder, quantized_ops, worst_rounding):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_it_is_the_float_model_with_rounded_weights(variant, tmp_path, family):
     folder = tmp_path
-    if (name := VARIANT_OF.get(family, family)) in VARIANTS:
+    if family in SIGMOID_ROUTED:
+        write_tiny(folder, family, tokenizer=False, num_experts_per_tok=8, topk_group=4)
+    elif (name := VARIANT_OF.get(family, family)) in VARIANTS:
         folder = variant(name)[0]
     elif family in PREFIX_MODELS:
         write_prefix_model(folder, PREFIX_MODELS[family])
@@ -81,7 +87,7 @@ def test_it_is_the_float_model_with_rounded_weights(variant, tmp_path, family):
                 found[dtype], quantized_ops = scores(engine), quantized_layers(engine)
                 layers = list(runner_of(engine).model.modules())
                 products = sum(isinstance(layer, Linear | Experts) for layer in layers)
-                routers = sum(isinstance(layer, MoE) for layer in layers)
+                routers = sum(isinstance(layer, MoE | GateLinear) for layer in layers)
                 assert len(quantized_ops) == products - routers
         expected = scores_with_rounded_weights(folder, quantized_ops, worst_rounding)
         for dtype, farthest in FARTHEST.items():

@@ -132,6 +132,7 @@ class Rank:
         for layers in model.cached_layers():
             op = layers[0].op
             caches |= dict.fromkeys(layers, cpu.new_cache(op.cache_shape(2), op.cache_dtype))
+        caches = {layer: caches[layer.kv_source] for layer in caches}
         for layer in model.recurrent_layers():
             caches[layer] = cpu.new_cache((len(tokens) + 1, layer.op.state_size), torch.float32)
         if isinstance(model, EncoderDecoder):

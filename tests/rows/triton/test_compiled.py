@@ -15,7 +15,9 @@ from triton.runtime.jit import JITFunction
 from polyrail import ops
 from polyrail.devices.kernels.triton import backend, kernels
 from polyrail.devices.tuning import Tuner
+from polyrail.ops.cases import all_cases
 from polyrail.ops.cases.quantized import AWQ, INT4, INT8
+from polyrail.ops.conformance import Inputs
 from tests.rows.triton.doubles import DTYPES, EveryCandidate, device_with
 
 # Each target, and the shared memory that one program may take there.
@@ -61,6 +63,7 @@ QUANTIZED = ops.QuantizedLinear(
 )
 PROMPTS, DECODING = [(3, 9), (1, 5)], [(1, 9), (1, 5)]
 FEW_TOKENS, MANY_TOKENS = 3, 999
+CASES = {case.name: case for case in all_cases()}
 
 
 class Compiler:
@@ -152,6 +155,13 @@ def sample(op, rows, vocabulary=151936):
     op(torch.empty(rows, vocabulary, dtype=op.dtype), torch.empty(rows, 5))
 
 
+def call_cases(compiler, names, dtype, wide=True):
+    """Makes the launches of these conformance cases."""
+    for case in (CASES[name] for name in names.split()):
+        op = compiler.bind(case.op, dtype, wide)
+        case.prepare(op, Inputs(op, ops.OpRegistry((), dtype, dtype), torch.device("cpu")))()
+
+
 def layer(compiler, attention, dtype, wide=True):
     """Every launch of a layer and of sampling, in a step with prompts and in one without."""
     for sequences in (PROMPTS, DECODING):
@@ -164,6 +174,8 @@ def layer(compiler, attention, dtype, wide=True):
         mixture(compiler.bind(EXPERTS, dtype, wide), tokens)
     quantized_calls(compiler.bind(QUANTIZED, dtype, wide), FEW_TOKENS, MANY_TOKENS)
     sample(compiler.bind(ops.Sample(), dtype, wide), 2)
+    names = "causal_conv-steps gated_delta_rule-steps grouped_norm-gate-after gate-sigmoid "
+    call_cases(compiler, f"{names} concat-odd latent_projection-one-token", dtype, wide)
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=ops.dtype_name)
@@ -194,6 +206,12 @@ def test_the_variants_compile(compiler):
     quantized_calls(compiler.bind(odd, dtype), FEW_TOKENS)
     quantized_calls(compiler.bind(replace(odd, in_features=777, quantization=INT8), dtype), 1)
     sample(compiler.bind(ops.Sample(), dtype), 1, vocabulary=77)
+    names = "causal_conv-whole selective_scan-odd selective_scan-whole grouped_norm-weightless "
+    names += "gate-one-column concat-odd latent_projection-odd "
+    names += "experts-biased experts-ungated attention-sinks attention-latent attention-int8-latent"
+    call_cases(compiler, names, dtype)
+    router, vector = compiler.bind(CASES["router-sigmoid-groups"].op, dtype), torch.empty(60)
+    router.choose(torch.empty(2, 60), vector, vector)
     backend.programs().raise_flag[(1,)](torch.zeros(1).int())
     assert compiler.checked() == {*backend.programs().__all__, "raise_flag"}
 

@@ -54,9 +54,10 @@ class Recurrence(Kernel, LinearRecurrence):
         states: Tensor | None,
         rows: ops.AttentionMetadata,
     ) -> Tensor:
-        beta, skip, least, most = beta_or_skip, None, 0.0, math.inf
+        is_delta, least, most = True, 0.0, math.inf
         if isinstance(self, ops.SelectiveScan):
-            beta, skip, least, most = None, beta_or_skip, self.min_time_step, self.max_time_step
+            is_delta, least, most = False, self.min_time_step, self.max_time_step
+        beta, skip = (beta_or_skip, None) if is_delta else (None, beta_or_skip)
         out, tile_keys = v.new_empty(v.shape), padded(self.key_dim)
         tile_values = min(max(STATE_TILE // tile_keys, 1), padded(self.value_dim))
         self.launch(

@@ -16,13 +16,15 @@ from polyrail.ops.cases import all_cases
 from polyrail.ops.cases.attention import paged
 from polyrail.ops.cases.quantized import AWQ, random_weight
 from polyrail.ops.conformance import Case, check
+from polyrail.ops.recurrent import Recurrent
 from tests.rows import wirings
 from tests.rows.triton.doubles import LaunchRecorder
 from tests.tiny import write_tiny
 
 HOST = torch.device("cpu")
 SERVED = (ops.Attention, ops.Experts, ops.Norm, ops.Rope, ops.Activation)
-SERVED += (ops.QuantizedLinear, ops.QuantizedExperts, ops.Sample)
+SERVED += (ops.QuantizedLinear, ops.QuantizedExperts, ops.Sample, ops.Router, ops.LatentProjection)
+SERVED += (ops.GroupedNorm, ops.Gate, ops.Concat, Recurrent)
 ATTENTION = ops.Attention(heads=6, kv_heads=2, head_dim=64, scale=0.2, block_size=16)
 EXPERTS = ops.Experts(
     experts=3,
@@ -91,7 +93,8 @@ def registry(dtype, wide=True):
 def test_kernel_matches_reference(case, dtype):
     verdict = check(case, registry(dtype), HOST)
     assert verdict.passed, verdict
-    assert verdict.provider == "triton"
+    overflows_a_tile = dtype == torch.float32 and getattr(case.op, "value_dim", 0) > 256
+    assert verdict.provider == ("reference" if overflows_a_tile else "triton")
 
 
 def test_more_sequences_than_one_search_covers():
@@ -164,6 +167,8 @@ def test_what_cannot_be_served_falls_back_at_load(op, dtype, reason, caplog):
         ("plato", True, None),
         ("llama", True, "int4"),
         ("mixtral", False, "int4"),
+        ("qwen3_5_moe_text", True, None),
+        ("deepseek_v3", True, None),
     ],
 )
 def test_a_tiny_model_gives_the_references_tokens(

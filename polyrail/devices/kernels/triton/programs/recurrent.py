@@ -40,14 +40,15 @@ def convolve(
     y = tl.full([tile], 0, tl.float32)
     if bias is not None:
         y += tl.load(bias + channel, inside, 0.0)
+    # Triton's interpreter cannot combine a mask with a scalar condition, so scalars are spread.
+    spread = tl.full([tile], 0, index)
+    if states is not None:
+        source = tl.load(sources + sequence) + spread
+        target = tl.load(targets + token) + spread
     for tap in tl.static_range(taps):
-        row = (token - (taps - 1 - tap)).to(index)
+        row = token - (taps - 1 - tap) + spread
         value = tl.load(x + row * x_stride + channel, inside & (row >= start), 0.0).to(tl.float32)
         if states is not None:
-            source, target = (
-                tl.load(sources + sequence).to(index),
-                tl.load(targets + token).to(index),
-            )
             earlier = states + ((source + 1) * (taps - 1) + row - start) * channels + channel
             value += tl.load(earlier, inside & (row < start) & (source >= 0), 0.0)
             if tap > 0:
@@ -107,7 +108,8 @@ def scan(
     state = tl.full([tile_keys, tile_values], 0, tl.float32)
     if states is not None:
         source = tl.load(sources + sequence).to(index)
-        state = tl.load(states + source * state_size + within, inside & (source >= 0), 0.0)
+        if source >= 0:
+            state = tl.load(states + source * state_size + within, inside, 0.0)
     rate, step_bias = tl.exp(tl.load(a_log + head)), tl.load(dt_bias + head)
     start = tl.load(starts + sequence)
     for offset in range(tl.load(starts + sequence + 1) - start):
