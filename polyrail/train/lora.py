@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from polyrail.errors import OptionError, suggest
 from polyrail.models.decoder import Decoder
 from polyrail.models.layers.basic import Linear, parameter
+from polyrail.models.layers.recurrent import Mamba2Mixer
 from polyrail.models.quantized.swap import quantizable_layers
 from polyrail.models.shard_spec import ShardSpec
 from polyrail.models.weight_names import Part
@@ -69,7 +70,12 @@ def choose(model: Decoder, parts: Mapping[str, list[Part]], targets: Sequence[st
         if not any(is_named(part, target) for part in possible):
             known = {module_of(part).rpartition(".")[2] for part in possible}
             raise OptionError(f"No block has a layer {target!r} to adapt. {suggest(target, known)}")
-    return [part for part in possible if not targets or any(is_named(part, x) for x in targets)]
+    if targets:
+        return [part for part in possible if any(is_named(part, x) for x in targets)]
+    # PEFT refuses an adapter on Mamba's output projection, which its fused kernel would bypass.
+    mixers = (path for path, one in model.named_modules() if isinstance(one, Mamba2Mixer))
+    refused = {part.name for path in mixers for part in parts[f"{path}.out_proj.weight"]}
+    return [part for part in possible if part.name not in refused]
 
 
 def attach(layer: Linear, parts: list[Part], chosen: set[str], rank: int, alpha: float) -> None:

@@ -78,7 +78,7 @@ def test_a_missing_tensor_is_named(tmp_path, name):
         ({"head_dim": 15}, "head_dim must be even"),
         ({"rms_norm_eps": float("nan")}, "rms_norm_eps"),
         ({"hidden_act": "swiglu2"}, "hidden_act 'swiglu2'"),
-        ({"rope_scaling": {"type": "longrope"}}, "'longrope'"),
+        ({"rope_scaling": {"type": "spiral"}}, "'spiral'"),
         ({"rope_scaling": {"factor": 4}}, "rope_type must be given beside factor"),
         ({"rope_parameters": {"full_attention": {"rope_theta": 9}}}, "beside full_attention"),
         ({"is_causal": False}, "is_causal is false"),

@@ -13,7 +13,7 @@ CASES = [case for case in cases() if case.op.int8_cache]
 
 def passes(case, rounding, dtype):
     class Kernel(ops.Attention):
-        extensions = ("relative_reach", "prefixed", "int8_cache")
+        extensions = ("relative_reach", "prefixed", "int8_cache", "latent_dim")
 
         def write(self, cache, k, v, slots):
             with pytest.MonkeyPatch.context() as patch:

@@ -31,13 +31,12 @@ def plan_cache_size(runners: list[ModelRunner], reserved: int = 0) -> CacheSize:
     kv_bytes = sum(runner.cache.block_bytes for runner in runners)
     slot_bytes = sum(runner.states.slot_bytes for runner in runners)
 
-    states = 0
-    if any(runner.is_recurrent for runner in runners):
-        sequences = min(options.max_batch_size, options.num_blocks or options.max_batch_size)
-        wanted = STATES_FOR_EACH_SEQUENCE * max(sequences, LEAST_SEQUENCES)
-        share = STATE_SHARE if kv_bytes else STATE_SHARE_WITHOUT_KV
-        fitting = int(budget * share) // slot_bytes if slot_bytes else wanted
-        states = first.least_of_ranks(max(LEAST_STATES, min(wanted, fitting)))
+    # Every rank takes part, since only the first knows whether a draft model is recurrent.
+    sequences = min(options.max_batch_size, options.num_blocks or options.max_batch_size)
+    wanted = STATES_FOR_EACH_SEQUENCE * max(sequences, LEAST_SEQUENCES)
+    share = STATE_SHARE if kv_bytes else STATE_SHARE_WITHOUT_KV
+    fitting = int(budget * share) // slot_bytes if slot_bytes else wanted
+    states = first.least_of_ranks(max(LEAST_STATES, min(wanted, fitting)))
 
     block_bytes, spares = kv_bytes or EMPTY_BLOCK_BYTES, first.cache.num_spares
     fitting = (budget - states * slot_bytes) // block_bytes

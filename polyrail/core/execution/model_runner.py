@@ -44,6 +44,7 @@ class CacheSize(NamedTuple):
     blocks: int
     """As users count them: `block_size` tokens in every cache group."""
     states: int
+    """A model without recurrent layers ignores it."""
 
 
 class StepLimits(NamedTuple):

@@ -26,9 +26,12 @@ VARIANT_OF = {
     "qwen2": "qwen2-tied",
     "qwen3_moe": "qwen3-moe",
 }
-SIGMOID_ROUTED = ("deepseek_v3", "glm4_moe", "glm4_moe_lite", "nemotron_h")
-"""Their last chosen expert weighs as much as the first. A rounded input may choose another, which
-would hide every other error, so here they choose all."""
+ALL_EXPERTS = {"qwen3_5_moe_text": {"num_experts_per_tok": 4}} | dict.fromkeys(
+    ("deepseek_v3", "glm4_moe", "glm4_moe_lite", "nemotron_h"),
+    {"num_experts_per_tok": 8, "topk_group": 4},  # noqa: RUF024
+)
+"""A rounded input may choose another expert. In these models that would hide every other error,
+so they choose all."""
 PREFIX_MODELS = {"unified_transformer": "plato", "unimo": "unimo"}
 PROMPTS = [[5 + token for token in random_ids(12, seed, vocabulary=40)] for seed in range(6)]
 REPLY = [7, 31, 12, 44, 20]
@@ -72,8 +75,8 @@ def scores_with_rounded_weights(folder, quantized_ops, worst_rounding):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_it_is_the_float_model_with_rounded_weights(variant, tmp_path, family):
     folder = tmp_path
-    if family in SIGMOID_ROUTED:
-        write_tiny(folder, family, tokenizer=False, num_experts_per_tok=8, topk_group=4)
+    if family in ALL_EXPERTS:
+        write_tiny(folder, family, tokenizer=False, **ALL_EXPERTS[family])
     elif (name := VARIANT_OF.get(family, family)) in VARIANTS:
         folder = variant(name)[0]
     elif family in PREFIX_MODELS:

@@ -68,6 +68,21 @@ def test_it_gives_the_references_tokens(tmp_path, runtime, device, family):
         assert (len(graphs[8].segments) == 1) == (device == "captured")
 
 
+@pytest.mark.parametrize(
+    ("family", "device"),
+    [
+        *((family, "captured") for family in ("deepseek_v3", "gemma4_text", "gpt_oss", "phi3")),
+        ("qwen3_5_moe_text", "captured"),
+        ("mamba2", "plain"),
+    ],
+)
+def test_states_latents_sinks_and_shared_kv(tmp_path, runtime, device, family):
+    replays = runtime.replays
+    with Engine(write_tiny(tmp_path, family), device=device, **SMALL) as engine:
+        assert_alike(engine.generate(PROMPTS, PARAMS), on_the_cpu(tmp_path))
+    assert runtime.replays > replays
+
+
 DYNAMIC_ROPE = {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 10000.0}
 WRITERS = {
     "bart": lambda folder: write_encoder_decoder(folder, "bart", vocab_size=256),

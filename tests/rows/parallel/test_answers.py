@@ -10,6 +10,8 @@ from tests.core.parallel.support import (
     mixed_jobs,
     with_workers,
 )
+from tests.core.test_mtp import PARAMS as MTP_PARAMS
+from tests.core.test_mtp import write_with_head
 from tests.internals import is_idle
 from tests.models import legacy
 from tests.models.prefix_models import CLS, SEP
@@ -60,6 +62,9 @@ CASES = {
     "t5": (lambda at: wirings.write(at, "t5"), mixed_jobs(scored=False), [TP2 | PP2]),
     "plato": (lambda at: wirings.write(at, "plato"), (DIALOGUES, greedy()), [TP2 | PP2]),
     "qwen": (qwen, mixed_jobs(), [PP2]),
+    "qwen3.5": (lambda at: write_tiny(at, "qwen3_5_moe_text"), mixed_jobs(), [TP2 | PP2]),
+    "granite": (lambda at: write_tiny(at, "granitemoehybrid"), mixed_jobs(), [TP2, PP2]),
+    "gemma4": (lambda at: write_tiny(at, "gemma4_text"), mixed_jobs(), [TP2 | PP2]),
 }
 
 
@@ -108,3 +113,12 @@ def test_beams_hits_preemption_and_drafts_together(tmp_path, layout, drafter):
         stats = engine.stats()
         assert min(stats.preemptions, stats.prefix_hit_tokens, stats.accepted_tokens) > 0
         assert is_idle(engine)
+
+
+def test_an_mtp_head_drafts_for_a_sharded_model(tmp_path):
+    model, prompts = write_with_head(tmp_path, "deepseek_v3"), [[1, 2, 3], [0, 1] * 20]
+    with Engine(model) as engine:
+        expected = engine.generate(prompts, MTP_PARAMS)
+    with with_workers(model, speculate="mtp", **TP2 | PP2) as (engine, _):
+        assert_alike(engine.generate(prompts, MTP_PARAMS), expected)
+        assert engine.stats().accepted_tokens > 0
