@@ -241,7 +241,8 @@ def _by_way_of_the_host(make):
     def made(data, *, device=None, **kwargs):
         if device is not None and torch.device(device).type == runtime.device.type:
             return make(data, **kwargs).to(device)
-        return make(data, device=device, **kwargs)
+        # `with torch.device(...)` knows only the original function, so its device is passed on.
+        return make(data, device=device or torch.empty(0).device, **kwargs)
 
     return made
 

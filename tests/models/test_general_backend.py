@@ -58,6 +58,15 @@ def test_a_type_with_a_family_can_be_forced_onto_it(tmp_path, family):
     assert max(parameter.numel() for parameter in module.parameters()) <= 4 * 64  # a router
 
 
+def test_a_wrapper_runs_as_a_family_only_if_its_text_model_has_one(tmp_path):
+    def path_of(**text_config):
+        edit_json(tmp_path / "config.json", model_type="llava", text_config=text_config)
+        return type(ModelSource(str(tmp_path), "huggingface", model_impl="auto").model).__name__
+
+    assert path_of(vocab_size=32064) == "Llama"  # LLaVA 1.5 leaves Llama's sizes out.
+    assert path_of(model_type="granite", num_hidden_layers=1) == "GeneralDecoder"
+
+
 def test_int8_gives_what_it_gives_the_family(tiny):
     """Both round each row of a matrix alike, whether or not it is fused with others."""
     options = {"dtype": "float32", "quantization": "int8"}

@@ -109,6 +109,12 @@ class _Mask:
 
     function: Callable[..., Tensor]
 
+    def __getitem__(self, index: tuple[slice, ...]) -> "_Mask":
+        """Gemma 4 slices its masks to the rows that need logits, which here are all of them."""
+        if any(one not in (slice(None), slice(0, None)) for one in index):
+            raise UnsupportedError("it cuts its attention mask")
+        return self
+
     def window(self, context_length: int) -> int | None:
         """Probes the whole context, since a short pass reaches neither a window nor a chunk."""
         keys, zero, last = torch.arange(context_length), torch.tensor(0), context_length - 1

@@ -73,6 +73,9 @@ def head_of(module: Any) -> nn.Linear:
 
 def _build(kind: Any, their_config: Any) -> Any:
     with _quietly(), torch.device("meta"):
+        # transformers would then take its buffers for initialised, and leave any values in them.
+        if not torch.tensor([]).is_meta:
+            raise UnsupportedError("a package has patched torch.tensor to ignore the meta device")
         return kind._from_config(deepcopy(their_config), **EAGER)
 
 

@@ -37,6 +37,12 @@ def m_rope(*sections):
     return {"rope_parameters": {"rope_type": "default", "mrope_section": list(sections)}}
 
 
+def long_rope(frequencies, **more):
+    factors = {"short_factor": [1.2] * frequencies, "long_factor": [3.0] * frequencies}
+    rope = {"rope_type": "longrope", "original_max_position_embeddings": 100, "factor": 5.12}
+    return {"rope_parameters": rope | factors | more}
+
+
 # A config gets those of these entries that it has. A window or a chunk is shorter than a prompt.
 SMALL = {
     **each(320, "vocab_size vocab_size_per_layer_input unpadded_vocab_size"),
@@ -44,6 +50,7 @@ SMALL = {
     **each(
         64, "hidden_size n_embd embed_dim out_hidden_size text_hidden_size projector_hidden_size"
     ),
+    **each(64, "adapter_in_dim adapter_input_size adapter_out_dim"),
     **each(96, "intermediate_size intermediate_size_mlp dense_intermediate_size"),
     **each(48, "moe_intermediate_size moe_hidden_size share_expert_dim shared_intermediate_size"),
     **each(40, "shared_expert_intermediate_size shared_experts_intermediate_size"),
@@ -64,11 +71,14 @@ SMALL = {
     "eos_token_id": 258,
     "pad_token_id": 0,
 }
-# For each type, the entries that SMALL lacks or gets wrong.
+# For each type, the entries that SMALL lacks or gets wrong, and mechanisms that are off by default.
 OWN = {
     **each(m_rope(2, 3, 3), "glm4v_text glm_ocr_text paddleocr_vl_text"),
     **each(m_rope(2, 3, 3), "qwen2_vl_text qwen2_5_vl_text"),
-    "dots3_note_text": each(4, "num_key_value_heads swa_num_attention_heads swa_num_key_value_heads"),
+    "dots3_note_text": each(
+        4, "num_key_value_heads swa_num_attention_heads swa_num_key_value_heads"
+    ),
+    "dots3_note_vision_encoder": {"pyramid_num_routed": [-1, -1, 4, 4]},
     "glm4v_moe_text": m_rope(2, 1, 1),
     "gemma3n_text": {
         "layer_types": ["sliding_attention", "full_attention"] * 2,
@@ -77,7 +87,10 @@ OWN = {
     },
     "gemma4_text": {"pad_token_id": 0},
     "glm5_next_text": {"num_key_value_heads": 4, "qk_rope_head_dim": 0},
-    "minicpm3": {"num_key_value_heads": 4},
+    "minicpm3": {"num_key_value_heads": 4, **long_rope(4)},
+    "minimax_m3_vl_text": {"layer_types": ["full_attention", "indexed_attention"] * 2},
+    "phimoe": long_rope(8, short_mscale=1.1, long_mscale=1.3),
+    "step3p5": {"swiglu_limits": [0.0, 0.0, 0.0, 1.5]},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
     "qwen4_exp_text": {
         **each(4, "indexer_n_heads indexer_compress_ratio"),

@@ -57,12 +57,14 @@ def compared(engine, model):
     is_long_rope = "longrope" in str(getattr(text, "rope_parameters", ""))
     oracle = (each_length if is_long_rope else whole)(model)
     assert_matches(engine, oracle, [random_ids(n, n) for n in (1, 37, longest)], NEW_TOKENS)
+    if is_general := isinstance(ours, GeneralDecoder):  # Norms and routers are left, and no tower.
+        assert ours.module.num_parameters() < 0.03 * model.num_parameters()
     notes = ["Text only"] if text is not model.config else []
     if longest < LONGEST_PROMPT:
         with pytest.raises(RequestError):
             engine.generate(random_ids(LONGEST_PROMPT))
         notes.append("[A shorter context](general-backend.md#shorter-contexts)")
-    return Outcome(GENERAL if isinstance(ours, GeneralDecoder) else FAMILY, ". ".join(notes))
+    return Outcome(GENERAL if is_general else FAMILY, ". ".join(notes))
 
 
 def count(path):
