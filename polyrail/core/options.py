@@ -74,7 +74,7 @@ class EngineOptions:
     warm_up: bool = True
     """On an accelerator, compile, tune and capture at start. Off, the first requests are slower."""
     speculate: str | None = None
-    """Speculative decoding: ngram drafts from the text so far, and mtp with the model's MTP head."""
+    """Speculative decoding: ngram drafts from the text so far, and mtp with the MTP head."""
     draft_model: str | None = None
     """Speculative decoding with this smaller model, which needs the same vocabulary."""
     hub: Literal["huggingface", "modelscope"] = "huggingface"

@@ -200,8 +200,7 @@ class SelectiveScan(LinearRecurrence):
         values, log_decays = v.float().unflatten(1, (self.heads, -1)), -a_log.float().exp() * steps
         inputs = self._by_head(q), self._by_head(k), values * steps[..., None], log_decays
         y = self._scan(_advance_matrices, inputs, states, rows)
-        y = y + values * skip[:, None]
-        return y.flatten(1).to(v.dtype)
+        return torch.addcmul(y, values, skip.float()[:, None]).flatten(1).to(v.dtype)
 
 
 def _unit_length(x: Tensor) -> Tensor:

@@ -10,10 +10,10 @@ from safetensors.torch import load_file, save_file
 from polyrail import Engine, SamplingParams
 from tests.internals import is_idle
 from tests.models.test_families import answers
-from tests.models.variants import AS_THEIR_SIZES_SAY
 from tests.support import random_ids
 
-FAMILIES = [*AS_THEIR_SIZES_SAY.split(), "internlm2", "minicpm", "phi3"]
+ONE_OF_EACH_MECHANISM = ["deepseek_v3", "gemma4_text", "gpt_oss", "mamba2", "phi3", "qwen3_5_text"]
+"""The row `model-types` takes the other families."""
 # phi3's frequencies change at 40 tokens, which two of these pass as they decode.
 PROMPTS = [random_ids(length, length) for length in (3, 25, 38, 70)]
 PARAMS = SamplingParams(max_tokens=24, ignore_eos=True, logprobs=2, temperature=0.8, seed=1)
@@ -21,9 +21,12 @@ SEARCHES = [replace(PARAMS, n=3), replace(PARAMS, num_beams=3, temperature=0, se
 ROOMY = {"block_size": 8, "num_blocks": 128, "max_model_len": 256}
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", ONE_OF_EACH_MECHANISM)
 def test_the_same_bits_under_any_load(variant, family):
-    folder, _ = variant(family)
+    assert_the_same_bits_under_any_load(variant(family)[0])
+
+
+def assert_the_same_bits_under_any_load(folder):
     with Engine(folder, prefix_caching=False, **ROOMY) as engine:
         alone = answers(engine.generate(prompt, PARAMS)[0] for prompt in PROMPTS)
         searched = [engine.generate(PROMPTS[2], params)[0].outputs for params in SEARCHES]

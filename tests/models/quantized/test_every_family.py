@@ -26,10 +26,10 @@ VARIANT_OF = {
     "qwen2": "qwen2-tied",
     "qwen3_moe": "qwen3-moe",
 }
-ALL_EXPERTS = {"qwen3_5_moe_text": {"num_experts_per_tok": 4}} | dict.fromkeys(
-    ("deepseek_v3", "glm4_moe", "glm4_moe_lite", "nemotron_h"),
-    {"num_experts_per_tok": 8, "topk_group": 4},  # noqa: RUF024
-)
+ALL_EXPERTS = {
+    family: {"num_experts_per_tok": 8, "topk_group": 4}
+    for family in ("deepseek_v3", "glm4_moe", "glm4_moe_lite", "nemotron_h")
+} | {"qwen3_5_moe_text": {"num_experts_per_tok": 4}}
 """A rounded input may choose another expert. In these models that would hide every other error,
 so they choose all."""
 PREFIX_MODELS = {"unified_transformer": "plato", "unimo": "unimo"}

@@ -14,6 +14,7 @@ from polyrail.devices.vendors.ascend import vendor
 from polyrail.ops.cases import all_cases
 from polyrail.ops.cases.attention import paged
 from polyrail.ops.conformance import Case, check
+from polyrail.ops.recurrent import Recurrent
 from tests.rows.ascend import wheel
 from tests.rows.ascend.doubles import A2, A3, A950, P310, UNKNOWN, calls
 
@@ -28,10 +29,19 @@ VENDOR_OPS = (
     ops.Rope,
     *QUANTIZED,
 )
+ONLY_IN_TRITON = (
+    Recurrent,
+    ops.Router,
+    ops.LatentProjection,
+    ops.GroupedNorm,
+    ops.Gate,
+    ops.Concat,
+)
 IN_A_GRAPH = (ops.Add, ops.Experts, ops.RopeAngles, ops.Scale)
 BEYOND_THE_VENDOR = (
     *("odd-heads", "10of10", "soft-cap", "alibi", "relative", "prefixed", "attention-int8"),
     *("quantized_experts-int4-zeros", "quantized_experts-int8"),
+    *("clamped", "squared-relu", "heads-of-512", "latent", "sinks", "experts-biased"),
 )
 ATTENTION = ops.Attention(heads=4, kv_heads=2, head_dim=128, scale=0.1, block_size=128)
 EXPERTS = CASES["experts-2-of-8"].op
@@ -57,7 +67,7 @@ def test_kernel_matches_reference(ascend, name, dtype):
     case = in_blocks_of_128(name) if name in PAGED else CASES[name]
     provider = passes(case, ascend(), dtype)
     if not isinstance(case.op, VENDOR_OPS):
-        assert provider == "torch"
+        assert provider == ("reference" if isinstance(case.op, ONLY_IN_TRITON) else "torch")
     elif any(variant in name for variant in BEYOND_THE_VENDOR):
         assert provider == "reference"
     elif "one-kv-head" in name:  # its heads are of 16
@@ -86,7 +96,10 @@ def recorded(case, recorder):
     return replace(case, prepare=prepare)
 
 
-@pytest.mark.parametrize("name", [name for name in CASES if isinstance(CASES[name].op, IN_A_GRAPH)])
+@pytest.mark.parametrize(
+    "name",
+    [name for name in CASES if isinstance(CASES[name].op, IN_A_GRAPH) and "biased" not in name],
+)
 def test_an_op_of_the_forward_pass_can_be_recorded(ascend, name):
     device = ascend()
     assert device.registry(torch.float16).bind(CASES[name].op).capturable

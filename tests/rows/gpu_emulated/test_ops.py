@@ -16,12 +16,13 @@ from tests.rows.gpu_emulated.emulated import Graph
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 SERVED = ops.Norm, ops.Activation, ops.Rope, ops.Attention, ops.QuantizedLinear, ops.Sample
+LEFT_TO_TRITON = "attention-int8", "heads-of-512", "latent", "sinks", "clamped", "squared"
 SHARED = {
     case.name: case
     for case in all_cases()
     if isinstance(case.op, SERVED)
     and "uncached" not in case.name
-    and "attention-int8" not in case.name
+    and not any(variant in case.name for variant in LEFT_TO_TRITON)
 }
 DECODING = [(1, 1), (1, 300), (1, 17), (1, 64), (1, 65)]
 

@@ -19,13 +19,13 @@ def served(op, dtype):
     """What the plugin claims, stated a second time so that a new refusal fails a test."""
     match op:
         case ops.Activation():
-            return op.gated and op.kind != "relu"
+            return op.gated and op.kind != "relu" and not op.variant
         case ops.Rope():
             return not op.interleaved
         case ops.Attention():
             sizes = op.head_dim in (64, 128, 256) and op.block_size in (16, 32, 64, 128)
             variants = op.alibi_slopes or op.relative_reach or op.prefixed or op.int8_cache
-            return sizes and dtype != torch.float32 and not variants
+            return sizes and dtype != torch.float32 and not (variants or op.has_sinks)
     return True
 
 

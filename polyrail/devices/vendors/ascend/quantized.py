@@ -15,6 +15,8 @@ IN_WORD = 8
 class QuantizedLinear(Kernel, ops.QuantizedLinear):
     """The matmul op limits its number of outputs, so a weight is split into equal slabs of them."""
 
+    extensions = ("variant",)
+
     def unsupported(self) -> str | None:
         if self.in_features > LONGEST_ROW:
             return f"it takes rows of {LONGEST_ROW} values at most"
