@@ -93,7 +93,8 @@ struct QuantizedProduct {
       Stretch now[kRows];
 #pragma unroll
       for (int r = 0; r < kRows; ++r) now[r] = next[r];
-      if (at + kLanes < stretches) fetch(next, rows, at + kLanes);  // arrives during the sums
+      // It arrives during the sums. Skipping the last fetch would cost registers, and spill.
+      fetch(next, rows, min(at + kLanes, stretches - 1));
       accumulate(sums, now, at * kInStretch);
     }
 
