@@ -30,6 +30,16 @@ def whole(model):
     return lambda prompt, output: log_probs(model, prompt + output[:-1])
 
 
+def each_length(model):
+    """With LongRoPE, each distribution comes from a pass over just the tokens known by then."""
+
+    def oracle(prompt, output):
+        later = (log_probs(model, prompt + output[:end])[-1:] for end in range(1, len(output)))
+        return torch.cat([log_probs(model, prompt), *later])
+
+    return oracle
+
+
 def stepwise(model):
     """Dynamic RoPE depends on what is cached, and transformers keeps its state in the model."""
 

@@ -27,11 +27,13 @@ from polyrail.core.requests.defaults import GenerationDefaults
 from polyrail.core.sampling.sampler import Sampler
 from polyrail.core.sampling.speculation.draft_model import DraftModel, check_draft, load_draft_model
 from polyrail.core.sampling.speculation.drafter import Drafter
+from polyrail.core.sampling.speculation.mtp import MtpDrafter, MtpRunner, open_mtp_head
 from polyrail.core.sampling.speculation.ngram import NgramDrafter
 from polyrail.devices import Device, open_device
 from polyrail.errors import ModelError, OptionError
 from polyrail.gc_pause import gc_paused
 from polyrail.models.decoder import EncoderDecoder
+from polyrail.models.general.decoder import GeneralDecoder
 from polyrail.models.loading.loader import ModelSource
 from polyrail.models.sharding import check_layout
 from polyrail.ops import dtype_name
@@ -69,8 +71,10 @@ def load_loop(model: str, options: EngineOptions, world: World | None = None) ->
         tokenizer = _load_tokenizer(source.folder, options)
         stop_ids = tokenizer.stop_token_ids if tokenizer else ()
         defaults = GenerationDefaults(source.folder, source.config.values, stop_ids)
-        if draft := options.draft_model and ModelSource(options.draft_model, options.hub):
+        if draft := options.draft_model and _open_draft(options.draft_model, options):
             check_draft(draft, _load_tokenizer(draft.folder, options), source, tokenizer)
+
+        mtp_head = open_mtp_head(source) if options.speculate == "mtp" else None
 
         executor: Executor
         if world:
@@ -87,12 +91,17 @@ def load_loop(model: str, options: EngineOptions, world: World | None = None) ->
         if draft:
             runners.append(load_draft_model(draft, runner))
             new_drafter = partial(DraftModel, runners[1])
+        elif mtp_head:
+            runners.append(mtp_runner := MtpRunner(mtp_head, runner))
+            new_drafter = partial(MtpDrafter, mtp_runner)
         prepare_runners(runners)
         if world:
             world.gather()
         on_failure.pop_all()
 
-    max_num_seqs = min(options.max_batch_size, runner.max_batch_tokens)
+    max_num_seqs = min(
+        options.max_batch_size, runner.max_batch_tokens, runner.cache_config.max_num_seqs
+    )
     encodes = isinstance(runner.model, EncoderDecoder)
     capacity = Capacity(runner.context_length, runner.cache_config, max_num_seqs, encodes)
     builder = RequestBuilder(tokenizer, defaults, runner.model, capacity)
@@ -118,7 +127,21 @@ def run_worker(world: World, job: dict[str, Any]) -> None:
 
 
 def _open_source(model: str, options: EngineOptions) -> ModelSource:
-    return ModelSource(model, options.hub, options.model_format, options.lora, options.revision)
+    source = ModelSource(
+        model, options.hub, options.model_format, options.lora, options.revision, options.model_impl
+    )
+    if isinstance(source.model, GeneralDecoder) and options.tp * options.pp > 1:
+        raise OptionError(
+            f"{model} needs the general backend, which cannot divide a model among ranks. "
+            "Leave tp and pp at 1. dp runs several replicas."
+        )
+    return source
+
+
+def _open_draft(model: str, options: EngineOptions) -> ModelSource:
+    """Forcing transformers' module is for the model alone. A draft takes its fastest path."""
+    model_impl = "native" if options.model_impl == "native" else "auto"
+    return ModelSource(model, options.hub, model_impl=model_impl)
 
 
 def _start_ranks(source: ModelSource, device: Device, world: World) -> None:
@@ -127,7 +150,10 @@ def _start_ranks(source: ModelSource, device: Device, world: World) -> None:
     check_layout(source.model, options.tp, options.pp)
     context_length(source.model, options)
     if not world.topology.launched and not options.random_weights:
-        source.stored_weights()  # which also downloads them once for all
+        if isinstance(source.model, GeneralDecoder):
+            source.checkpoint()
+        else:
+            source.stored_weights()  # which also downloads them once for all
     job = {"model": str(source.folder.absolute()), "config": source.config.values}
     world.start(f"{__name__}:run_worker", job, device.name)
 
@@ -156,5 +182,5 @@ def _describe(runners: list[ModelRunner]) -> EngineInfo:
         block_size=runner.block_size,
         weight_bytes=runner.weight_bytes,
         kv_bytes_per_token=runner.kv_bytes_per_token,
-        kv_cache_bytes=sum(one.cache.nbytes for one in runners),
+        kv_cache_bytes=sum(one.cache.nbytes + one.states.nbytes for one in runners),
     )

@@ -15,6 +15,7 @@ from polyrail.core.execution.graphs import Forwarded, GraphCache, Padding
 from polyrail.core.execution.input_builder import InputBuilder
 from polyrail.core.execution.kv_cache import FULL, KVCache, plan_cache_groups
 from polyrail.core.execution.records import ModelInput
+from polyrail.core.execution.state_cache import StateCache
 from polyrail.core.options import EngineOptions
 from polyrail.core.scheduling.cache_config import KVCacheConfig
 from polyrail.devices import Device, Recorder
@@ -22,6 +23,7 @@ from polyrail.devices.checking.checker import KernelChecker
 from polyrail.errors import DeviceError, OptionError
 from polyrail.models.batch import Batch
 from polyrail.models.decoder import Decoder, EncoderDecoder
+from polyrail.models.general.decoder import GeneralDecoder
 from polyrail.models.loading.loader import ModelSource, bind_ops, load, sizes
 from polyrail.models.quantized.swap import swap_ops
 
@@ -36,8 +38,12 @@ STEP_OPS = (
     ops.TopK,
 )
 """What a step runs besides the model's layers."""
-FREE_MEMORY_MARGIN = 0.05
-"""The share of the free memory that is kept for fragmentation, on top of what a trial has used."""
+
+
+class CacheSize(NamedTuple):
+    blocks: int
+    """As users count them: `block_size` tokens in every cache group."""
+    states: int
 
 
 class StepLimits(NamedTuple):
@@ -55,14 +61,14 @@ class ModelRunner:
         self.context_length = context_length(source.model, options)
         largest_useful = max(self.context_length, device.block_size)
         self.block_size = min(options.block_size or device.block_size, largest_useful)
-        open_weights = source.random_weights if options.random_weights else source.stored_weights
-        weights, stored = open_weights()
         self.model = model = source.model
-        swap_ops(model, options.quantization, weights.quantized)
+        general = model if isinstance(model, GeneralDecoder) else None
+        # Its weights are read before they are packed, and would count against their own room.
+        free_before = device.free_memory() if general else 0
         self.quantization = _describe_quantization(source, options)
-        if self.quantization and stored.itemsize > 2:
-            stored = torch.bfloat16  # float32 would keep kernels from rounding their inputs
-        self.dtype = _choose_dtype(options.dtype, stored, device)
+        weights, self.dtype = source.open_weights(options.random_weights, self._dtype_for)
+        self.is_recurrent = bool(model.recurrent_layers())  # A pipeline's stage may have none.
+        swap_ops(model, options.quantization, weights.quantized)
         reference, int8_cache = options.ops == "reference", options.kv_cache_dtype == "int8"
         self.registry = device.registry(self.dtype, reference)
         lengths = self.context_length, self.block_size
@@ -84,8 +90,10 @@ class ModelRunner:
             groups = plan_groups(self.registry)
             self._shard()
             self._check_kernels(checker, bind_all)
-        read = self._check_weights_fit()
+        read = self._check_weights_fit(free_before)
         load(model, weights, self.registry, device.torch_device, self.block_size, int8_cache)
+        if general:
+            general.finish_loading(device.torch_device, bool(self.quantization) or int8_cache)
         # A device may hold a weight in fewer bytes than were planned for it.
         held = {name: one.nbytes for name, one in model.named_parameters()}
         self.weight_bytes = sum(min(size, held.get(name, size)) for name, size in read.items())
@@ -93,53 +101,39 @@ class ModelRunner:
         self.max_batch_tokens = options.max_batch_tokens or self._default_batch_tokens()
         self.options = replace(options, max_batch_tokens=self.max_batch_tokens)
         self.graphs = self._new_graphs(
-            device.recorder if options.graphs and not reference else None
+            device.recorder if options.graphs and not (reference or general) else None
         )
-        self.cache = KVCache(model, groups, device, has_spare=self.graphs.max_padding > 0)
+        self.cache = KVCache(model, groups, self.block_size, device, self.graphs.max_padding > 0)
+        self.states = StateCache(model, device)
         self.kv_bytes_per_token = self.cache.bytes_per_token
         self._gather_rows = self.registry.bind(ops.Embed())
 
-    def count_blocks(self, caches: list[KVCache], reserved: int = 0) -> int:
-        """How many blocks each rank's caches get, from one budget that spares `reserved` bytes."""
-        options, free = self.options, self.device.free_memory()
-        block_bytes, spares = sum(cache.block_bytes for cache in caches), caches[0].num_spares
-        if options.num_blocks is not None:
-            blocks = options.num_blocks
-        elif options.kv_cache_bytes is not None:
-            blocks = options.kv_cache_bytes // block_bytes - spares
-            if blocks < 1:
-                least = (1 + spares) * block_bytes
-                raise OptionError(f"kv_cache_memory must hold at least one block, {least} bytes.")
-        else:
-            sides = 2 if isinstance(self.model, EncoderDecoder) else 1
-            most = options.max_batch_size * sides * math.ceil(self.context_length / self.block_size)
-            budget = free * self.device.cache_share
-            if reserved:
-                budget = min(budget, free * (1 - FREE_MEMORY_MARGIN) - reserved)
-            blocks = max(1, min(int(budget) // block_bytes, most))
-        if blocks * block_bytes > free:
-            raise DeviceError(
-                f"The KV cache would take {blocks * block_bytes / 1e9:.3g} GB, and only "
-                f"{free / 1e9:.3g} GB are free. Lower kv_cache_memory or num_blocks."
-            )
-        return int(min(self._gather(blocks)))
+    def least_of_ranks(self, value: int) -> int:
+        return int(min(self._gather(value)))
 
-    def allocate_cache(self, num_blocks: int, steps_as_for: int | None = None) -> None:
-        """A trial's cache is small, but takes the steps that one of `steps_as_for` blocks would."""
+    def allocate_cache(self, wanted: CacheSize, steps_as_for: CacheSize | None = None) -> None:
+        """A trial's cache is small, but takes the steps that one of `steps_as_for` would."""
         cache, size, padding = self.cache, self.block_size, self.graphs.max_padding
-        cache.allocate(num_blocks)
-        self.cache_config = KVCacheConfig(cache.groups, size, cache.num_blocks, cache.is_prefix_lm)
+        num_states = wanted.states if self.is_recurrent else 0
+        cache.allocate(wanted.blocks)
+        self.states.allocate(num_states)
+        self.cache_config = KVCacheConfig(
+            cache.groups, size, cache.num_blocks, cache.is_prefix_lm, num_states
+        )
         # No step can hold more than the cache does, whatever the options allow.
-        num_blocks = steps_as_for or num_blocks
+        num_blocks, num_states = steps_as_for or wanted
         overrun = self.context_length if cache.is_prefix_lm else 0
         tokens = min(self.max_batch_tokens + overrun, num_blocks * size)
         seqs = min(self.options.max_batch_size, tokens, num_blocks)
+        seqs = min(seqs, num_states // 2) if self.is_recurrent else seqs
         self.limits = StepLimits(tokens, seqs, min(self.context_length, num_blocks * size))
         width = math.ceil(self.context_length / size)
         if FULL in cache.groups:  # otherwise a sequence can be longer than the cache
             width = min(width, num_blocks * cache.num_self_groups)
         self._max_rows = tokens + padding
-        self._inputs = InputBuilder(cache, self.device, self._max_rows, seqs + padding, width)
+        self._inputs = InputBuilder(
+            cache, self.states, self.device, self._max_rows, seqs + padding, width
+        )
 
     def forward(self, step: ModelInput, last_sampled: Tensor | None = None) -> Forwarded:
         self.device.activate()
@@ -163,6 +157,11 @@ class ModelRunner:
             table = self._gather_rows(self.device.upload(rows, torch.int32), table)
         return self.graphs.logits(table) if forwarded.logits is None else table
 
+    def _dtype_for(self, stored: torch.dtype) -> torch.dtype:
+        if self.quantization and stored.itemsize > 2:
+            stored = torch.bfloat16  # float32 would keep kernels from rounding their inputs
+        return _choose_dtype(self.options.dtype, stored, self.device)
+
     def _check_kernels(self, checker: KernelChecker, bind: Callable[[ops.OpRegistry], Any]) -> None:
         """Runs the checks that `bind` needs, after which all ranks pass over the same kernels.
 
@@ -179,7 +178,7 @@ class ModelRunner:
         # The reference keeps a score for every query and key, so larger steps would not fit.
         if any("reference" in op.provider for op in attention):
             tokens = min(tokens, Device.batch_tokens)
-        return int(min(self._gather(tokens)))
+        return self.least_of_ranks(tokens)
 
     def _new_graphs(self, recorder: Recorder | None) -> GraphCache:
         if recorder and getattr(recorder, "records_torch_calls", False):
@@ -210,11 +209,11 @@ class ModelRunner:
         assert isinstance(self.model, EncoderDecoder)
         return self.model.encode(sources)
 
-    def _check_weights_fit(self) -> dict[str, int]:
+    def _check_weights_fit(self, free_before: int) -> dict[str, int]:
         """Returns the size in bytes of each weight that a decoding step reads."""
         size_of = sizes(self.model, self.dtype)
         total = sum(size_of.values())
-        if total > (free := self.device.free_memory()):
+        if total > (free := max(self.device.free_memory(), free_before)):
             held_in = self.quantization or ops.dtype_name(self.dtype)
             raise DeviceError(
                 f"The weights take {total / 1e9:.3g} GB in {held_in}, and "
