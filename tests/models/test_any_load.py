@@ -50,6 +50,14 @@ def assert_the_same_bits_under_any_load(folder):
         assert 0 < engine.stats().accepted_tokens < engine.stats().drafted_tokens
 
 
+def test_no_draft_crosses_the_length_at_which_longrope_changes(variant):
+    folder, prompts = variant("phi3")[0], [random_ids(length) for length in range(34, 40)]
+    with Engine(folder, **ROOMY) as engine:
+        expected = answers(engine.generate(prompts, PARAMS))
+    with Engine(folder, draft_model=folder, **ROOMY) as engine:
+        assert answers(engine.generate(prompt, PARAMS)[0] for prompt in prompts) == expected
+
+
 def noisy_copy(folder):
     copy = shutil.copytree(folder, folder.with_name(f"{folder.name}-noisy"))
     generator, tensors = torch.Generator().manual_seed(0), load_file(copy / "model.safetensors")
