@@ -35,6 +35,7 @@ def skeleton(config: Config, model_impl: str = "native") -> Decoder:
 
     Only an engine can run a model on the general backend, so other callers leave `model_impl`.
     """
+    config = _with_model_type(config)
     if model_impl == "transformers":
         return GeneralDecoder(config)
     plugins = {_label(entry): _offered_by(entry) for entry in entry_points(group=GROUP)}
@@ -59,6 +60,15 @@ def skeleton(config: Config, model_impl: str = "native") -> Decoder:
         return GeneralDecoder(config)
     except ModelError as error:
         raise ModelError(f"{error} {known}") from error.__cause__
+
+
+def _with_model_type(config: Config) -> Config:
+    """Some of MiniCPM's configs leave their type to the checkpoint's own code."""
+    if "model_type" not in config.values and config.values.get("architectures") == [
+        "MiniCPMForCausalLM"
+    ]:
+        return config.changed(model_type="minicpm")
+    return config
 
 
 def _family(

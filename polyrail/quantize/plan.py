@@ -22,7 +22,8 @@ def suitable_model(source: ModelSource) -> Llama:
     if not (isinstance(model, Llama) and all(map(has_scale_groups, model.blocks))):
         raise ModelError(
             f"The model_type {values.get('model_type')!r} cannot be calibrated: that needs a "
-            f"decoder with a gated MLP, such as Llama, Qwen, Mistral, Gemma or GLM. {AT_LOAD}"
+            "decoder whose blocks are all like Llama's, with plain attention and a gated MLP. "
+            + AT_LOAD
         )
     for name, _ in model.blocks.named_parameters("blocks"):
         for part in model.names.parts(model, name):

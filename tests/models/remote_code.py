@@ -44,6 +44,11 @@ def minicpm(folder):
         "attention_multiplier": 16**-0.5,
     }
     model = oracle(write_tiny(folder, "granite", tokenizer=False, **multipliers))
-    own = {"model_type": "minicpm", "scale_emb": 12, "scale_depth": 1.4, "dim_model_base": 16}
-    edit_json(folder / "config.json", multipliers, **own)
+    own = {
+        "architectures": ["MiniCPMForCausalLM"],
+        "scale_emb": 12,
+        "scale_depth": 1.4,
+        "dim_model_base": 16,
+    }
+    edit_json(folder / "config.json", [*multipliers, "model_type"], **own)
     return whole(model)

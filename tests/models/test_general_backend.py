@@ -1,5 +1,6 @@
 """transformers' own modules on our ops. The row `model-types` takes many more types through it."""
 
+import json
 import logging
 from unittest import mock
 
@@ -162,3 +163,10 @@ def test_no_code_that_a_checkpoint_names_is_run(tmp_path):
     edit_json(tmp_path / "config.json", auto_map=classes, attn_implementation="not_installed")
     with Engine(tmp_path, **FORCED) as engine:
         assert type(runner_of(engine).model.module).__module__.startswith("transformers.models")
+
+
+def test_a_quantised_text_model_never_reaches_transformers_quantisers(tmp_path):
+    text = {"model_type": "granite", "quantization_config": {"quant_method": "mxfp4"}}
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "llava", "text_config": text}))
+    with pytest.raises(ModelError, match="its checkpoint is quantised"):
+        Engine(tmp_path)

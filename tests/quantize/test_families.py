@@ -26,6 +26,7 @@ FOLDED = (
     "glm4 gemma gemma2 gemma3 qwen-ntk-logn chatglm2 chatglm3-ungrouped baichuan2-13b"
 )
 AS_THEY_ARE = (
+    "internlm2 ministral3 phi3 "
     "llama-biases mistral mixtral qwen qwen2-tied qwen3 gemma gemma2 gemma3 gemma3-text glm glm4 "
     "chatglm3-ungrouped"
 )

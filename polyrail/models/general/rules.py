@@ -34,6 +34,9 @@ def check_config(their_config: Any) -> None:
         raise UnsupportedError("it attends to an encoder's output")
     if getattr(text, "prefix_lm", False) or not getattr(text, "is_causal", True):
         raise UnsupportedError("its prompts attend in both directions")
+    # transformers' own quantisers may download kernels from the hub, and run them.
+    if any(getattr(one, "quantization_config", None) for one in (their_config, text)):
+        raise UnsupportedError("its checkpoint is quantised")
     for kind in getattr(text, "layer_types", None) or ():
         if kind not in PLAIN_LAYER_TYPES:
             raise UnsupportedError(LAYER_TYPE_REASONS.get(kind, f"it has {kind} layers"))
@@ -54,7 +57,8 @@ def check_module(module: Any) -> None:
 def context_of(text: Any) -> Context:
     """The longest sequence whose result depends neither on its batch nor on its later tokens."""
     # Dynamic RoPE changes only beyond this length, so it needs no limit of its own.
-    own = Context(getattr(text, "max_position_embeddings", None) or DEFAULT_CONTEXT)
+    stated = getattr(text, "max_position_embeddings", None)
+    own = Context(stated) if stated else Context(DEFAULT_CONTEXT, "its config states no length")
     return min([own, *_limits(text)], key=lambda context: context.length)
 
 

@@ -32,6 +32,8 @@ def _settings(folder: Path, config: Config) -> Config:
     """AutoAWQ and AutoGPTQ also write a file of their own, which config.json overrules."""
     older = "compression_config" in config.values and "quantization_config" not in config.values
     section = config.section("compression_config" if older else "quantization_config")
+    if not section.values:  # A multimodal model may describe only its language model as quantised.
+        section = config.section("text_config").section("quantization_config")
     names = list_folder(folder)
     path = next((folder / name for name in QUANTIZATION_CONFIGS if name in names), None)
     if path is None:

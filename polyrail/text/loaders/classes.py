@@ -28,6 +28,8 @@ DEFAULT_CLASSES = {
 """For each class, the model types that use it when their checkpoint names no class."""
 FORCED_CLASSES = {"qwen2": "Qwen2Tokenizer", "glm": "", "glm4": "", "mistral": "", "mixtral": ""}
 """These override the checkpoint's class. With "", `tokenizer.json` is used unchanged."""
+COVERED_TYPES = {"bloom", "llama", *FORCED_CLASSES}.union(*DEFAULT_CLASSES.values())
+"""The model types whose choice of a class is known here, without importing transformers."""
 LANGUAGE_CODE = re.compile(r"[a-z]{2}_[A-Z]{2}")
 FAIRSEQ_TOKENS = {
     "bos_token": "<s>",
@@ -64,6 +66,18 @@ def apply_class(
         case "MBart50Tokenizer", models.Unigram(), False:
             return _mbart(backend, " ", [])
     return {}
+
+
+def is_left_to_transformers(model_config: Mapping[str, Any]) -> bool:
+    """For its other types transformers may overrule the checkpoint's class, by rules that grow."""
+    if (
+        not isinstance(model_type := model_config.get("model_type"), str)
+        or model_type in COVERED_TYPES
+    ):
+        return False
+    from transformers.models.auto.tokenization_auto import TOKENIZER_MAPPING_NAMES
+
+    return model_type in TOKENIZER_MAPPING_NAMES
 
 
 def class_name(settings: Mapping[str, Any], model_config: Mapping[str, Any]) -> str:

@@ -11,7 +11,12 @@ import tokenizers
 from polyrail.errors import ModelError, first_line
 from polyrail.models.files import blaming, read_bytes, read_text
 from polyrail.text.files import read_config, read_optional
-from polyrail.text.loaders.classes import apply_class, class_name, with_languages
+from polyrail.text.loaders.classes import (
+    apply_class,
+    class_name,
+    is_left_to_transformers,
+    with_languages,
+)
 from polyrail.text.spec import TokenizerSpec
 from polyrail.text.vocabularies.huggingface import HuggingFaceVocabulary
 
@@ -32,7 +37,9 @@ Loaded = tuple[tokenizers.Tokenizer, dict[str, str]]
 
 def load(folder: Path) -> TokenizerSpec | None:
     """Returns None if the folder has no tokenizer files."""
-    if (folder / "tokenizer.json").exists():
+    if (folder / "tokenizer.json").exists() and is_left_to_transformers(read_config(folder)):
+        backend, special_tokens = _through_transformers(folder, ["tokenizer.json"])
+    elif (folder / "tokenizer.json").exists():
         backend, special_tokens = _from_tokenizer_json(folder)
     elif files := _present(folder, OTHER_VOCABULARY_FILES):
         backend, special_tokens = _through_transformers(folder, files)
@@ -126,7 +133,8 @@ def _through_transformers(folder: Path, vocabulary: list[str]) -> Loaded:
             )
             return converted.backend_tokenizer, dict(converted.special_tokens_map)
         except Exception as error:
+            other_cure = "" if "tokenizer.json" in vocabulary else ", or add a tokenizer.json"
             raise ModelError(
                 f"No tokenizer can be built from {' and '.join(vocabulary)} in {folder} "
-                f"({first_line(error)}). Download the files again, or add a tokenizer.json."
+                f"({first_line(error)}). Download the files again{other_cure}."
             ) from error
