@@ -23,7 +23,8 @@ from tests.tiny import write_tiny
 
 FOLDED = (
     "llama-tied-head-dim llama-biases mistral mixtral qwen2-tied qwen3-biases-window qwen3-moe "
-    "glm4 gemma gemma2 gemma3 qwen-ntk-logn chatglm2 chatglm3-ungrouped baichuan2-13b"
+    "glm4 gemma gemma2 gemma3 qwen-ntk-logn chatglm2 chatglm3-ungrouped baichuan2-13b "
+    "internlm2 ministral3 phi3"
 )
 AS_THEY_ARE = (
     "internlm2 ministral3 phi3 "
