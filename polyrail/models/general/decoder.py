@@ -2,6 +2,8 @@
 
 import logging
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, NoReturn
 
@@ -94,7 +96,7 @@ class GeneralDecoder(Decoder):
     def forward(self, batch: Batch) -> Tensor:
         ids, positions = batch.ids[None].long(), batch.positions[None].long()
         try:
-            with attending_with(paged(self._attention, batch)):
+            with attending_with(paged(self._attention, batch)), _sparing_cores(self.head.op, ids):
                 self.module(input_ids=ids, position_ids=positions, use_cache=False)
         except _ReachedHead as reached:
             return as_rows(reached.args[0], self.head)
@@ -138,3 +140,20 @@ class _ReachedHead(Exception):  # noqa: N818
 
 def _stop_at_head(hidden: Tensor) -> NoReturn:
     raise _ReachedHead(hidden)
+
+
+@contextmanager
+def _sparing_cores(linear: ops.Op, ids: Tensor) -> Iterator[None]:
+    """Keeps torch to one thread while kernels with threads of their own do the matmuls on the host.
+
+    torch's idle threads spin after each of its small calls, on the cores that those kernels need.
+    """
+    threads = torch.get_num_threads()
+    if threads == 1 or not ids.is_cpu or linear.provider in ("reference", "torch"):
+        yield
+        return
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
