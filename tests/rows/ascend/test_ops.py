@@ -41,7 +41,7 @@ IN_A_GRAPH = (ops.Add, ops.Experts, ops.RopeAngles, ops.Scale)
 BEYOND_THE_VENDOR = (
     *("odd-heads", "10of10", "soft-cap", "alibi", "relative", "prefixed", "attention-int8"),
     *("quantized_experts-int4-zeros", "quantized_experts-int8"),
-    *("clamped", "squared-relu", "heads-of-512", "latent", "sinks", "experts-biased"),
+    *("clamped", "squared-relu", "latent", "sinks", "experts-biased"),
 )
 ATTENTION = ops.Attention(heads=4, kv_heads=2, head_dim=128, scale=0.1, block_size=128)
 EXPERTS = CASES["experts-2-of-8"].op
@@ -70,7 +70,7 @@ def test_kernel_matches_reference(ascend, name, dtype):
         assert provider == ("reference" if isinstance(case.op, ONLY_IN_TRITON) else "torch")
     elif any(variant in name for variant in BEYOND_THE_VENDOR):
         assert provider == "reference"
-    elif "one-kv-head" in name:  # its heads are of 16
+    elif "one-kv-head" in name or "heads-of-512" in name:  # the first has heads of 16
         assert provider == DECODE_ONLY
     else:
         assert provider == "torch-npu"
