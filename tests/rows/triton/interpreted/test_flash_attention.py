@@ -19,7 +19,7 @@ from tests.rows.triton import flash_attention_double
 HOST = torch.device("cpu")
 PROVIDER = "flash-attention-3"
 ATTENTION = ops.Attention(heads=6, kv_heads=2, head_dim=64, scale=0.2, block_size=16)
-REFUSED = ("int8", "uncached", "relative", "prefixed", "alibi", "odd-heads")
+REFUSED = ("int8", "uncached", "relative", "prefixed", "alibi", "odd-heads", "sinks", "latent")
 CASES = {
     case.label: case
     for case in all_cases()
