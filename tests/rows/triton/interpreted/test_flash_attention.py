@@ -20,6 +20,7 @@ HOST = torch.device("cpu")
 PROVIDER = "flash-attention-3"
 ATTENTION = ops.Attention(heads=6, kv_heads=2, head_dim=64, scale=0.2, block_size=16)
 REFUSED = ("int8", "uncached", "relative", "prefixed", "alibi", "odd-heads", "sinks", "latent")
+REFUSED += ("odd-latent", "heads-of-512")
 CASES = {
     case.label: case
     for case in all_cases()
