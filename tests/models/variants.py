@@ -6,7 +6,7 @@ from safetensors.torch import load_file
 
 from tests.models.legacy import baichuan, chatglm, qwen, save_bin_shards
 from tests.models.oracles import each_length, stepwise, whole
-from tests.models.remote_code import internlm2, minicpm
+from tests.models.remote_code import TWINS, from_twin
 from tests.support import edit_json, oracle
 from tests.tiny import SIZES, tiny_model, write_tiny
 
@@ -166,8 +166,7 @@ VARIANTS = {
     ),
     **{family: saved(family) for family in AS_THEIR_SIZES_SAY.split()},
     "phi3": saved("phi3", read=each_length),
-    "internlm2": internlm2,
-    "minicpm": minicpm,
+    **{family: partial(from_twin, family) for family in TWINS},
     "qwen": qwen,
     "qwen-august": partial(qwen, august=True),
     "qwen-ntk-logn": partial(qwen, seq_length=37),

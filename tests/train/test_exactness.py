@@ -12,6 +12,7 @@ from torch.nn.functional import logsigmoid
 from polyrail import Engine, SamplingParams
 from polyrail.export.tensors import as_stored, with_rows
 from polyrail.train.objectives import CrossEntropy
+from tests.models.remote_code import TWINS
 from tests.models.variants import VARIANTS
 from tests.support import oracle, random_ids
 from tests.tiny import SIZES, write_tiny
@@ -34,20 +35,23 @@ def eager(folder):
     return oracle(folder, attn_implementation="eager")
 
 
-def stored_gradients(model, folder):
+def stored_gradients(model, folder, convert):
     """transformers spells them as it spells its weights in a checkpoint."""
     for parameter in model.parameters():
         parameter.data = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
     for buffer in model.buffers():  # Polyrail has those that are stored as parameters too.
         buffer.zero_()
     model.save_pretrained(folder)
+    convert(folder)
     return load_file(folder / "model.safetensors")
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", [*FAMILIES, *TWINS])
 def test_loss_and_gradients(family, data, out, tmp_path):
-    folder = write_tiny(tmp_path / "model", family)
+    twin, config, convert = TWINS.get(family, (family, {}, lambda folder: None))
+    folder = write_tiny(tmp_path / "model", twin, **config)
     theirs = eager(folder).requires_grad_()
+    convert(folder)
     options = {"batch_size": 6, "micro_batch_tokens": 200, "recompute": family in ("gptj", "qwen3")}
     with opened(folder, data, out, **options) as run:
         examples = run.order.examples(1)
@@ -56,7 +60,7 @@ def test_loss_and_gradients(family, data, out, tmp_path):
     torch.testing.assert_close(found, scores(theirs, examples).detach(), atol=1e-3, rtol=1e-5)
 
     mean_loss(theirs, examples).backward()
-    gradients = stored_gradients(theirs, tmp_path / "gradients")
+    gradients = stored_gradients(theirs, tmp_path / "gradients", convert)
     expected = {plan.source.model.names.bare(name): x for name, x in gradients.items()}
     ours = {
         part.name: as_stored(part, one.parameter.grad[rows])
