@@ -8,6 +8,7 @@ from torch.nn import functional
 
 from polyrail.ops.activation import Activation
 from polyrail.ops.base import Op, extension
+from polyrail.ops.router import Router
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,6 +35,16 @@ class ExpertsBase(Op):
     def up_rows(self) -> int:
         """The rows of one expert's part of `up`."""
         return 2 * self.inner if self.activation.gated else self.inner
+
+    @property
+    def _router(self) -> Router:
+        """The rule of `route` as a `Router`, so that one routing kernel can serve both ops."""
+        return Router(
+            width=self.width,
+            experts=self.experts,
+            chosen=self.chosen,
+            renormalised=self.renormalised,
+        )
 
     def route(self, scores: Tensor) -> tuple[Tensor, Tensor]:
         """[tokens, experts] -> float32 routing weights and expert ids, each [tokens, chosen].

@@ -34,13 +34,7 @@ class Mixture(Matmul, ExpertsBase):
     extensions = ("routed_outside", "biased", "variant")
 
     def route(self, scores: Tensor) -> tuple[Tensor, Tensor]:
-        rule = ops.Router(
-            width=self.width,
-            experts=self.experts,
-            chosen=self.chosen,
-            renormalised=self.renormalised,
-        )
-        return _route(self, rule, scores, None, None)
+        return _route(self, self._router, scores, None, None)
 
     def __call__(self, x: Tensor, scores: Tensor, up: Any, down: Any) -> Tensor:
         return self.apply(x, *self.route(scores), up, down)

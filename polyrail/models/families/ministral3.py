@@ -2,29 +2,15 @@ import math
 from dataclasses import replace
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from polyrail import ops
-from polyrail.models.batch import Batch
 from polyrail.models.config import Config, ConfigSchema
 from polyrail.models.decoder import Annotations
 from polyrail.models.families.mistral import Mistral
-from polyrail.models.layers.basic import Scale
-from polyrail.models.layers.blocks import SelfAttention
+from polyrail.models.layers.blocks import ScaledQueryAttention
 from polyrail.models.layers.rope import rope_section
 from polyrail.models.prompt_inputs import PromptInputs, TokenFeature
-
-
-class ScaledQueryAttention(SelfAttention):
-    def __init__(self, width: int, op: ops.Attention) -> None:
-        super().__init__(width, op, qkv_bias=False, out_bias=False)
-        self.scale = Scale()
-
-    def forward(self, x: Tensor, batch: Batch, angles: Tensor | None = None) -> Tensor:
-        q, k, v = self.qkv.parts(x)
-        return self.out.forward(
-            self.attend(self.scale(q, batch.marks["query_scale"]), k, v, angles, batch)
-        )
 
 
 class Ministral3(Mistral):
@@ -51,7 +37,7 @@ class Ministral3(Mistral):
         )
 
     def make_attention(self, config: Config, op: ops.Attention) -> nn.Module:
-        return ScaledQueryAttention(self.width, op)
+        return ScaledQueryAttention(self.width, op, qkv_bias=False)
 
     def layout(self, ids: list[int], annotations: Annotations) -> PromptInputs:
         inputs = super().layout(ids, annotations)

@@ -3,28 +3,15 @@
 import math
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from polyrail import ops
-from polyrail.models.batch import Batch
 from polyrail.models.config import Config, ConfigSchema
 from polyrail.models.decoder import Annotations
 from polyrail.models.families.llama import Llama
-from polyrail.models.layers.basic import Scale
-from polyrail.models.layers.blocks import Mlp, SelfAttention
+from polyrail.models.layers.blocks import Mlp, ScaledQueryAttention
 from polyrail.models.prompt_inputs import PromptInputs, TokenFeature
 from polyrail.models.weight_names import WeightNames
-
-
-class LognAttention(SelfAttention):
-    def __init__(self, width: int, op: ops.Attention) -> None:
-        super().__init__(width, op, qkv_bias=True, out_bias=False)
-        self.sharpen = Scale()
-
-    def forward(self, x: Tensor, batch: Batch, angles: Tensor | None = None) -> Tensor:
-        q, k, v = self.qkv.parts(x)
-        q = self.sharpen(q, batch.marks.get("logn"))
-        return self.out.forward(self.attend(q, k, v, angles, batch))
 
 
 class Qwen(Llama):
@@ -71,7 +58,7 @@ class Qwen(Llama):
         self.uses_logn = config.flag("use_logn_attn", True)
 
     def make_attention(self, config: Config, op: ops.Attention) -> nn.Module:
-        return LognAttention(self.width, op)
+        return ScaledQueryAttention(self.width, op, qkv_bias=True)
 
     def make_mlp(self, config: Config, index: int) -> nn.Module:
         # The config's size is that of the gate and the up projection together.
@@ -84,7 +71,7 @@ class Qwen(Llama):
             stretch = (2 << ((len(ids) - 1) // trained).bit_length()) - 1
             features["stretch"] = TokenFeature(torch.float32, lambda at: stretch)
         if self.uses_logn:
-            features["logn"] = TokenFeature(
+            features["query_scale"] = TokenFeature(
                 torch.float32, lambda at: max(1, math.log(at + 1, trained))
             )
         return PromptInputs(ids, marks=features)

@@ -24,6 +24,19 @@ class SelfAttention(nn.Module):
         return self.out.forward(self.attend(*self.qkv.parts(x), angles, batch))
 
 
+class ScaledQueryAttention(SelfAttention):
+    """Multiplies each token's queries by its `query_scale` feature, if the batch has one."""
+
+    def __init__(self, width: int, op: ops.Attention, qkv_bias: bool) -> None:
+        super().__init__(width, op, qkv_bias, out_bias=False)
+        self.scale = Scale()
+
+    def forward(self, x: Tensor, batch: Batch, angles: Tensor | None = None) -> Tensor:
+        q, k, v = self.qkv.parts(x)
+        q = self.scale(q, batch.marks.get("query_scale"))
+        return self.out.forward(self.attend(q, k, v, angles, batch))
+
+
 class NormedAttention(nn.Module):
     """Attention with QK-norm, which normalises each query head and each key head.
 

@@ -76,13 +76,7 @@ class GroupedExperts(Kernel, ExpertsBase):
         return super().unsupported()
 
     def route(self, scores: Tensor) -> tuple[Tensor, Tensor]:
-        rule = ops.Router(
-            width=self.width,
-            experts=self.experts,
-            chosen=self.chosen,
-            renormalised=self.renormalised,
-        )
-        return _route(self, rule, scores, None, None)
+        return _route(self, self._router, scores, None, None)
 
     def stacks(self, up: Any, down: Any) -> tuple[ExpertWeights, ExpertWeights]:
         raise NotImplementedError
