@@ -44,12 +44,18 @@ def edit_json(path, without=(), **changes):
 
 @contextmanager
 def scripted(ids):
-    """Makes every sampled output, of any engine on the CPU, consist of these ids."""
+    """Makes every sampled output, of any engine on the CPU, consist of these ids.
+
+    `ids` may also be a function, which is given the prompt's ids and returns them.
+    """
     build, sample = SamplingInputBuilder.build, Sampler.sample
 
+    def script(choice):
+        return ids(choice.sequence.tokens[: choice.params.prompt_length]) if callable(ids) else ids
+
     def forcing(builder, rows):
-        lengths = (len(choice.generated) + len(draft) for choice, draft in rows)
-        return replace(build(builder, rows), forced_tokens=[ids[length] for length in lengths])
+        forced = [script(choice)[len(choice.generated) + len(draft)] for choice, draft in rows]
+        return replace(build(builder, rows), forced_tokens=forced)
 
     def obeying(sampler, logits, step, drawn):
         """The sampler would not take NO_TOKEN for a forced token."""

@@ -17,6 +17,11 @@ def naming(name):
     return {"type": "function", "function": {"name": name}}
 
 
+def allowing(*names, mode="auto"):
+    allowed = {"mode": mode, "tools": list(map(naming, names))}
+    return {"type": "allowed_tools", "allowed_tools": allowed}
+
+
 def call(name, arguments):
     return {"id": name, "type": "function", "function": {"name": name, "arguments": arguments}}
 

@@ -4,14 +4,18 @@ import signal
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 
 from polyrail.cli.answers import has_chat_template, load, stream
 from polyrail.cli.flags import DEFAULT_ENGINE, DEFAULT_SAMPLING, EngineFlags, Model, SamplingFlags
 from polyrail.cli.terminal import note
 from polyrail.errors import ModelError, OptionError, PolyrailError
 
-KEYS = "Ctrl-C stops a reply, /clear starts again, and /exit or Ctrl-D leaves."
+HELP = (
+    "Enter sends a turn, and Alt-Enter adds a line. A pasted block is one turn.",
+    "Up and Down recall earlier turns, and Ctrl-R searches them.",
+    "Ctrl-C stops a reply, /clear starts again, and /exit or Ctrl-D leaves.",
+)
 
 
 def chat(
@@ -21,7 +25,7 @@ def chat(
     sampling: SamplingFlags = DEFAULT_SAMPLING,
     engine: EngineFlags = DEFAULT_ENGINE,
 ) -> None:
-    """Talk with a model. Each line of stdin is a turn.
+    """Talk with a model. If stdin is not a terminal, each of its lines is a turn.
 
     Args:
         system: The system message that opens the conversation.
@@ -42,6 +46,9 @@ def chat(
                 break
             if turn.strip() == "/clear":
                 history = opening
+            elif turn.strip() == "/help":
+                for line in HELP:
+                    note(line)
             elif turn.strip():
                 asked = [*history, {"role": "user", "content": turn}]
                 try:
@@ -59,22 +66,17 @@ def _piped_turns() -> Iterator[str]:
 
 
 def _typed_turns() -> Iterator[str]:
-    with suppress(ImportError):
-        import readline  # noqa: F401  (gives `input` its editing keys and history)
-    note(KEYS)
+    from polyrail.cli.line_editor import line_editor
+
+    read_turn, reminder = line_editor(), f"{HELP[-1]} /help says more."
+    note(reminder)
     while True:
         try:
-            if sys.stdout.isatty():
-                yield input("> ")
-            else:
-                print("> ", end="", file=sys.stderr, flush=True)
-                yield input()
+            yield read_turn()
         except KeyboardInterrupt:
             # One meant for a reply that has just ended must not cost the conversation.
-            note("")
-            note(KEYS)
+            note(reminder)
         except EOFError:
-            note("")
             return
 
 

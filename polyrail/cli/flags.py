@@ -31,6 +31,16 @@ def _integers(_: object, tokens: Sequence[Token]) -> list[int]:
     return [_integer(part) for token in tokens for part in token.value.strip("[]").split(",")]
 
 
+def _strings(_: object, tokens: Sequence[Token]) -> list[str]:
+    """Reads `a,b` and `["a", "b"]`, and a flag that is repeated."""
+    parts = (
+        part
+        for token in tokens
+        for part in token.value.removeprefix("[").removesuffix("]").split(",")
+    )
+    return [string for part in parts if (string := part.strip().strip("\"'"))]
+
+
 def _json(_: object, tokens: Sequence[Token]) -> Any:
     try:
         return json.loads(tokens[0].value)
@@ -61,6 +71,8 @@ READERS: dict[object, Parameter] = {
     int: INTEGER,
     int | None: INTEGER,
     Sequence[int]: INTEGERS,
+    Sequence[int] | None: INTEGERS,
+    Sequence[str]: Parameter(converter=_strings, metavar="TEXT,...", json_list=False),
     Mapping[int, float] | None: Parameter(converter=_json, metavar="JSON", n_tokens=1),
     Mapping[str, Any] | str | None: Parameter(
         converter=_json_or_file, metavar="JSON|FILE", n_tokens=1, accepts_keys=False

@@ -13,6 +13,7 @@ from polyrail.cli.eval import evaluate
 from polyrail.cli.generate import generate
 from polyrail.cli.quantize import quantize
 from polyrail.cli.serve import serve
+from polyrail.cli.serve_spellings import serve_words
 from polyrail.cli.spellings import respell
 from polyrail.cli.terminal import note, standard_streams
 from polyrail.errors import PolyrailError
@@ -67,7 +68,10 @@ def _run(arguments: Sequence[str] | None) -> int:
     os.environ.setdefault("TORCH_DEVICE_BACKEND_AUTOLOAD", "0")
     try:
         with standard_streams():
-            app(respell(sys.argv[1:] if arguments is None else arguments))
+            words = list(sys.argv[1:] if arguments is None else arguments)
+            if words[:1] == ["serve"]:
+                words[1:] = serve_words(words[1:])
+            app(respell(words))
     except CycloptsError as error:
         note(f"error: {_usage_error(error)}")
         return USAGE_ERROR

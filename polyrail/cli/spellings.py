@@ -77,12 +77,12 @@ FLAG = re.compile(r"(--[a-zA-Z][\w-]*|-h)(?:=(.*))?", re.DOTALL)
 def respell(words: Sequence[str]) -> list[str]:
     """Translates the flags, and writes each as `--flag=value` so a value may start with a dash."""
     command = list(takewhile(lambda word: not FLAG.fullmatch(word), words))
-    pairs, strays = _paired(words[len(command) :])
+    pairs, strays = paired(words[len(command) :])
     synonyms = SYNONYMS | COMMAND_SYNONYMS.get("".join(command[:1]), {})
     flags: Pairs = []
     for flag, value in pairs:
         if flag in ALWAYS_ON:
-            if _is_off(value):
+            if is_off(value):
                 logger.warning("%s is always on in Polyrail.", flag)
         elif flag in AMBIGUOUS and flag not in synonyms:
             raise OptionError(
@@ -101,11 +101,11 @@ def respell(words: Sequence[str]) -> list[str]:
 Pairs = list[tuple[str, str | None]]
 
 
-def _is_off(value: str | None) -> bool:
+def is_off(value: str | None) -> bool:
     return value is not None and value.lower() in ("0", "false", "no", "off")
 
 
-def _paired(words: Sequence[str]) -> tuple[Pairs, list[str]]:
+def paired(words: Sequence[str]) -> tuple[Pairs, list[str]]:
     """Pairs each flag with its value or None. Also returns the words that belong to no flag."""
     pairs: Pairs = []
     strays = []
@@ -153,7 +153,7 @@ def _do_sample(flags: Pairs) -> Pairs:
     given = dict(flags)
     if "--do-sample" not in given:
         return flags
-    samples = not _is_off(given["--do-sample"])
+    samples = not is_off(given["--do-sample"])
     if samples and given.get("--num-beams", "1") != "1":
         raise OptionError("Beam search does not sample. Leave out --do-sample or --num-beams.")
     others = [pair for pair in flags if pair[0] not in ("--do-sample", "--temperature")]

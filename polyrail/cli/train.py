@@ -1,6 +1,5 @@
 """`polyrail train`. Other commands never import it."""
 
-import json as json_format
 import os
 from contextlib import suppress
 from dataclasses import asdict, fields
@@ -8,15 +7,14 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
-import yaml
 from cyclopts import Group, Parameter
 
+from polyrail.cli.config_file import read_settings
 from polyrail.cli.flags import Switch, as_flags
 from polyrail.cli.spellings import COMMAND_SYNONYMS, SYNONYMS
 from polyrail.cli.terminal import progress, show, show_json
-from polyrail.errors import OptionError, first_line
+from polyrail.errors import OptionError
 from polyrail.gc_pause import gc_paused
-from polyrail.text.lines import read_whole
 from polyrail.train.settings import Kind, Settings
 
 if TYPE_CHECKING:
@@ -74,16 +72,7 @@ def train(
 
 
 def _read_config(path: Path) -> dict[str, Any]:
-    text = read_whole(path)
-    try:
-        pairs = _json_pairs(text) if path.suffix.lower() == ".json" else _yaml_pairs(text)
-    except (ValueError, yaml.YAMLError, RecursionError) as error:
-        cause = (
-            " ".join(str(error).split()) if isinstance(error, yaml.YAMLError) else first_line(error)
-        )
-        raise OptionError(f"{path} is not valid JSON or YAML ({cause}). Correct it.") from None
-    if not pairs:
-        raise OptionError(f'{path} must map settings to values, as in {{"max_steps": 100}}.')
+    pairs = read_settings(path, example='{"max_steps": 100}')
     synonyms, given = SYNONYMS | COMMAND_SYNONYMS["train"], {}
     for key, value in pairs:
         flag = "--" + str(key).replace("_", "-")
@@ -96,17 +85,6 @@ def _read_config(path: Path) -> dict[str, Any]:
             value = int(value)
         given[name] = value
     return given
-
-
-def _json_pairs(text: str) -> list[tuple[Any, Any]]:
-    top = json_format.loads(text, object_pairs_hook=tuple)
-    return list(top) if isinstance(top, tuple) else []
-
-
-def _yaml_pairs(text: str) -> list[tuple[Any, Any]]:
-    loader = yaml.SafeLoader(text)
-    top = loader.get_single_node()
-    return loader.construct_pairs(top, deep=True) if isinstance(top, yaml.MappingNode) else []
 
 
 def _override(settings: dict[str, Any], by: dict[str, Any]) -> dict[str, Any]:

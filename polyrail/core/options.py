@@ -35,6 +35,10 @@ class EngineOptions:
     """native insists on a family of Polyrail's own, and transformers on the general backend."""
     lora: str | None = None
     """A LoRA adapter in PEFT's format, a hub name or a folder, to merge into the weights."""
+    chat_template: str | None = None
+    """A Jinja chat template, or the path of one, to use in place of the checkpoint's."""
+    parse_control_tokens: bool = False
+    """Let a user's, system's or tool's text spell control tokens, and so forge a turn."""
     ops: Literal["auto", "reference"] = "auto"
     """Set it to reference to run plain torch in place of the device's kernels."""
     threads: int | None = None
@@ -55,6 +59,8 @@ class EngineOptions:
     """int8 fits nearly twice the tokens, a little less exactly. auto uses the weights' dtype."""
     kv_cache_memory: int | str | None = None
     """The KV cache's budget: bytes, 512MiB, 4GB. By default, a share of the free memory."""
+    memory_utilization: float | None = None
+    """The share of the device's memory for the weights and the KV cache, which fills the rest."""
     num_blocks: int | None = None
     """The KV cache's size in blocks, in place of a budget in bytes."""
     block_size: int | None = None
@@ -112,6 +118,8 @@ class EngineOptions:
         check.choice("quantization", self.quantization, ("int8", "int4"))
         self._check_source("draft_model")
         self._check_source("lora")
+        self._check_source("chat_template", "Jinja or the path of a file")
+        check.number("memory_utilization", self.memory_utilization, 0.001, 1)
         if self.lora and self.random_weights:
             raise OptionError("Give lora or random_weights, not both.")
         check.choice("speculate", self.speculate, ("ngram", "mtp"))
@@ -122,7 +130,7 @@ class EngineOptions:
         if not isinstance(self.revision, str | None):
             raise OptionError(f"revision must be a string, not {self.revision!r:.60}.")
         switches = "graphs", "check_kernels", "tune_kernels", "warm_up"
-        for name in ("prefix_caching", *switches, "random_weights"):
+        for name in ("prefix_caching", *switches, "random_weights", "parse_control_tokens"):
             check.flag(name, getattr(self, name))
         dtype = str(self.dtype).removeprefix("torch.")
         object.__setattr__(self, "dtype", DTYPE_SPELLINGS.get(dtype, dtype))
@@ -137,11 +145,11 @@ class EngineOptions:
         if self.kv_cache_bytes is not None and self.num_blocks is not None:
             raise OptionError("Give kv_cache_memory or num_blocks, not both.")
 
-    def _check_source(self, name: str) -> None:
+    def _check_source(self, name: str, wanted: str = "a hub name or a folder") -> None:
         if (source := getattr(self, name)) is None:
             return
         if not source or not isinstance(source, str | os.PathLike):
-            raise OptionError(f"{name} must be a hub name or a folder, not {source!r:.60}.")
+            raise OptionError(f"{name} must be {wanted}, not {source!r:.60}.")
         object.__setattr__(self, name, os.fspath(source))
 
     def _check_ranks(self) -> None:
@@ -184,6 +192,8 @@ class EngineKeywords(TypedDict, total=False):
     model_format: str | None
     model_impl: str | None
     lora: str | os.PathLike[str] | None
+    chat_template: str | os.PathLike[str] | None
+    parse_control_tokens: bool | None
     ops: str | None
     threads: int | None
     tp: int | None
@@ -194,6 +204,7 @@ class EngineKeywords(TypedDict, total=False):
     max_model_len: int | None
     kv_cache_dtype: Any
     kv_cache_memory: int | str | None
+    memory_utilization: float | None
     num_blocks: int | None
     block_size: int | None
     max_batch_size: int | None

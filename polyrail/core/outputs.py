@@ -25,6 +25,8 @@ class Output:
     """For each generated token, the best token ids at that position, best first."""
     score: float | None = None
     """What a beam was ranked by: its log-probability, under the penalties."""
+    stop_string: str | None = None
+    """The stop string that ended the output, if one did."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,6 +54,7 @@ class Delta:
     token_logprobs: list[float] | None = None
     top_logprobs: list[dict[int, float]] | None = None
     score: float | None = None
+    stop_string: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

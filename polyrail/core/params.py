@@ -17,6 +17,7 @@ MAX_LENGTH_PENALTY = 30
 OFF = -1
 """For a forced token: there is none, whatever the checkpoint says."""
 FILTERS = ("top_k", "top_p", "min_p")
+STRUCTURES = ("json_schema", "regex", "choices", "grammar")
 
 check = Checks(RequestError)
 
@@ -62,6 +63,16 @@ class SamplingParams:
     """Added to the logits of the given token ids. Minus infinity bans a token."""
     json_schema: Mapping[str, Any] | str | None = None
     """Make the output a JSON document that is valid under this schema."""
+    regex: str | None = None
+    """Make the whole output match this regular expression."""
+    choices: Sequence[str] | None = None
+    """Make the output exactly one of these strings."""
+    grammar: str | None = None
+    """Make the output follow this context-free grammar, written in GBNF or Lark."""
+    bad_words: Sequence[str] | None = None
+    """Strings that the output may not contain, however they are split into tokens."""
+    allowed_token_ids: Sequence[int] | None = None
+    """The only tokens that may be chosen. List an end-of-sequence token too, if one may be."""
     logprobs: int | None = None
     """Report log-probabilities: each chosen token's, and those of this many best tokens."""
     prompt_logprobs: bool = False
@@ -122,8 +133,13 @@ class SamplingParams:
         self._check_search()
         self._check_forcing()
         # Copies, so that the caller's later edits cannot reach a running request.
-        object.__setattr__(self, "stop", _stop_strings(self.stop))
-        object.__setattr__(self, "stop_token_ids", _stop_ids(self.stop_token_ids))
+        object.__setattr__(self, "stop", _strings("stop", self.stop))
+        object.__setattr__(self, "bad_words", _strings("bad_words", self.bad_words))
+        object.__setattr__(self, "choices", _strings("choices", self.choices))
+        for name, unset in (("stop_token_ids", ()), ("allowed_token_ids", None)):
+            ids = getattr(self, name)
+            object.__setattr__(self, name, unset if ids is None else _token_ids(name, ids))
+        self._check_constraints()
         object.__setattr__(self, "logit_bias", _biases(self.logit_bias))
         object.__setattr__(self, "forced_prefix", _prefix(self.forced_prefix))
         if self.json_schema is not None:
@@ -135,8 +151,23 @@ class SamplingParams:
         return (self.top_k or 0) > 0 or self.top_p not in (None, 1) or bool(self.min_p)
 
     @property
+    def structure(self) -> str | None:
+        """The name of the field that constrains the output with a grammar, if one does."""
+        return next((name for name in STRUCTURES if getattr(self, name) is not None), None)
+
+    @property
     def diverse(self) -> bool:
         return (self.num_beam_groups or 1) > 1 or bool(self.diversity_rate)
+
+    def _check_constraints(self) -> None:
+        if len(given := [name for name in STRUCTURES if getattr(self, name) is not None]) > 1:
+            raise RequestError(f"{' and '.join(given)} each describe the whole output. Give one.")
+        for name in ("regex", "grammar"):
+            if not isinstance(text := getattr(self, name), str | None) or text == "":
+                raise RequestError(f"{name} must be a string that is not empty, not {text!r:.60}.")
+        for name in ("choices", "allowed_token_ids"):
+            if getattr(self, name) == ():
+                raise RequestError(f"{name} is empty, so nothing is allowed. List at least one.")
 
     def _check_search(self) -> None:
         check.integer("num_beams", self.num_beams, low=1)
@@ -179,29 +210,35 @@ Params = SamplingParams | Sequence[SamplingParams] | None
 """For many prompts: one for all, or one for each."""
 
 
+class CheckedIds(tuple[int, ...]):
+    """A request's parameters are copied for each of its prompts, and its ids are checked once."""
+
+
 def _prefix(prefix: object) -> str | tuple[int, ...] | None:
-    if isinstance(prefix, str | None):
+    if isinstance(prefix, str | CheckedIds | None):
         return prefix
     if isinstance(prefix, Sequence) and all(map(is_integer, prefix)):
-        return tuple(map(int, prefix))
+        return CheckedIds(map(int, prefix))
     raise RequestError(f"forced_prefix must be text or a list of token ids, not {prefix!r:.60}.")
 
 
-def _stop_strings(stop: object) -> tuple[str, ...] | None:
-    if stop is None:
+def _strings(name: str, given: object) -> tuple[str, ...] | None:
+    if given is None:
         return None
-    strings = [stop] if isinstance(stop, str) else stop
+    strings = [given] if isinstance(given, str) else given
     if isinstance(strings, Sequence) and all(isinstance(one, str) and one for one in strings):
         return tuple(strings)
-    raise RequestError(f"stop must be one or more strings, none of them empty, not {stop!r}.")
+    raise RequestError(
+        f"{name} must be one or more strings, none of them empty, not {given!r:.200}."
+    )
 
 
-def _stop_ids(ids: object) -> tuple[int, ...]:
-    if ids is None:
-        return ()
+def _token_ids(name: str, ids: object) -> tuple[int, ...]:
+    if isinstance(ids, CheckedIds):
+        return ids
     if isinstance(ids, Sequence | set | frozenset) and all(map(is_integer, ids)):
-        return tuple(map(int, ids))
-    raise RequestError(f"stop_token_ids must be a list of token ids, not {ids!r}.")
+        return CheckedIds(map(int, ids))
+    raise RequestError(f"{name} must be a list of token ids, not {ids!r:.200}.")
 
 
 def _biases(biases: object) -> dict[int, float] | None:

@@ -11,8 +11,17 @@ LONGEST = 100_000
 DEEPEST = 64
 
 
-def plain_schema(given: object, name: str) -> dict[str, Any]:
+class CheckedSchema(dict[str, Any]):
+    """A request's parameters are copied for each of its prompts, and its schema is checked once."""
+
+    text: str
+    """The schema as JSON, which is the key of whatever is compiled from it."""
+
+
+def plain_schema(given: object, name: str) -> CheckedSchema:
     """A copy that holds nothing but JSON. `given` may be its text."""
+    if isinstance(given, CheckedSchema):
+        return given
     try:
         schema = json.loads(given) if isinstance(given, str) else given
         text = json.dumps(schema, allow_nan=False, ensure_ascii=False)
@@ -23,7 +32,8 @@ def plain_schema(given: object, name: str) -> dict[str, Any]:
         raise RequestError(f'{name} must be an object such as {{"type": "array"}}, not {text:.60}.')
     if len(text) > LONGEST:
         raise RequestError(f"{name} has more than {LONGEST:,} characters. Shorten it.")
-    copy: dict[str, Any] = json.loads(text)
+    copy = CheckedSchema(json.loads(text))
+    copy.text = text
     for reference in _references(copy, name):
         if not reference.startswith("#"):
             raise RequestError(

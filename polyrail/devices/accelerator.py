@@ -47,9 +47,9 @@ class Accelerator(Device):
             self.runtime.set_device(index)
         self.torch_device = torch.device(self.torch_type, index)
         card = self.runtime.get_device_properties(index)
-        self.description, memory = card.name, getattr(card, "total_memory", 0)
+        self.description, self.total_memory = card.name, getattr(card, "total_memory", 0)
         self.batch_tokens = next(
-            (n for least, n in BATCH_TOKENS if memory >= least), self.batch_tokens
+            (n for least, n in BATCH_TOKENS if self.total_memory >= least), self.batch_tokens
         )
         self.has_queue = hasattr(self.runtime, "Event")
         if self.graph_class and hasattr(self.runtime, self.graph_class):

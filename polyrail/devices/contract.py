@@ -87,6 +87,8 @@ class Device(ABC):
     block_size: int = 16
     cache_share: float = 0.8
     """The part of the free memory that the KV cache takes by default."""
+    total_memory: int = 0
+    """The bytes that `memory_utilization` is a share of. If 0, they are those free at the start."""
     cheap_rows: int = 64
     """A step of more tokens than about this is bound by arithmetic, so it gets no drafts."""
     has_queue: bool = False

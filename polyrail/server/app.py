@@ -2,17 +2,23 @@
 
 import time
 from collections.abc import Callable
+from datetime import UTC, datetime
 from functools import partial
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
-from fastapi.exceptions import RequestValidationError
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from pydantic.json_schema import models_json_schema
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
+from starlette.types import ASGIApp
 
+import polyrail
 from polyrail.errors import PolyrailError
-from polyrail.server import tokens
-from polyrail.server.answer import Answer, Json
+from polyrail.server import page, tokens
+from polyrail.server.answer import Answer
+from polyrail.server.anthropic.answer import MessagesAnswer, count_tokens
+from polyrail.server.anthropic.request import MessagesBody
 from polyrail.server.bodies import (
     Body,
     ChatBody,
@@ -23,81 +29,139 @@ from polyrail.server.bodies import (
 )
 from polyrail.server.chat import ChatCompletion
 from polyrail.server.completions import Completion
-from polyrail.server.errors import ErrorBody, handle, json_response
+from polyrail.server.errors import ErrorBody, handle
 from polyrail.server.generation_response import GenerationResponse
-from polyrail.server.guard import OPEN_PATH, Guard
-from polyrail.server.metrics import CountResponses
+from polyrail.server.guard import Guard
+from polyrail.server.json_writing import Json, json_response
+from polyrail.server.request_log import ID_HEADERS, LogRequests
+from polyrail.server.responses.answer import ResponsesAnswer, count_input_tokens
+from polyrail.server.responses.request import ResponsesBody
 from polyrail.server.service import Service
 
+GENERATING: dict[str, tuple[type[GenerationBody], Callable[[Service, Any], Answer]]] = {
+    "/v1/chat/completions": (ChatBody, ChatCompletion),
+    "/v1/completions": (CompletionBody, Completion),
+    "/v1/responses": (ResponsesBody, ResponsesAnswer),
+    "/v1/messages": (MessagesBody, MessagesAnswer),
+}
+TOKENIZING: dict[str, tuple[type[Body], Callable[[Service, Any], Json]]] = {
+    "/v1/responses/input_tokens": (ResponsesBody, count_input_tokens),
+    "/v1/messages/count_tokens": (MessagesBody, count_tokens),
+    "/tokenize": (TokenizeBody, tokens.tokenize),
+    "/detokenize": (DetokenizeBody, tokens.detokenize),
+}
+SCHEMAS = "#/components/schemas/{model}"
 
-def create_app(service: Service) -> FastAPI:
-    app = FastAPI(
+
+def create_app(service: Service) -> ASGIApp:
+    routes = FastAPI(
         title="Polyrail",
-        docs_url=None,  # its page loads scripts from another site
-        redoc_url=None,
+        version=polyrail.__version__,
+        openapi_url=None,  # This also turns off FastAPI's pages, which load another site's scripts.
         responses={"4XX": {"model": ErrorBody}, "503": {"model": ErrorBody}},
     )
-    for kind in (PolyrailError, RequestValidationError, HTTPException, Exception):
-        app.add_exception_handler(kind, handle)
-    app.add_middleware(Guard, service.options)
-    app.add_middleware(CountResponses, service.metrics)
-    card = {
-        "id": service.model,
-        "object": "model",
-        "created": int(time.time()),
-        "owned_by": "polyrail",
-        "max_model_len": service.engine.max_length,
-    }
+    for kind in (PolyrailError, HTTPException, Exception):
+        routes.add_exception_handler(kind, handle)
+    _add_posts(routes, service)
+    _add_lookups(routes, service)
+    _add_operation(routes, service)
 
-    async def convert(work: Callable[[Service, Any], Json], body: Body, http: Request) -> Response:
+    options = service.options
+    app: ASGIApp = routes if options.api_key is None else Guard(routes, options.api_key)
+    if options.allowed_origins:  # It is outside the guard, because a preflight carries no key.
+        app = CORSMiddleware(
+            app,
+            allow_origins=options.allowed_origins,
+            allow_methods=("GET", "POST", "DELETE"),
+            allow_headers=("*",),
+            expose_headers=("retry-after", *map(bytes.decode, ID_HEADERS)),
+        )
+    return LogRequests(app, service.metrics)
+
+
+def _add_posts(routes: FastAPI, service: Service) -> None:
+    """These read their own bodies, since FastAPI would parse even a large one on the event loop."""
+
+    async def generate(http: Request) -> Response:
+        kind, answer = GENERATING[http.scope["route"].path]
+        body = await service.bodies.read(http, kind)
+        service.check_model(body.model)
+        begin = partial(service.run_in_thread, partial(answer, service, body), body)
+        return GenerationResponse(service, begin, body.num_outputs)
+
+    async def tokenize(http: Request) -> Response:
+        kind, work = TOKENIZING[http.scope["route"].path]
+        body = await service.bodies.read(http, kind)
         service.check_model(body.model)
         with service.queue_slots(1):
-            size = len(await http.body())
-            return await service.run_in_thread(
-                lambda: json_response(work(service, body)), body, size
-            )
+            return await service.run_in_thread(lambda: json_response(work(service, body)), body)
 
-    async def generate(
-        answer: Callable[[Service, Any], Answer], body: GenerationBody, http: Request, prompts: int
-    ) -> Response:
-        service.check_model(body.model)
-        begin = partial(
-            service.run_in_thread, partial(answer, service, body), body, len(await http.body())
-        )
-        return GenerationResponse(service, begin, prompts * (body.n or 1))
+    bodies = {path: kind for path, (kind, _) in (*GENERATING.items(), *TOKENIZING.items())}
+    for path, kind in bodies.items():
+        content = {"application/json": {"schema": {"$ref": SCHEMAS.format(model=kind.__name__)}}}
+        documented = {"requestBody": {"required": True, "content": content}}
+        route = generate if path in GENERATING else tokenize
+        routes.post(path, name=path.removeprefix("/v1")[1:], openapi_extra=documented)(route)
 
-    @app.post("/v1/chat/completions")
-    async def chat(body: ChatBody, http: Request) -> Response:
-        return await generate(ChatCompletion, body, http, prompts=1)
+    @routes.get("/openapi.json", include_in_schema=False)
+    def describe_api() -> Response:
+        kinds = dict.fromkeys(bodies.values())
+        _, found = models_json_schema([(one, "validation") for one in kinds], ref_template=SCHEMAS)
+        document = routes.openapi()
+        document["components"]["schemas"] |= found["$defs"]
+        return json_response(document)
 
-    @app.post("/v1/completions")
-    async def complete(body: CompletionBody, http: Request) -> Response:
-        return await generate(Completion, body, http, len(body.prompts))
 
-    @app.get("/v1/models")
+def _add_lookups(routes: FastAPI, service: Service) -> None:
+    started = int(time.time())
+
+    def card(name: str) -> Json:
+        for_openai = {"object": "model", "created": started, "owned_by": "polyrail"}
+        created_at = datetime.fromtimestamp(started, UTC).isoformat()
+        for_anthropic = {"type": "model", "display_name": name, "created_at": created_at}
+        return {
+            "id": name,
+            **for_openai,
+            **for_anthropic,
+            "max_model_len": service.engine.max_length,
+        }
+
+    @routes.get("/v1/models")
     async def list_models() -> Response:
-        return json_response({"object": "list", "data": [card]})
+        cards = list(map(card, service.names))
+        return json_response({"object": "list", "data": cards, "has_more": False})
 
-    @app.get("/v1/models/{model:path}")
+    @routes.get("/v1/models/{model:path}")
     async def describe_model(model: str) -> Response:
         service.check_model(model)
-        return json_response(card)
+        return json_response(card(model))
 
-    @app.post("/tokenize")
-    async def tokenize(body: TokenizeBody, http: Request) -> Response:
-        return await convert(tokens.tokenize, body, http)
+    @routes.get("/v1/responses/{response_id}")
+    async def get_response(response_id: str) -> Response:
+        return Response(service.responses.get(response_id).response, media_type="application/json")
 
-    @app.post("/detokenize")
-    async def detokenize(body: DetokenizeBody, http: Request) -> Response:
-        return await convert(tokens.detokenize, body, http)
+    @routes.delete("/v1/responses/{response_id}")
+    async def delete_response(response_id: str) -> Response:
+        service.responses.delete(response_id)
+        return json_response({"id": response_id, "object": "response", "deleted": True})
 
-    @app.get(OPEN_PATH)
+
+def _add_operation(routes: FastAPI, service: Service) -> None:
+    @routes.get("/health")
     async def health() -> Response:
         service.engine.check_health()
         return json_response({"status": "ok"})
 
-    @app.get("/metrics", response_class=Response)
+    @routes.get("/version")
+    async def version() -> Response:
+        return json_response({"version": routes.version})
+
+    @routes.get("/metrics", response_class=Response)
     async def metrics() -> Response:
         return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
-    return app
+    async def page_file(http: Request) -> Response:
+        return page.response(http.scope["route"].path)
+
+    for path in page.FILES:
+        routes.api_route(path, methods=["GET", "HEAD"], include_in_schema=False)(page_file)

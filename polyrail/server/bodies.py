@@ -1,37 +1,30 @@
 """The bodies of requests. Types are strict, null means unset, and unknown fields are ignored."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import fields
 from typing import TYPE_CHECKING, Annotated, Any, Literal, get_type_hints
 
-from pydantic import BaseModel, ConfigDict, Field, SkipValidation, WrapValidator, create_model
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    SkipValidation,
+    WrapValidator,
+    create_model,
+    model_validator,
+)
 from pydantic import ValidationError as Invalid
 from pydantic_core import PydanticCustomError
 
 from polyrail import SamplingParams
+from polyrail.core.params import STRUCTURES
 from polyrail.errors import RequestError
 from polyrail.server import options as limits
-from polyrail.server.errors import ApiError
+from polyrail.server.errors import ApiError, errors_about
+from polyrail.server.foreign_fields import with_our_names
 from polyrail.server.replies import schema_of
 
-UNSUPPORTED_FIELDS = {
-    "suffix": "Leave it out.",
-    "audio": "Leave it out.",
-    "functions": "Use tools.",
-    "function_call": "Use tool_choice.",
-    "use_beam_search": "Use num_beams.",
-    "prompt_logprobs": "Use echo and logprobs, on /v1/completions.",
-    "structured_outputs": "Use response_format.",
-    "guided_json": "Use response_format.",
-    "guided_regex": "Use response_format.",
-    "guided_choice": "Use response_format.",
-    "guided_grammar": "Use response_format.",
-}
-"""These are refused with advice, because ignoring one would change the answer silently."""
 
-
-def _expecting(wanted: str) -> WrapValidator:
+def expecting(wanted: str) -> WrapValidator:
     """Report one error for a union type, instead of one for each of the union's members."""
 
     def validate(value: object, handler: Any) -> object:
@@ -51,12 +44,12 @@ Prompts = Annotated[
     | Annotated[list[int], NOT_EMPTY]
     | Annotated[list[str], NOT_EMPTY]
     | Annotated[list[Ids], NOT_EMPTY],
-    _expecting("a string, a list of token ids, or a list of either, and not empty"),
+    expecting("a string, a list of token ids, or a list of either, and not empty"),
 ]
 Stop = Annotated[str, Field(max_length=limits.MAX_STOP_LENGTH)]
 Stops = Annotated[
     Stop | Annotated[list[Stop], Field(max_length=limits.MAX_STOP_STRINGS, fail_fast=True)],
-    _expecting(
+    expecting(
         f"up to {limits.MAX_STOP_STRINGS} strings of up to {limits.MAX_STOP_LENGTH} characters"
     ),
 ]
@@ -70,40 +63,52 @@ class Strict(BaseModel):
 
 class Body(Strict):
     model: str | None = None
+    _is_large: bool = False
+
+    @property
+    def is_large(self) -> bool:
+        return self._is_large
 
     @property
     def has_grammar(self) -> bool:
         """Whether the request may need a grammar, which can take seconds to compile."""
-        given = vars(self)
-        return (
-            given.get("json_schema") is not None
-            or given.get("response_format") not in (None, {"type": "text"})
-            or given.get("tool_choice") not in (None, "auto", "none")
-        )
+        return False
+
+
+Objects = Annotated[list[Object], Field(fail_fast=True)]
+Content = Annotated[str | Objects | None, expecting("a string or a list of parts")]
+CONVERSATION = Field(min_length=1, max_length=limits.MAX_MESSAGES, fail_fast=True)
 
 
 class Message(Strict):
     role: Literal["system", "developer", "user", "assistant", "tool", "ipython", "observation"]
-    content: Annotated[str | list[Object] | None, _expecting("a string or a list of parts")] = None
-    tool_calls: Annotated[list[Object], Field(fail_fast=True)] | None = None
-
-    def plain(self) -> Object:
-        """Return a dict. The `developer` role becomes `system`, which chat templates know."""
-        role = "system" if self.role == "developer" else self.role
-        return self.model_dump(exclude_none=True) | {"role": role}
+    content: Content = None
+    tool_calls: Objects | None = None
 
 
-Messages = Annotated[list[Message], NOT_EMPTY]
+Messages = Annotated[list[Message], CONVERSATION]
 
 
-class WithTools(Body):
-    tools: Annotated[list[Object], Field(fail_fast=True)] | None = None
+class ChatFields(Body):
+    """What every chat protocol takes, besides its own way to send messages and tools."""
+
+    tools: Objects | None = None
+    chat_template_kwargs: Object | None = None
+    documents: Objects | None = None
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool | None = None
+    reasoning_effort: str | None = None
+    reasoning_budget: int | None = None
+    include_reasoning: bool | None = None
+
+
+class OpenAiChatFields(ChatFields):
     tool_choice: Annotated[
         Literal["auto", "none", "required"] | Object | None,
-        _expecting("auto, none, required, or an object that names a function"),
+        expecting("auto, none, required, or an object that names a function"),
     ] = None
     parallel_tool_calls: bool | None = None
-    chat_template_kwargs: Object | None = None
+    reasoning: Annotated[Object | bool | None, expecting("an object with an effort")] = None
 
 
 class StreamOptions(Strict):
@@ -134,34 +139,56 @@ class GenerationBody(Sampling):
     stop: Stops | None = None
     stop_token_ids: Annotated[Ids, Field(max_length=limits.MAX_LISTED_TOKENS)] | None = None
     logit_bias: Annotated[Biases, Field(max_length=limits.MAX_LISTED_TOKENS)] | None = None
+    include_stop_str_in_output: bool | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _translate(cls, given: Any) -> Any:
+        return with_our_names(given, cls.model_fields)
+
+    @property
+    def has_grammar(self) -> bool:
+        given = vars(self)
+        return (
+            any(given[name] is not None for name in (*STRUCTURES, "bad_words"))
+            or self.wanted_format() not in (None, {"type": "text"})
+            or given.get("tool_choice") not in (None, "auto", "none")
+            or any(_is_strict(tool) for tool in given.get("tools") or ())
+        )
+
+    @property
+    def num_outputs(self) -> int:
+        return self.n or 1
+
+    def wanted_format(self) -> Object | None:
+        """The protocol's request for structured output, as a `response_format`."""
+        return self.response_format
 
     def params(self, **translated: Any) -> SamplingParams:
         """`translated` has the parameters that this route names or types differently."""
-        for name, advice in UNSUPPORTED_FIELDS.items():
-            if (self.model_extra or {}).get(name):
-                raise ApiError(400, f"{name} is not supported. {advice}", name)
         if self.best_of not in (None, self.n or 1):
             raise ApiError(400, "best_of can only equal n. For a search, use num_beams.", "best_of")
         given = {name: getattr(self, name) for name in SAMPLING} | translated
-        with _errors_about("response_format"):
-            if (schema := schema_of(self.response_format)) is not None:
+        with errors_about("response_format"):
+            if (schema := schema_of(self.wanted_format())) is not None:
                 if given["json_schema"] is not None:
                     raise RequestError("Give response_format or json_schema, not both.")
                 given["json_schema"] = schema
-        if self.stop is not None:  # Web forms send an empty string for a blank field.
-            strings = [self.stop] if isinstance(self.stop, str) else self.stop
+        given["bad_words"] = given["bad_words"] or None
+        if (stop := given["stop"]) is not None:  # Web forms send an empty string for a blank field.
+            strings = [stop] if isinstance(stop, str) else stop
             given["stop"] = list(filter(None, strings))
         given = {name: value for name, value in given.items() if value is not None}
         try:
             return SamplingParams(**given)
         except RequestError:
             for name, value in given.items():  # Find a field that is invalid by itself, to name it.
-                with _errors_about(name):
+                with errors_about(name):
                     SamplingParams(**{name: value})
             raise
 
 
-class ChatBody(GenerationBody, WithTools):
+class ChatBody(GenerationBody, OpenAiChatFields):
     messages: Messages
     max_completion_tokens: Annotated[int, Field(ge=1)] | None = None
     logprobs: bool | None = None
@@ -172,6 +199,7 @@ class CompletionBody(GenerationBody):
     prompt: Prompts
     max_tokens: Annotated[int, Field(ge=0)] | None = None
     echo: bool | None = None
+    add_special_tokens: bool | None = None
     logprobs: NumLogprobs | None = None
 
     @property
@@ -180,8 +208,12 @@ class CompletionBody(GenerationBody):
             return [self.prompt]
         return self.prompt
 
+    @property
+    def num_outputs(self) -> int:
+        return len(self.prompts) * (self.n or 1)
 
-class TokenizeBody(WithTools):
+
+class TokenizeBody(OpenAiChatFields):
     prompt: str | None = None
     messages: Messages | None = None
     add_special_tokens: bool | None = None
@@ -191,10 +223,6 @@ class DetokenizeBody(Body):
     tokens: Ids
 
 
-@contextmanager
-def _errors_about(param: str) -> Iterator[None]:
-    """Turn a RequestError into a 400 response whose `param` names the field."""
-    try:
-        yield
-    except RequestError as error:
-        raise ApiError(400, str(error), param) from None
+def _is_strict(tool: Object) -> bool:
+    function = tool.get("function")
+    return bool((function if isinstance(function, dict) else tool).get("strict"))

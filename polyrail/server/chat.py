@@ -1,30 +1,29 @@
 """`/v1/chat/completions`."""
 
-from polyrail import Delta
-from polyrail.server.answer import Answer, Json
-from polyrail.server.bodies import ChatBody, Messages, WithTools
+from collections import Counter
+from collections.abc import Iterator
+
+from polyrail import Chat, Delta
+from polyrail.server.answer import ChoicesAnswer
+from polyrail.server.bodies import ChatBody, Messages, OpenAiChatFields
+from polyrail.server.chat_turn import ChatTurn, as_openai_chat
 from polyrail.server.errors import ApiError
+from polyrail.server.json_writing import Json
 from polyrail.server.logprobs import chat_logprobs
-from polyrail.server.replies import Reply, ReplyParser
 from polyrail.server.service import Service
-from polyrail.text.chat import Chat
+from polyrail.text.replies.events import Arguments, CallStart, Event, Text, Thought
+from polyrail.text.replies.reply import new_call_id
+
+THOUGHT_KEYS = ("reasoning_content", "reasoning")
+"""DeepSeek's and llama.cpp's clients read the first, and vLLM's and OpenRouter's the second."""
 
 
-def as_chat(service: Service, body: WithTools, messages: Messages) -> Chat:
-    reasoning = service.options.reasoning
-    return Chat(
-        [message.plain() for message in messages],
-        tools=body.tools,
-        tool_choice=body.tool_choice,
-        parallel_tool_calls=body.parallel_tool_calls is not False,
-        template_kwargs=body.chat_template_kwargs,
-        tool_format=service.options.tool_format,
-        reasoning=service.tokenizer.thinks if reasoning is None else reasoning,
-    )
+def chat_of(service: Service, body: OpenAiChatFields, messages: Messages) -> Chat:
+    return as_openai_chat(service, body, [one.model_dump(exclude_none=True) for one in messages])
 
 
-class ChatCompletion(Answer):
-    id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
+class ChatCompletion(ChoicesAnswer):
+    id_prefix, whole_object, chunk_object = "chatcmpl-", "chat.completion", "chat.completion.chunk"
 
     def __init__(self, service: Service, body: ChatBody) -> None:
         if body.top_logprobs and not body.logprobs:
@@ -33,34 +32,56 @@ class ChatCompletion(Answer):
             max_tokens=body.max_completion_tokens or body.max_tokens,
             logprobs=(body.top_logprobs or 0) if body.logprobs else None,
         )
-        self._chat = as_chat(service, body, body.messages)
-        super().__init__(body, service.model, service.prepare([self._chat], params))
+        self._turn = ChatTurn(service, body, chat_of(service, body, body.messages), params)
+        super().__init__(body, service.model, [self._turn.request])
         self._tokenizer, self._logprobs = service.tokenizer, body.logprobs
-        self._parsers: dict[int, ReplyParser] = {}
+        self._num_calls: Counter[int] = Counter()
+        """For each choice that has begun."""
 
-    def choice(self, index: int, prompt_index: int, delta: Delta) -> Json:
-        self.completion_tokens += len(delta.token_ids)
+    def choices(self, index: int, prompt_index: int, delta: Delta) -> Iterator[Json]:
         message: Json = {}
-        if (parser := self._parsers.get(index)) is None:
-            prompt = self.requests[prompt_index].prompt_token_ids
-            parser = self._parsers[index] = ReplyParser(self._tokenizer, self._chat, prompt)
-            message = {"role": "assistant", "content": ""}
-        message |= self._parts(parser.push(delta.text, final=delta.finish_reason is not None))
-        return {
+        if index not in self._num_calls:
+            self._num_calls[index], message = 0, {"role": "assistant", "content": ""}
+            if (
+                self.streamed
+            ):  # OpenAI's client would count a first chunk's log-probabilities twice.
+                yield {"delta": message, "logprobs": None, "finish_reason": None}
+                message = {}
+        message |= self._parts(index, self._turn.events(delta, self.take_text(delta)))
+        yield {
             "delta" if self.streamed else "message": message,
             "logprobs": chat_logprobs(self._tokenizer, delta) if self._logprobs else None,
-            "finish_reason": delta.finish_reason and parser.finish_reason(delta.finish_reason),
+            "finish_reason": self._turn.finish_reason(delta),
         }
 
-    def _parts(self, reply: Reply) -> Json:
-        parts: Json = {}
-        if reply.content or reply.tool_calls:
-            parts["content"] = reply.content or None
-        if reply.reasoning:
-            parts["reasoning_content"] = reply.reasoning
-        if reply.tool_calls:
+    def usage(self) -> Json:
+        details = {"reasoning_tokens": self._turn.reasoning_tokens}
+        return super().usage() | {"completion_tokens_details": details}
+
+    def _parts(self, index: int, events: list[Event]) -> Json:
+        content, thought, calls = "", "", dict[int, Json]()
+        for event in events:
+            match event:
+                case Text(text):
+                    content += text
+                case Thought(text):
+                    thought += text
+                case CallStart(name):
+                    call: Json = {"id": new_call_id(), "type": "function"}
+                    calls[self._num_calls[index]] = call | {
+                        "function": {"name": name, "arguments": ""}
+                    }
+                    self._num_calls[index] += 1
+                case Arguments(text):
+                    call = calls.setdefault(
+                        self._num_calls[index] - 1, {"function": {"arguments": ""}}
+                    )
+                    call["function"]["arguments"] += text
+        parts: Json = dict.fromkeys(THOUGHT_KEYS, thought) if thought else {}
+        if content or calls:
+            parts["content"] = content or None
+        if calls:
             parts["tool_calls"] = [
-                call.as_openai() | ({"index": call.index} if self.streamed else {})
-                for call in reply.tool_calls
+                ({"index": place} if self.streamed else {}) | call for place, call in calls.items()
             ]
         return parts

@@ -1,30 +1,20 @@
-"""Turns exceptions into the error bodies and HTTP statuses that OpenAI's clients expect."""
+"""Turns exceptions into the error bodies and HTTP statuses that each protocol's clients expect."""
 
-import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from http import HTTPStatus
-from typing import Any
 
 from fastapi import Request, Response
-from fastapi.exceptions import RequestValidationError
 from pydantic import BaseModel
 from starlette.exceptions import HTTPException
 
 from polyrail.errors import PolyrailError, RequestError
+from polyrail.server.json_writing import Json, json_response
+from polyrail.server.request_log import record_of
 
 TYPES = {401: "authentication_error", 429: "rate_limit_error"}
-
-
-def as_json(content: object) -> bytes:
-    # The output is ASCII, because UTF-8 cannot encode a lone surrogate, and some clients
-    # treat U+2028 as the end of a line.
-    return json.dumps(content, separators=(",", ":")).encode()
-
-
-def json_response(
-    content: object, status: int = 200, headers: Mapping[str, str] | None = None
-) -> Response:
-    return Response(as_json(content), status, headers, "application/json")
+ANTHROPIC_TYPES = TYPES | {404: "not_found_error", 413: "request_too_large"}
+ANTHROPIC_PATH = "/v1/messages"
 
 
 class Problem(BaseModel):
@@ -48,16 +38,22 @@ class ApiError(PolyrailError):
         headers: Mapping[str, str] | None = None,
     ) -> None:
         super().__init__(message)
-        self.status, self.param, self.code, self.headers = status, param, code, headers
+        self.status, self.param, self.headers = status, param, headers
+        self.code = code or HTTPStatus(status).name.lower()
 
-    def body(self) -> dict[str, Any]:
+    def body(self) -> Json:
         usual = "invalid_request_error" if self.status < 500 else "server_error"
-        kind = TYPES.get(self.status, usual)
-        code = self.code or HTTPStatus(self.status).name.lower()
+        kind, code = TYPES.get(self.status, usual), self.code
         return {"error": {"message": str(self), "type": kind, "param": self.param, "code": code}}
 
-    def response(self) -> Response:
-        return json_response(self.body(), self.status, self.headers)
+    def anthropic_body(self) -> Json:
+        usual = "invalid_request_error" if self.status < 500 else "api_error"
+        problem = {"type": ANTHROPIC_TYPES.get(self.status, usual), "message": str(self)}
+        return {"type": "error", "error": problem}
+
+    def response(self, path: str) -> Response:
+        body = self.anthropic_body() if path.startswith(ANTHROPIC_PATH) else self.body()
+        return json_response(body, self.status, self.headers)
 
 
 def as_api_error(error: Exception) -> ApiError:
@@ -70,22 +66,21 @@ def as_api_error(error: Exception) -> ApiError:
             return ApiError(400, str(error))
         case PolyrailError():
             return ApiError(503, str(error))
-        case RequestValidationError():
-            return _invalid(error.errors()[0])
         case HTTPException():
             return ApiError(error.status_code, f"{error.detail}.", headers=error.headers)
     return ApiError(500, "The server failed on this request. Its log says why.")
 
 
 async def handle(request: Request, error: Exception) -> Response:
-    return as_api_error(error).response()
+    failure = as_api_error(error)
+    record_of(request.scope).error = failure.code
+    return failure.response(request.scope["path"])
 
 
-def _invalid(problem: Mapping[str, Any]) -> ApiError:
-    if problem["type"] == "json_invalid":
-        place, cause = problem["loc"][-1], problem["ctx"]["error"]
-        return ApiError(400, f"The body is not JSON: {cause} (character {place}).")
-    steps = [f"[{step}]" if isinstance(step, int) else f".{step}" for step in problem["loc"][1:]]
-    if not (param := "".join(steps).removeprefix(".")):
-        return ApiError(400, "Send a JSON object, with Content-Type: application/json.")
-    return ApiError(400, f"{param}: {problem['msg']}.", param)
+@contextmanager
+def errors_about(param: str) -> Iterator[None]:
+    """Turn a RequestError into a 400 response whose `param` names the field."""
+    try:
+        yield
+    except RequestError as error:
+        raise ApiError(400, str(error), param) from None

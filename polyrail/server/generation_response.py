@@ -9,8 +9,9 @@ from fastapi import Response
 from starlette.types import Message, Receive, Scope, Send
 
 from polyrail.errors import PolyrailError
-from polyrail.server.answer import Answer, event
+from polyrail.server.answer import Answer
 from polyrail.server.errors import as_api_error
+from polyrail.server.request_log import record_of
 from polyrail.server.service import Service
 
 logger = logging.getLogger(__name__)
@@ -32,15 +33,18 @@ class GenerationResponse(Response):
     ) -> None:
         super().__init__()
         self._service, self._begin, self._outputs = service, begin, outputs
+        self._is_written = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        self._send = send
+        self._send, self._record = send, record_of(scope)
         with self._service.queue_slots(self._outputs):
             answering = asyncio.ensure_future(self._answer())
             hanging_up = asyncio.ensure_future(receive())  # the body is read, so only that is left
             try:
                 await asyncio.wait([answering, hanging_up], return_when=asyncio.FIRST_COMPLETED)
             finally:
+                if not answering.done():
+                    self._record.error = "disconnected"
                 hanging_up.cancel()
                 answering.cancel()
             with suppress(asyncio.CancelledError, TimeoutError):
@@ -53,9 +57,20 @@ class GenerationResponse(Response):
         service.metrics.prompt_tokens.inc(answer.prompt_tokens)
         try:
             await (self._stream(answer) if answer.streamed else self._whole(answer))
+            self._is_written = True
         finally:
-            service.metrics.generated_tokens.inc(answer.completion_tokens)
+            self._count(answer)
         await self._put({"type": "http.response.body"})
+
+    def _count(self, answer: Answer) -> None:
+        """An answer that was given up counts too, with the tokens that it had by then."""
+        record, requests = self._record, answer.requests
+        generated = sum(len(choice.generated) for request in requests for choice in request.choices)
+        record.prompt_tokens, record.cached_tokens = answer.prompt_tokens, answer.cached_tokens
+        record.completion_tokens = answer.completion_tokens if self._is_written else generated
+        waits = [request.queue_seconds for request in requests if request.queue_seconds is not None]
+        record.queue_seconds = min(waits, default=None)
+        self._service.metrics.generated_tokens.inc(record.completion_tokens)
 
     async def _whole(self, answer: Answer) -> None:
         steps = self._service.engine.run(answer.requests)
@@ -66,6 +81,7 @@ class GenerationResponse(Response):
 
     async def _stream(self, answer: Answer) -> None:
         await self._start(STREAM_HEADERS)
+        await self._write(answer.opening())
         try:
             async with aclosing(self._service.engine.run(answer.requests, stream=True)) as steps:
                 async for deltas in steps:
@@ -74,7 +90,8 @@ class GenerationResponse(Response):
                     else:
                         await self._write(answer.chunks(deltas))
         except PolyrailError as error:
-            await self._write(event(as_api_error(error).body()))
+            self._record.error = (failure := as_api_error(error)).code
+            await self._write(answer.failure(failure))
         else:
             await self._write(answer.ending())
 
@@ -82,9 +99,9 @@ class GenerationResponse(Response):
         raw = [(name.encode(), value.encode()) for name, value in headers.items()]
         await self._put({"type": "http.response.start", "status": 200, "headers": raw})
 
-    async def _write(self, content: bytes) -> None:
+    async def _write(self, content: bytes | bytearray) -> None:
         for start in range(0, len(content), PIECE):
-            piece = content[start : start + PIECE]
+            piece = bytes(content[start : start + PIECE])
             await self._put({"type": "http.response.body", "body": piece, "more_body": True})
 
     async def _put(self, message: Message) -> None:
@@ -92,5 +109,6 @@ class GenerationResponse(Response):
             async with asyncio.timeout(seconds := self._service.options.client_timeout):
                 await self._send(message)
         except TimeoutError:
+            self._record.error = "stalled"
             logger.warning("Dropping a client that has not read for %g seconds.", seconds)
             raise

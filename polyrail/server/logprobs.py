@@ -17,10 +17,10 @@ def chat_logprobs(tokenizer: Tokenizer | None, delta: Delta) -> dict[str, Any]:
         return {"token": name, "logprob": _finite(logprob), "bytes": list(data)}
 
     rows = zip(delta.token_ids, delta.token_logprobs or (), delta.top_logprobs or (), strict=True)
-    content = [
+    content = (  # It is lazy, because a long answer's entries would take ten times their JSON.
         entry(token, logprob) | {"top_logprobs": [entry(*other) for other in best.items()]}
         for token, logprob, best in rows
-    ]
+    )
     return {"content": content, "refusal": None}
 
 

@@ -4,12 +4,10 @@ from collections.abc import Iterator
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from polyrail import AsyncEngine
 
 SECONDS = [scale * 10.0**power for power in range(-3, 3) for scale in (1, 2.5, 5)]
-HUNG_UP = 499  # as nginx logs it
 
 
 class Metrics:
@@ -25,17 +23,14 @@ class Metrics:
         self.generated_tokens = Counter(
             "polyrail_generated_tokens", "Tokens in the answers", registry=registry
         )
-        self._first = Histogram(
-            "polyrail_time_to_first_token_seconds",
-            "From a prompt's acceptance to its first token",
-            buckets=SECONDS,
-            registry=registry,
-        )
-        self._next = Histogram(
-            "polyrail_inter_token_latency_seconds",
-            "Between two steps that serve a prompt",
-            buckets=SECONDS,
-            registry=registry,
+        self._first, self._next, self.queue_time, self.latency = (
+            Histogram(f"polyrail_{name}_seconds", about, buckets=SECONDS, registry=registry)
+            for name, about in [
+                ("time_to_first_token", "From a prompt's acceptance to its first token"),
+                ("inter_token_latency", "Between two steps that serve a prompt"),
+                ("request_queue_time", "From a request's acceptance to its first step"),
+                ("e2e_request_latency", "From a request's headers to the end of its answer"),
+            ]
         )
         ProcessCollector(registry=registry)
         registry.register(self)
@@ -62,25 +57,3 @@ class Metrics:
 
     def _observe(self, seconds: float, first: bool) -> None:
         (self._first if first else self._next).observe(seconds)
-
-
-class CountResponses:
-    def __init__(self, app: ASGIApp, metrics: Metrics) -> None:
-        self._app, self._responses = app, metrics.responses
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        status = HUNG_UP
-
-        async def noting(message: Message) -> None:
-            nonlocal status
-            status = message.get("status", status)
-            await send(message)
-
-        try:
-            await self._app(scope, receive, noting)
-        except Exception:
-            status = 500
-            raise
-        finally:
-            # The route's pattern, since a label for each path that is tried would never end.
-            self._responses.labels(getattr(scope.get("route"), "path", "other"), status).inc()

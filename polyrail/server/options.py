@@ -1,6 +1,11 @@
 """The server's options, which are flags of `polyrail serve`, and the limits that are fixed."""
 
+import json
+import re
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
+from typing import Any, Literal
 
 from polyrail.checks import Checks
 from polyrail.errors import OptionError
@@ -9,6 +14,9 @@ from polyrail.text.chat import TOOL_FORMATS
 API_KEY_VARIABLE = "POLYRAIL_API_KEY"
 
 MAX_JSON_DEPTH = 64
+MAX_JSON_CONTAINERS = 100_000
+"""The limit on a body's arrays and objects. Parsing many more would hold up every other thread."""
+MAX_MESSAGES = 4096
 MAX_CHOICES = 128
 MAX_BEAMS = 64
 MAX_STOP_STRINGS = 32
@@ -16,9 +24,11 @@ MAX_STOP_LENGTH = 1024
 MAX_LOGPROBS = 20
 MAX_LISTED_TOKENS = 1024
 """The limit for `logit_bias` and `stop_token_ids`, whose entries slow every step of the batch."""
-MAX_ECHO_ENTRIES = 2_000_000
-"""The limit on echoed tokens and their top log-probabilities, which take time and memory."""
+MAX_ANSWER_ENTRIES = 2_000_000
+"""The limit on echoed tokens, and on log-probabilities, which take time and memory."""
 MAX_TIMEOUT = 86400
+LOG_LEVELS = ("debug", "info", "warning", "error")
+ORIGIN = re.compile(r"\*|[a-z][a-z0-9+.-]*://[^/\s]+")
 
 check = Checks(OptionError)
 
@@ -31,29 +41,64 @@ class ServerOptions:
     """The port to listen on. 0 picks a free one."""
     served_model_name: str | None = None
     """The model name that clients send. By default, the value of --model."""
+    model_aliases: Sequence[str] = ()
+    """Other names that clients may send for the model."""
     api_key: str | None = field(default=None, repr=False)
     """A key that clients must send as a bearer token. By default, $POLYRAIL_API_KEY, if set."""
+    allowed_origins: Sequence[str] = ()
+    """The web origins whose pages may call the server, or * for all. By default, CORS is off."""
     tool_format: str | None = None
-    """The tool-call format: hermes, llama3, glm4 or chatglm3. By default, it is detected."""
+    """A written tool-call format, such as hermes. By default, it is learnt from the template."""
     reasoning: bool | None = None
-    """Return <think> blocks as reasoning_content. On by default if the chat template has them."""
+    """Return thoughts apart from the content. On by default if the chat template has them."""
+    chat_template_kwargs: Mapping[str, Any] | str | None = None
+    """Variables for the chat template. A request's own take precedence."""
+    seed: int | None = None
+    """Makes a series of requests that have no seed of their own repeatable."""
+    log_level: str = "info"
+    """debug, info, warning or error. info logs each request, and debug health checks too."""
+    log_format: Literal["text", "json"] = "text"
+    """json writes each line of the log as an object."""
     max_queue: int = 1024
     """The most outputs that may be running or waiting. Further requests get HTTP 429."""
     max_body_bytes: int = 4 * 2**20
     """The largest request body, in bytes. A larger one gets HTTP 413."""
+    response_store_bytes: int = 64 * 2**20
+    """The memory for responses that previous_response_id can name. 0 stores none."""
     client_timeout: float = 60
-    """Seconds that a client may take to send its body, or stall in reading its answer."""
+    """Seconds that a client may take to send its headers or its body, or stall in reading."""
     drain_timeout: float = 30
     """Seconds that open requests have to finish after SIGTERM or Ctrl-C."""
 
     def __post_init__(self) -> None:
         check.number("port", self.port, 0, 65535)
         check.choice("tool_format", self.tool_format, TOOL_FORMATS)
+        check.choice("log_level", self.log_level.lower(), LOG_LEVELS)
         check.integer("max_queue", self.max_queue, low=1)
         check.integer("max_body_bytes", self.max_body_bytes, low=1)
+        check.integer("response_store_bytes", self.response_store_bytes, low=0)
         check.number("client_timeout", self.client_timeout, 0.001, MAX_TIMEOUT)
         check.number("drain_timeout", self.drain_timeout, 0, MAX_TIMEOUT)
         # An unset shell variable must not open the server to everyone.
         for name in ("host", "served_model_name", "api_key"):
             if (value := getattr(self, name)) is not None and not value.strip():
                 raise OptionError(f"{name} is empty. Give it a value, or leave it unset.")
+        for origin in self.allowed_origins:
+            if not ORIGIN.fullmatch(origin):
+                raise OptionError(
+                    f"allowed_origins has {origin!r}, which no browser sends. "
+                    "Give * or an origin such as https://example.com, with no path."
+                )
+        object.__setattr__(self, "chat_template_kwargs", self.template_variables)
+
+    @property
+    def template_variables(self) -> Mapping[str, Any]:
+        given: object = self.chat_template_kwargs or {}
+        with suppress(ValueError):
+            given = json.loads(given) if isinstance(given, str) else given
+        if not isinstance(given, Mapping):
+            raise OptionError(
+                f'chat_template_kwargs must be JSON such as {{"enable_thinking": false}}, '
+                f"not {given!r:.60}."
+            )
+        return given

@@ -2,8 +2,11 @@
 
 from typing import Any
 
+from polyrail.core.sampling.structured_output.schema_rewrites import with_closed_objects
+from polyrail.core.schemas import plain_schema
 from polyrail.errors import RequestError
-from polyrail.text.reply_parser import Reply, ReplyParser, ToolCall
+from polyrail.text.replies.reply import Reply, ToolCall
+from polyrail.text.reply_parser import ReplyParser
 
 __all__ = ["Reply", "ReplyParser", "ToolCall", "schema_of"]
 
@@ -13,10 +16,17 @@ def schema_of(response_format: object) -> dict[str, Any] | None:
     match response_format:
         case None | {"type": "text"}:
             return None
-        case {"type": "json_object"}:
-            return {"type": "object"}
+        case {"type": "json_schema", "json_schema": {"schema": dict(schema), "strict": True}}:
+            return with_closed_objects(plain_schema(schema, "json_schema"))
         case {"type": "json_schema", "json_schema": {"schema": dict(schema)}}:
             return schema
+        case {"type": "json_object" | "json_schema", "schema": dict(schema)}:  # as in llama.cpp
+            return schema
+        case {"type": "json_object", **rest} | {
+            "type": "json_schema",
+            "json_schema": {"name": _, **rest},
+        } if rest.get("schema") is None:
+            return {"type": "object"}
     raise RequestError(
         'response_format must be {"type": "text"}, {"type": "json_object"} or '
         '{"type": "json_schema", "json_schema": {"name": "answer", "schema": {...}}}.'

@@ -2,9 +2,9 @@
 
 import asyncio
 import gc
+import logging
 import signal
 import socket
-import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -14,9 +14,13 @@ import uvicorn
 from polyrail import AsyncEngine, EngineOptions
 from polyrail.errors import OptionError, PolyrailError
 from polyrail.server.app import create_app
+from polyrail.server.connections import ACCEPT_BATCH, most_connections, timed_protocol
 from polyrail.server.options import ServerOptions
 from polyrail.server.service import Service
 
+logger = logging.getLogger(__name__)
+
+BACKLOG = 2048
 FLUSH_SECONDS = 3
 """The time that errors get to reach the clients, once the engine has stopped."""
 KEEP_ALIVE_SECONDS = 75
@@ -32,7 +36,7 @@ def run(
         server = Server(Service(engine, options.served_model_name or model, options))
         gc.freeze()  # or each full collection would walk torch's objects, and stall every stream
         with _explained(options.host, options.port):  # another may have bound it too, and won
-            listener.listen(server.config.backlog)
+            listener.listen(BACKLOG)
         host, port = listener.getsockname()[:2]
         url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
         with asyncio.Runner() as runner:
@@ -48,12 +52,19 @@ class Server(uvicorn.Server):
             create_app(service),
             lifespan="off",
             ws="none",
-            log_level="warning",
+            http=timed_protocol(service.options.client_timeout, most_connections()),
+            backlog=ACCEPT_BATCH,
+            log_config=None,
             access_log=False,
             timeout_keep_alive=KEEP_ALIVE_SECONDS,
         )
         super().__init__(config)
         self._service = service
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().startup(sockets)
+        for listener in sockets or ():  # asyncio has also made its batch the kernel's backlog
+            listener.listen(BACKLOG)
 
     async def live(self, listener: socket.socket) -> None:
         serving = asyncio.create_task(self.serve([listener]))
@@ -69,7 +80,7 @@ class Server(uvicorn.Server):
         await self._service.engine.close()
         if (death := await stopped) is not None:
             if not isinstance(death.__cause__, PolyrailError):  # a bug, or a device's failure
-                traceback.print_exception(death.__cause__)
+                logger.error("The engine has died.", exc_info=death.__cause__)
             raise death
 
     @contextmanager

@@ -1,16 +1,16 @@
 """The routes `/tokenize` and `/detokenize`."""
 
-from polyrail.server.answer import Json
 from polyrail.server.bodies import DetokenizeBody, TokenizeBody
-from polyrail.server.chat import as_chat
+from polyrail.server.chat import chat_of
 from polyrail.server.errors import ApiError
+from polyrail.server.json_writing import Json
 from polyrail.server.service import Service
 
 
 def tokenize(service: Service, body: TokenizeBody) -> Json:
     tokenizer = service.tokenizer
     if body.messages is not None and body.prompt is None:
-        ids = tokenizer.encode_chat(as_chat(service, body, body.messages)).ids
+        ids = tokenizer.encode_chat(chat_of(service, body, body.messages)).ids
     elif body.prompt is None or body.messages is not None:
         raise ApiError(400, "Give either prompt or messages.", "prompt")
     elif body.add_special_tokens is False:

@@ -9,7 +9,7 @@ from polyrail.text.spec import ChatOptions
 
 ROLES = ("system", "user", "assistant")
 SYNONYMS = {"developer": "system", "tool": "observation"}
-ADVICE = "or put a chat_template.jinja in the model's folder"
+ADVICE = "or give the model a chat_template"
 
 
 class TextMessage(NamedTuple):
@@ -22,7 +22,11 @@ def text_messages(
     messages: list[Message], options: ChatOptions, roles: Collection[str] = ROLES
 ) -> list[TextMessage]:
     """Raises for tools and roles that the format cannot express, instead of dropping them."""
-    if options.get("tools") or any(message.get("tool_calls") for message in messages):
+    if (
+        options.tools
+        or options.variables.get("tools")
+        or any(message.get("tool_calls") for message in messages)
+    ):
         raise RequestError(f"This model's chat format has no tool calls. Leave them out, {ADVICE}.")
     converted = []
     for message in messages:
@@ -36,7 +40,3 @@ def text_messages(
         metadata = given if isinstance(given := message.get("metadata"), str) else ""
         converted.append(TextMessage(role, message["content"], metadata))
     return converted
-
-
-def continues_final_message(messages: list[TextMessage]) -> bool:
-    return messages[-1].role == "assistant"

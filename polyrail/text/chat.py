@@ -8,7 +8,8 @@ from typing import Any
 from polyrail.checks import Checks
 from polyrail.errors import RequestError, suggest
 
-TOOL_FORMATS = ("hermes", "llama3", "glm4", "chatglm3")
+TOOL_FORMATS = ("hermes", "llama3", "glm4", "chatglm3", "granite3", "lfm2")
+REASONING_EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 TOOL_NAME = re.compile(r"[\w.:/-]{1,128}")
 TOOL_EXAMPLE = '{"type": "function", "function": {"name": "weather", "parameters": {...}}}'
 
@@ -23,20 +24,36 @@ class Chat:
     _: KW_ONLY
     tools: Sequence[Mapping[str, Any]] | None = None
     tool_choice: str | Mapping[str, Any] | None = None
-    """`auto`, which is the default, `none`, `required`, or the one function to call."""
+    """`auto`, which is the default, `none`, `required`, one function, or `allowed_tools`."""
     parallel_tool_calls: bool = True
-    """Whether a reply that must call a tool may make several calls."""
+    """Whether a reply may make several calls."""
     template_kwargs: Mapping[str, Any] | None = None
     """Variables for the chat template, such as `enable_thinking`."""
     tool_format: str | None = None
-    """The format of tool calls. By default, it is detected from the chat template."""
+    """The format of tool calls. By default, it is learnt from the chat template."""
     reasoning: bool = False
-    """Whether the reply may start with a `<think>` block, even before forced JSON or a call."""
+    """Whether the reply may start with a thought, even before forced JSON or a call."""
+    reasoning_effort: str | None = None
+    """`none` turns thinking off. Any other level turns it on, and is passed to the template."""
+    reasoning_budget: int | None = None
+    """With `reasoning`: a thought is closed once it has this many tokens."""
+    add_generation_prompt: bool | None = None
+    """Whether the prompt starts a new turn. By default it does, unless it continues a message."""
+    continue_final_message: bool | None = None
+    """Whether the last message is left open. By default it is, if it is the assistant's text."""
 
     def __post_init__(self) -> None:
         check.choice("tool_format", self.tool_format, TOOL_FORMATS)
+        check.choice("reasoning_effort", self.reasoning_effort, REASONING_EFFORTS)
+        check.integer("reasoning_budget", self.reasoning_budget, low=0)
         check.flag("parallel_tool_calls", self.parallel_tool_calls)
-        check.flag("reasoning", self.reasoning)
+        for name in ("reasoning", "add_generation_prompt", "continue_final_message"):
+            check.flag(name, getattr(self, name))
+        if self.add_generation_prompt and self.continue_final_message:
+            raise RequestError(
+                "add_generation_prompt starts a new turn, and continue_final_message does not. "
+                "Set only one of them."
+            )
         if not isinstance(self.tools, list | tuple | None):
             raise RequestError(f"tools must be a list of objects such as {TOOL_EXAMPLE}.")
         names = [_name(tool, f"tools[{index}]") for index, tool in enumerate(self.tools or ())]
@@ -47,26 +64,43 @@ class Chat:
     @property
     def functions(self) -> dict[str, Mapping[str, Any]]:
         """The functions that the reply may call, by name."""
-        if self.tool_choice == "none":
-            return {}
+        mode, chosen = self._choice()
         offered = {tool["function"]["name"]: tool["function"] for tool in self.tools or ()}
-        if isinstance(self.tool_choice, Mapping):
-            name = self.tool_choice["function"]["name"]
-            return {name: offered[name]}
-        return offered
+        if mode == "none":
+            return {}
+        return offered if chosen is None else {name: offered[name] for name in chosen}
 
     @property
     def must_call(self) -> bool:
-        return self.tool_choice not in (None, "auto", "none")
+        return self._choice()[0] in ("required", "function")
+
+    @property
+    def max_calls(self) -> int | None:
+        return 1 if self._choice()[0] == "function" or not self.parallel_tool_calls else None
+
+    @property
+    def constrains_calls(self) -> bool:
+        """Whether a call's arguments are held to its schema while they are sampled."""
+        return self.must_call or any(one.get("strict") for one in self.functions.values())
+
+    def _choice(self) -> tuple[str, list[str] | None]:
+        """Return the kind of `tool_choice`, and the names that it lists, if it lists any."""
+        match self.tool_choice:
+            case {"type": "allowed_tools", "allowed_tools": {"mode": mode, "tools": [*tools]}}:
+                check.choice("mode of allowed_tools", str(mode), ("auto", "required"))
+                return mode, [_name(tool, "Each of allowed_tools") for tool in tools]
+            case {}:
+                return "function", [_name(self.tool_choice, "tool_choice")]
+        check.choice("tool_choice", self.tool_choice, ("auto", "none", "required"))
+        return str(self.tool_choice or "auto"), None
 
     def _check_choice(self, names: list[str]) -> None:
-        if self.must_call and not names:
+        chosen = self._choice()[1]
+        if self.must_call and (not names or chosen == []):
             raise RequestError(
                 "tool_choice needs tools to choose from. Give some, or leave it out."
             )
-        if not isinstance(self.tool_choice, Mapping):
-            check.choice("tool_choice", self.tool_choice, ("auto", "none", "required"))
-        elif (name := _name(self.tool_choice, "tool_choice")) not in names:
+        if name := min(set(chosen or ()).difference(names), default=None):
             raise RequestError(f"tool_choice names no tool: {name!r}. {suggest(name, names)}")
 
 

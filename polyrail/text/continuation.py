@@ -5,24 +5,32 @@ from dataclasses import replace
 from weakref import WeakKeyDictionary
 
 from polyrail.text.chat import Chat
-from polyrail.text.reasoning import END_THINK, THINK
+from polyrail.text.detokenizer import Detokenizer
 from polyrail.text.tokenizer import Tokenizer
-from polyrail.text.tool_formats import FORMATS
 
 _VARIANTS: WeakKeyDictionary[Tokenizer, dict[object, Tokenizer]] = WeakKeyDictionary()
+_ENCODED: WeakKeyDictionary[Tokenizer, tuple[object, list[int]]] = WeakKeyDictionary()
+"""The last result of `encode_after`, because all the prompts of a request share a forced prefix."""
 
 
 def encode_after(tokenizer: Tokenizer, context: Sequence[int], text: str) -> list[int]:
     """Return ids that decode to `text` after `context`. `encode_plain` may add a leading space."""
-    encode = tokenizer.encode_plain
-    options = [encode(text), encode("\n" + text)[len(encode("\n")) :]]
-    return next((ids for ids in options if tokenizer.decode(ids, context) == text), options[0])
+    state = Detokenizer(tokenizer.token_cache, context).state
+    known = _ENCODED.get(tokenizer)
+    if known is None or known[0] != (text, state):
+        encode = tokenizer.encode_plain
+        options = [encode(text), encode("\n" + text)[len(encode("\n")) :]]
+        ids = next((ids for ids in options if tokenizer.decode(ids, context) == text), options[0])
+        known = _ENCODED[tokenizer] = (text, state), ids
+    return list(known[1])
 
 
 def is_thinking(tokenizer: Tokenizer, prompt: Sequence[int]) -> bool | None:
-    """Return True if the prompt ends with `<think>`, False if with `</think>`, or else None."""
-    ending = tokenizer.decode(prompt[-2 * len(END_THINK) :]).rstrip()
-    return ending.endswith(THINK) if ending.endswith((THINK, END_THINK)) else None
+    """Return True if the prompt ends by opening a thought, False if by closing one, or None."""
+    reply_format = tokenizer.spec.reply_format
+    decoder = _variant(tokenizer, None, thoughts=True, calls=False, literal=False)
+    enough = 2 * len("".join(reply_format.thought).encode())
+    return reply_format.is_thinking(decoder.decode(prompt[-enough:]))
 
 
 def reply_tokenizer(tokenizer: Tokenizer, chat: Chat | None, literal: bool = False) -> Tokenizer:
@@ -30,22 +38,26 @@ def reply_tokenizer(tokenizer: Tokenizer, chat: Chat | None, literal: bool = Fal
 
     With `literal`, it also keeps the spaces between words, because a grammar matches token bytes.
     """
-    spec, markers = tokenizer.spec, list[str]()
-    header, joins_words = spec.reply_header, spec.joins_words and not literal
-    if chat and chat.reasoning:
-        markers += THINK, END_THINK
-    if chat and chat.functions:
-        markers += FORMATS[chat.tool_format or tokenizer.tool_format].markers
-        header = None  # The header holds the function's name, so it must not be stripped.
-    visible = {}
-    for marker in markers:
-        ids = [one for one in tokenizer.encode_plain(marker) if tokenizer.token_bytes(one) != b" "]
-        if len(ids) == 1 and tokenizer.token_bytes(ids[0]) is None:  # It is one special token.
-            visible[ids[0]] = marker.encode()
-    if not visible and (header, joins_words) == (spec.reply_header, spec.joins_words):
+    thoughts, calls = bool(chat and chat.reasoning), bool(chat and chat.functions)
+    return _variant(tokenizer, chat, thoughts, calls, literal)
+
+
+def _variant(
+    tokenizer: Tokenizer, chat: Chat | None, thoughts: bool, calls: bool, literal: bool
+) -> Tokenizer:
+    spec = tokenizer.spec
+    if not (thoughts or calls or (literal and spec.joins_words)):
         return tokenizer
     variants = _VARIANTS.setdefault(tokenizer, {})
-    if (key := (*visible, header, joins_words)) not in variants:
-        spec = replace(spec, visible_tokens=visible, reply_header=header, joins_words=joins_words)
-        variants[key] = Tokenizer(spec)
+    if (key := (chat and chat.tool_format, thoughts, calls, literal)) not in variants:
+        reply_format = spec.format_for(chat) if chat else spec.reply_format
+        changed = replace(
+            spec,
+            visible_tokens=spec.markers_in(reply_format.patterns(thoughts, calls)),
+            # With calls, the header holds the function's name, so it must not be stripped.
+            reply_header=None if calls else spec.reply_header,
+            joins_words=spec.joins_words and not literal,
+        )
+        same = (one for one in variants.values() if one.spec == changed)
+        variants[key] = next(same, None) or Tokenizer(changed)
     return variants[key]

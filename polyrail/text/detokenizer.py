@@ -51,6 +51,11 @@ class Detokenizer:
             last = token_cache.token_bytes(context[-1], False) if context else None
             self._joiner = WordJoiner((last or b"").decode())
 
+    @property
+    def state(self) -> object:
+        """Two detokenizers with equal states give the same text for the same tokens."""
+        return self._at_start, self._pending, self._joiner
+
     def fork(self) -> "Detokenizer":
         forked = copy(self)
         forked._joiner = copy(self._joiner)

@@ -2,7 +2,7 @@
 
 import json
 import reprlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from polyrail.errors import RequestError
@@ -12,6 +12,27 @@ Conversation = Sequence[Mapping[str, Any]] | Chat
 Message = dict[str, Any]
 
 EXAMPLE = '{"role": "user", "content": "Hello"}'
+TEXT_KEYS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
+"""The types of part that hold text, each with the key that holds it."""
+INVALID_ARGUMENTS = "invalid_arguments"
+
+
+class TextParts(str):
+    """Several text parts, joined by line breaks. A template that can join them gets `parts`."""
+
+    parts: list[str]
+
+    @classmethod
+    def of(cls, parts: list[str]) -> str:
+        if len(parts) < 2:
+            return "".join(parts)
+        joined = cls("\n".join(parts))
+        joined.parts = parts
+        return joined
+
+
+class NoContent(str):
+    """Null content. It acts as an empty string, and a template that can take None is given that."""
 
 
 def plain_messages(conversation: object) -> list[Message]:
@@ -27,6 +48,23 @@ def plain_messages(conversation: object) -> list[Message]:
             if isinstance(value, str):
                 check_characters(value)
     return messages
+
+
+def map_strings(value: Any, change: Callable[[str], str]) -> Any:
+    """Return a copy of JSON-like data, in which every string and key has been changed."""
+    match value:
+        case TextParts():
+            return TextParts.of(list(map(change, value.parts)))
+        case str():
+            return change(value)
+        case dict():
+            return {
+                map_strings(key, change): map_strings(one, change) for key, one in value.items()
+            }
+        case list() | tuple():
+            items = [map_strings(one, change) for one in value]
+            return items if isinstance(value, list) else tuple(items)
+    return value
 
 
 def check_characters(text: str) -> None:
@@ -52,41 +90,79 @@ def _plain(message: object, name: str) -> Message:
     if calls := plain.pop("tool_calls", None):
         if not isinstance(calls, list | tuple):
             raise RequestError(f"The tool_calls of {name} must be a list, not {_brief(calls)}.")
-        plain["tool_calls"] = [_parse_arguments(call, name) for call in calls]
+        plain["tool_calls"] = [_plain_call(call, name) for call in calls]
+    if plain.get("function_call") or plain.get("audio"):
+        raise RequestError(f"{name} has a function_call or audio. Use tool_calls and text.")
     if isinstance(content, list | tuple):
-        content = "".join(_text_of(part, name) for part in content)
-    if isinstance(content, str) or (content is None and calls):
-        return plain | {"content": content or ""}
-    raise RequestError(
-        f"{name} needs content that is a string or a list of text parts, not {_brief(content)}."
-    )
+        thoughts = [
+            part["thinking"] for part in content if role == "assistant" and _is_thought(part)
+        ]
+        texts = [_text_of(part, name) for part in content if not (thoughts and _is_thought(part))]
+        content = TextParts.of(texts)
+        if thoughts:
+            plain["reasoning_content"] = "\n".join(thoughts)
+    elif content is None and role in ("assistant", "tool"):  # It only thought, called or refused.
+        content = NoContent()
+    if not isinstance(content, str):
+        raise RequestError(
+            f"{name} needs content that is a string or a list of text parts, not {_brief(content)}."
+        )
+    if refusal := plain.pop("refusal", None):
+        content = "\n".join(filter(None, [content, str(refusal)]))
+    return plain | {"content": content}
 
 
-def _parse_arguments(call: Any, name: str) -> object:
-    """OpenAI's arguments are JSON in a string, which a template would quote a second time."""
+def _plain_call(call: Any, name: str) -> Message:
     match call:
-        case {"function": {"arguments": str(text)} as function}:
-            try:
-                arguments = json.loads(text) if text.strip() else {}
-            except (ValueError, RecursionError):
-                arguments = None
-            if not isinstance(arguments, dict):
-                raise RequestError(
-                    f"{name} has a call whose arguments are {_brief(text)}. Give a JSON object."
-                )
-            return {**call, "function": {**function, "arguments": arguments}}
-    return call
+        case {"function": {"name": str()} as function, **others}:
+            pass
+        case {"name": str(), **others}:  # transformers also takes a call without its wrapper.
+            function = {key: call[key] for key in ("name", "arguments") if key in call}
+        case _:
+            raise RequestError(
+                f'Each of tool_calls must look like {{"function": {{"name": "weather", '
+                f'"arguments": "{{}}"}}}}, and {name} has {_brief(call)}.'
+            )
+    arguments = _plain_arguments(function.get("arguments"))
+    if "arguments" in others:
+        others["arguments"] = arguments
+    return {**call, **others, "function": {**function, "arguments": arguments}}
+
+
+def _plain_arguments(given: object) -> Mapping[str, Any]:
+    """OpenAI's arguments are JSON in a string, which a template would quote a second time.
+
+    Broken ones are kept as text, so that an agent can tell the model of its mistake.
+    """
+    arguments = given
+    if isinstance(given, str):
+        try:
+            arguments = json.loads(given) if given.strip() else None
+            json.dumps(arguments, ensure_ascii=False).encode()
+        except (ValueError, RecursionError):
+            arguments = given
+    if isinstance(arguments, Mapping | None):
+        return arguments or {}
+    return {INVALID_ARGUMENTS: given}
+
+
+def _is_thought(part: object) -> bool:
+    return (
+        isinstance(part, Mapping)
+        and part.get("type") == "thinking"
+        and isinstance(part.get("thinking"), str)
+    )
 
 
 def _text_of(part: object, name: str) -> str:
     if isinstance(part, str):
         return part
     if isinstance(part, Mapping):
-        if (kind := part.get("type", "text")) != "text":
+        if not isinstance(kind := part.get("type", "text"), str) or kind not in TEXT_KEYS:
             raise RequestError(
                 f"{name} has a part of type {_brief(kind)}, but only text can be read. Remove it."
             )
-        if isinstance(text := part.get("text"), str):
+        if isinstance(text := part.get(TEXT_KEYS[kind]), str):
             return text
     raise RequestError(
         f'Each part of {name} must look like {{"type": "text", "text": "Hello"}}, '

@@ -1,69 +1,34 @@
 """Parses a chat reply, whole or as it streams, into content, reasoning and tool calls."""
 
-import secrets
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import Any
 
 from polyrail.text.chat import Chat
-from polyrail.text.continuation import is_thinking, reply_tokenizer
-from polyrail.text.reasoning import ReasoningParser
+from polyrail.text.continuation import is_thinking
+from polyrail.text.replies.reader import ReplyReader
+from polyrail.text.replies.reply import Reply, ReplyBuilder
 from polyrail.text.tokenizer import Tokenizer
-from polyrail.text.tool_formats import FORMATS
-from polyrail.text.tool_formats.parser import ToolCallParser
 
 
-@dataclass(frozen=True)
-class ToolCall:
-    index: int
-    """The position of this call among the reply's calls."""
-    name: str
-    arguments: str
-    """A JSON object, as text."""
-    id: str = field(default_factory=lambda: f"call_{secrets.token_hex(12)}", compare=False)
-
-    def as_openai(self) -> dict[str, Any]:
-        function = {"name": self.name, "arguments": self.arguments}
-        return {"id": self.id, "type": "function", "function": function}
-
-
-@dataclass(frozen=True)
-class Reply:
-    """A whole reply, or the part of one that a `ReplyParser.push` call completed."""
-
-    content: str = ""
-    reasoning: str = ""
-    tool_calls: list[ToolCall] = field(default_factory=list)
-
-    def __bool__(self) -> bool:
-        return bool(self.content or self.reasoning or self.tool_calls)
+def reply_reader(tokenizer: Tokenizer, chat: Chat, prompt_ids: Sequence[int]) -> ReplyReader:
+    return ReplyReader(
+        tokenizer.spec.format_for(chat),
+        chat.functions,
+        has_thought=chat.reasoning,
+        is_thinking=chat.reasoning and bool(is_thinking(tokenizer, prompt_ids)),
+        max_calls=chat.max_calls,
+    )
 
 
 class ReplyParser:
     """Parses one reply to `chat`. The result does not depend on how the text is chunked."""
 
     def __init__(self, tokenizer: Tokenizer, chat: Chat, prompt_ids: Sequence[int]) -> None:
-        self._reasoning: ReasoningParser | None = None
-        self._calls: ToolCallParser | None = None
-        self._num_calls = 0
-        if chat.reasoning:
-            is_open = is_thinking(reply_tokenizer(tokenizer, chat), prompt_ids)
-            self._reasoning = ReasoningParser(bool(is_open))
-        if functions := chat.functions:
-            tool_format = FORMATS[chat.tool_format or tokenizer.tool_format]
-            self._calls = ToolCallParser(tool_format, functions.keys())
+        self._reader, self._builder = reply_reader(tokenizer, chat, prompt_ids), ReplyBuilder()
 
     def push(self, text: str, final: bool = False) -> Reply:
         """Add text, with `final` on the last chunk. A tool call is returned once it is complete."""
-        reasoning, calls = "", []
-        if self._reasoning:
-            reasoning, text = self._reasoning.push(text, final)
-        if self._calls:
-            text, found = self._calls.push(text, final)
-            calls = [ToolCall(index, *call) for index, call in enumerate(found, self._num_calls)]
-            self._num_calls += len(calls)
-        return Reply(text, reasoning, calls)
+        return self._builder.add(self._reader.push(text, final))
 
     def finish_reason(self, reason: str) -> str:
         """Convert the engine's finish reason to OpenAI's, which is `tool_calls` after a call."""
-        return "tool_calls" if self._num_calls and reason == "stop" else reason
+        return "tool_calls" if self._reader.num_calls and reason == "stop" else reason

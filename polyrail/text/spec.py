@@ -1,14 +1,28 @@
 """What a loader returns: a vocabulary, and the format of the model's prompts and replies."""
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 from polyrail.errors import RequestError, suggest
+from polyrail.text.chat import Chat
 from polyrail.text.messages import Message
+from polyrail.text.replies.format import ReplyFormat
+from polyrail.text.replies.written import WRITTEN_FORMATS, with_calls_of
 
 REPLACEMENT = "\ufffd"
+
+
+class AddedToken(NamedTuple):
+    id: int
+    is_special: bool
+    pattern: str | None = None
+    """A regex, for a token that is recognised only in some contexts."""
+
+
+EncodePieces = Callable[[Sequence[str | int]], list[int]]
+"""Encodes texts with control tokens between them. A text never yields a control token."""
 
 
 class Vocabulary(Protocol):
@@ -22,6 +36,14 @@ class Vocabulary(Protocol):
         """Returns None for a special or unknown id. A text's first token may lose its space."""
 
 
+class WholeVocabulary(Vocabulary, Protocol):
+    """A vocabulary with the tokens that are matched in a text before the rest is tokenised."""
+
+    added_tokens: Mapping[str, AddedToken]
+
+    def pieces_encoder(self, control_ids: Collection[int]) -> EncodePieces: ...
+
+
 @dataclass(frozen=True)
 class Encoded:
     ids: list[int]
@@ -30,10 +52,21 @@ class Encoded:
     """Extra model inputs with one value for each token, such as PLATO's speaker roles."""
 
 
-ChatOptions = Mapping[str, Any]
-"""The tools, and the user's variables for the chat template."""
+@dataclass(frozen=True, kw_only=True)
+class ChatOptions:
+    """What a prompt is made of, besides its messages."""
+
+    tools: Sequence[Mapping[str, Any]]
+    variables: Mapping[str, Any]
+    """The user's variables for the chat template."""
+    starts_turn: bool
+    continues: bool
+    """Whether the last message is left open, for the model to go on with."""
+    reasoning_effort: str | None
+    reply_format: ReplyFormat
+
+
 ChatFormat = Callable[[list[Message], ChatOptions], Encoded]
-"""Returns a prompt that starts an assistant turn, or continues a final assistant message."""
 
 
 class ReplyHeader(NamedTuple):
@@ -46,14 +79,6 @@ class ReplyHeader(NamedTuple):
     """Matches the whole reply for as long as more text could change the header."""
 
 
-class ToolSupport(NamedTuple):
-    format: str = "hermes"
-    takes_tools: bool = True
-    """Whether the chat format renders tool definitions. If not, they are added to a message."""
-    takes_calls: bool = True
-    """Whether it renders earlier calls and their results. If not, they become message text."""
-
-
 class Language(NamedTuple):
     """A language code's id, and the special tokens around a source text in that language."""
 
@@ -64,7 +89,7 @@ class Language(NamedTuple):
 
 @dataclass(frozen=True)
 class TokenizerSpec:
-    vocabulary: Vocabulary
+    vocabulary: WholeVocabulary
     prefix_ids: Sequence[int] = ()
     suffix_ids: Sequence[int] = ()
     """The special tokens that are added before and after a plain prompt."""
@@ -74,9 +99,11 @@ class TokenizerSpec:
     end_of_turn_ids: Sequence[int] = ()
     """The ids other than EOS that end the assistant's turn."""
     chat_format: ChatFormat | None = None
-    tool_support: ToolSupport = field(default_factory=ToolSupport)
+    reply_format: ReplyFormat = WRITTEN_FORMATS["hermes"]
+    tool_format: str | None = "hermes"
+    """The name of the written format that `reply_format` has, or None if its calls were learnt."""
     thinks: bool = False
-    """Whether a reply may start with a `<think>` block."""
+    """Whether a reply may start with a thought."""
     joins_words: bool = False
     """Whether every word decodes with a space before it, which `WordJoiner` may have to remove."""
     visible_tokens: Mapping[int, bytes] = field(default_factory=dict)
@@ -86,6 +113,28 @@ class TokenizerSpec:
     """The text of `bos_token`, `eos_token` and so on, for chat templates."""
     reads_stored_template: bool = True
     """Whether a template in `tokenizer_config.json` overrides `chat_format`, as a file does."""
+
+    @property
+    def stop_ids(self) -> frozenset[int]:
+        ids = self.eos_token_id, *self.end_of_turn_ids
+        return frozenset(token for token in ids if token is not None)
+
+    def format_for(self, chat: Chat) -> ReplyFormat:
+        if chat.tool_format in (None, self.tool_format):
+            return self.reply_format
+        return with_calls_of(self.reply_format, str(chat.tool_format))
+
+    def markers_in(self, patterns: Iterable[str]) -> dict[int, bytes]:
+        """Return the special tokens that these patterns hold, as `visible_tokens` lists them."""
+        text, stop_ids = "\n".join(patterns), self.stop_ids
+        return {
+            token.id: marker.encode()
+            for marker, token in self.vocabulary.added_tokens.items()
+            if token.is_special
+            and token.id not in stop_ids
+            and marker in text
+            and not token.pattern
+        }
 
     def language(self, code: str) -> Language:
         if not self.languages:

@@ -11,7 +11,7 @@ from polyrail.text.tokenizer import Tokenizer
 class TextStream:
     """Returns text as soon as no later token can change it or make it part of a stop string."""
 
-    __slots__ = ("_detokenizer", "_header", "_header_text", "_no_match", "_stop", "stopped")
+    __slots__ = ("_detokenizer", "_header", "_header_text", "_no_match", "_stop", "stop_string")
 
     def __init__(
         self, tokenizer: Tokenizer, prompt_ids: Sequence[int], stop: Sequence[str]
@@ -22,8 +22,12 @@ class TextStream:
         self._header, self._header_text = header if has_header else None, ""
         self._stop = self._no_match = initial_state(tuple(stop)) if stop else None
         """The partial match of a stop string, which is also the text that is being held back."""
-        self.stopped = False
-        """Whether a stop string has matched. It and all the text after it are left out."""
+        self.stop_string: str | None = None
+        """The one that has matched. It and all the text after it are left out."""
+
+    @property
+    def stopped(self) -> bool:
+        return self.stop_string is not None
 
     def fork(self) -> "TextStream":
         """Return an independent copy, for a beam that continues with other tokens."""
@@ -36,7 +40,7 @@ class TextStream:
 
         If `may_stop` is false, a stop string that this token completes is ordinary text.
         """
-        if self.stopped:
+        if self.stop_string:
             return ""
         text = self._detokenizer.push(token)
         if self._header is not None:
@@ -66,13 +70,15 @@ class TextStream:
 
     def _check_stop(self, held: StopState, text: str, may_stop: bool) -> str:
         """Return the held text and `text`, up to the earliest match or a new partial match."""
-        state, end, starts = held, held.depth, []
+        state, end, matches = held, held.depth, []
         for character in text:
             state, end = state.advance(character), end + 1
             if state.match_length and may_stop:
-                starts.append(end - state.match_length)
-        self._stop, self.stopped = state.partial, bool(starts)
-        length = min(starts) if starts else end - state.partial.depth
+                matches.append((end - state.match_length, end))
+        self._stop, length = state.partial, end - state.partial.depth
+        if matches:
+            length, end = min(matches)
+            self.stop_string = (held.string[: held.depth] + text)[length:end]
         if length <= held.depth:
             return held.string[:length]
         return held.string[: held.depth] + text[: length - held.depth]

@@ -1,10 +1,9 @@
-"""A checkpoint's chat templates, rendered in a sandbox."""
+"""Reads a checkpoint's chat templates, and renders them in a sandbox."""
 
 import json
-from collections.abc import Callable, Mapping
-from dataclasses import replace
+from collections.abc import Iterator, Mapping
 from datetime import datetime
-from functools import lru_cache, partial
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -12,24 +11,15 @@ import jinja2
 from jinja2.ext import Extension, loopcontrols
 from jinja2.nodes import Node
 from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.sandbox import SandboxedEnvironment
 
-from polyrail.errors import RequestError, first_line
+from polyrail.errors import OptionError, RequestError, first_line
 from polyrail.models.files import blaming, read_text
 from polyrail.text.files import read_optional
-from polyrail.text.messages import Message, check_characters
-from polyrail.text.reasoning import END_THINK, THINK
-from polyrail.text.spec import ChatOptions, Encoded, TokenizerSpec, ToolSupport
-from polyrail.text.tool_formats import detect_tool_format
+from polyrail.text.lines import read_whole
+from polyrail.text.messages import map_strings
 
-END_MARK = "POLYRAIL_END_OF_CONTENT"
 RESERVED = ("messages", "add_generation_prompt")
-END_OF_TURN_TOKENS = ("<end_of_turn>", "<|eot_id|>", "<|eom_id|>")
-"""Gemma and Llama 3 close a turn with these, yet many checkpoints list only another EOS."""
-QUESTION = {"role": "user", "content": "Why?"}
-
-Sample = tuple[list[Message], dict[str, Any]]
-"""Messages and options that are rendered to find out what a template supports."""
 
 
 def read_template_files(folder: Path) -> dict[str, str]:
@@ -45,8 +35,23 @@ def read_stored_templates(folder: Path) -> dict[str, str]:
     with blaming(folder / "tokenizer_config.json"):
         entry = read_optional(folder / "tokenizer_config.json").get("chat_template") or {}
         if isinstance(entry, list):
-            return {named["name"]: named["template"] for named in entry}
-        return {"default": entry} if isinstance(entry, str) else dict(entry)
+            return {named["name"]: str(named["template"]) for named in entry}
+        named = {"default": entry} if isinstance(entry, str) else dict(entry)
+        return {name: str(source) for name, source in named.items()}
+
+
+def read_given_template(given: str) -> str:
+    """Return the source of the `chat_template` option, which is Jinja or the path of a file."""
+    is_source = "{{" in given or "{%" in given
+    if not is_source and not Path(given).is_file():
+        raise OptionError(f"chat_template is neither Jinja nor an existing file: {given!r:.200}.")
+    source = given if is_source else read_whole(Path(given))
+    try:
+        compile_template(source)
+    except RequestError as error:
+        cause = first_line(error.__cause__ or error)
+        raise OptionError(f"chat_template is not valid Jinja ({cause}). Correct it.") from None
+    return source
 
 
 def check_options(options: object) -> None:
@@ -56,84 +61,16 @@ def check_options(options: object) -> None:
         )
 
 
-def with_templates(spec: TokenizerSpec, sources: Mapping[str, str]) -> TokenizerSpec:
-    """Makes a checkpoint's templates the chat format, in place of any built-in one."""
-    source, encode = "".join(map(str, sources.values())), partial(_encode, spec, sources)
-    written = [spec.vocabulary.encode(text) for text in END_OF_TURN_TOKENS if text in source]
-
-    def renders(word: str, sample: Callable[[str], Sample]) -> bool:
-        """Tries a sample, because a template may mention tools and yet ignore those we pass."""
-        try:
-            return word in source and encode(*sample("a")) != encode(*sample("b"))
-        except RequestError:
-            return True  # The error is reported later, to the request that uses tools.
-
-    return replace(
-        spec,
-        chat_format=encode,
-        end_of_turn_ids=[*spec.end_of_turn_ids, *(ids[0] for ids in written if len(ids) == 1)],
-        tool_support=ToolSupport(
-            detect_tool_format(source) or spec.tool_support.format,
-            takes_tools="tool_use" in sources or renders("tools", _tools_sample),
-            takes_calls=renders("tool_calls", _calls_sample),
-        ),
-        thinks=THINK in source or END_THINK in source,
-    )
-
-
-def _encode(
-    spec: TokenizerSpec, sources: Mapping[str, str], messages: list[Message], options: ChatOptions
-) -> Encoded:
-    name = "tool_use" if options.get("tools") and "tool_use" in sources else "default"
-    if name not in sources:
-        if spec.chat_format:
-            return spec.chat_format(messages, options)
-        raise RequestError(
-            f"This model has no default chat template, only {', '.join(sources)}. "
-            "Give it a plain prompt, or put a chat_template.jinja beside it."
-        )
-    variables = {"tools": None, "documents": None, **spec.special_tokens_map, **options}
-    text = _render_prompt(_compile(sources[name]), variables, messages)
-    check_characters(text)
-    # The template writes the special tokens itself. Adding them would double the BOS.
-    return Encoded(spec.vocabulary.encode(text))
-
-
-def _tools_sample(name: str) -> Sample:
-    function = {"name": name, "description": "", "parameters": {"type": "object", "properties": {}}}
-    return [QUESTION], {"tools": [{"type": "function", "function": function}]}
-
-
-def _calls_sample(name: str) -> Sample:
-    call = {"id": "123456789", "type": "function", "function": {"name": name, "arguments": {}}}
-    turn = {"role": "assistant", "content": "", "tool_calls": [call]}
-    return [QUESTION, turn, {"role": "tool", "content": "", "tool_call_id": call["id"]}], {}
-
-
-def _render_prompt(template: jinja2.Template, options: ChatOptions, messages: list[Message]) -> str:
-    """Render a prompt that starts an assistant turn, or continues a final assistant message."""
-    *earlier, last = messages
-    starts_turn = last["role"] != "assistant" or bool(last.get("tool_calls"))
-    if not starts_turn:
-        # Cut the rendered text at a mark. The space after it shows whether content is trimmed.
-        messages = [*earlier, {**last, "content": f"{last['content']}{END_MARK} "}]
+def render(source: str, variables: Mapping[str, Any]) -> str:
+    template = compile_template(source)
     try:
-        text = template.render(options, messages=messages, add_generation_prompt=starts_turn)
+        # Some templates append to a list, so each gets a copy of what it could change.
+        return template.render(map_strings(dict(variables), str))
     except Exception as error:  # A template is a program, and can fail in any way.
         raise RequestError(
             f"The chat template refused this conversation ({first_line(error)}). "
             "Change the messages to suit it, or give a plain prompt."
         ) from error
-    if starts_turn:
-        return text
-    prompt, mark, closing = text.rpartition(END_MARK)
-    if not mark:
-        raise RequestError(
-            "The chat template leaves out the final assistant message, so it cannot be "
-            "continued. End the conversation with a user message."
-        )
-    trims = not closing.startswith(" ")
-    return prompt.rstrip() if trims and last["content"].strip() else prompt
 
 
 class GenerationTag(Extension):
@@ -147,8 +84,8 @@ class GenerationTag(Extension):
 
 
 @lru_cache(maxsize=16)
-def _compile(source: str) -> jinja2.Template:
-    sandbox = ImmutableSandboxedEnvironment(
+def compile_template(source: str) -> jinja2.Template:
+    sandbox = SandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=[GenerationTag, loopcontrols]
     )
     sandbox.filters["tojson"] = _to_json
@@ -159,13 +96,14 @@ def _compile(source: str) -> jinja2.Template:
         # This is not a ModelError, because plain prompts work without the template.
         raise RequestError(
             f"The model's chat template is not valid Jinja ({first_line(error)}). "
-            "Put a corrected chat_template.jinja in its folder, or give a plain prompt."
+            "Give a corrected one as chat_template, or give a plain prompt."
         ) from error
 
 
 def _to_json(value: object, ensure_ascii: bool = False, **layout: Any) -> str:
     # Jinja's own filter sorts keys and escapes for HTML, which no model was trained on.
-    return json.dumps(value, ensure_ascii=ensure_ascii, **layout)
+    listed = list(value) if isinstance(value, Iterator) else value
+    return json.dumps(listed, ensure_ascii=ensure_ascii, **layout)
 
 
 def _refuse(message: str) -> NoReturn:

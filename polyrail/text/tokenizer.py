@@ -11,9 +11,8 @@ from polyrail.text.chat import Chat
 from polyrail.text.detokenizer import Detokenizer, TokenCache
 from polyrail.text.loaders.auto import load_spec
 from polyrail.text.messages import Conversation, Message, check_characters, plain_messages
-from polyrail.text.spec import Encoded, TokenizerSpec
+from polyrail.text.spec import ChatOptions, Encoded, TokenizerSpec
 from polyrail.text.templates import check_options
-from polyrail.text.tool_formats import FORMATS
 from polyrail.text.truncation import Side, truncate_chat, truncate_ids
 
 SIDES = get_args(Side)
@@ -28,23 +27,31 @@ class Tokenizer:
         self.spec, self.token_cache = spec, TokenCache(spec)
         """These two are for the engine's own use, and may change in any release."""
         self.eos_token_id = spec.eos_token_id
-        stop_ids = spec.eos_token_id, *spec.end_of_turn_ids
-        self.stop_token_ids = frozenset(token for token in stop_ids if token is not None)
+        self.stop_token_ids = spec.stop_ids
         """The EOS token, and any other token that ends the assistant's turn."""
         self.has_chat_template = spec.chat_format is not None
-        self.tool_format = spec.tool_support.format
-        """The name of the format in which the model writes tool calls."""
+        self.tool_format = spec.tool_format
+        """The name of the format of tool calls, or None if it was learnt from the template."""
         self.thinks = spec.thinks
-        """Whether the chat template uses `<think>` blocks."""
+        """Whether the chat template has markers for a thought."""
         self.closes_prompts = bool(spec.suffix_ids)
         """Whether special tokens end a plain prompt, so that the output does not continue it."""
 
     @classmethod
-    def load(cls, folder: str | Path) -> "Tokenizer | None":
-        """Load the tokenizer in a local folder. Returns None if it has no tokenizer files."""
+    def load(
+        cls,
+        folder: str | Path,
+        *,
+        chat_template: str | None = None,
+        parse_control_tokens: bool = False,
+    ) -> "Tokenizer | None":
+        """Load the tokenizer in a local folder. Returns None if it has no tokenizer files.
+
+        The other arguments are the engine options of the same names.
+        """
         if not Path(folder).is_dir():
             raise ModelError(f"{folder} is not a folder. Give the path of a local checkpoint.")
-        spec = load_spec(Path(folder))
+        spec = load_spec(Path(folder), chat_template, parse_control_tokens)
         return None if spec is None else cls(spec)
 
     def encode(
@@ -88,23 +95,27 @@ class Tokenizer:
         check.choice("truncate", truncate, SIDES)
         chat = conversation if isinstance(conversation, Chat) else Chat(conversation)
         messages = plain_messages(chat.messages)
-        options = template_kwargs or chat.template_kwargs or {}
-        check_options(options)
+        variables = template_kwargs or chat.template_kwargs or {}
+        check_options(variables)
         if (chat_format := self.spec.chat_format) is None:
             raise RequestError(
                 "This model has no chat template. Give it a plain prompt, use an "
-                "instruction-tuned model, or put a chat_template.jinja beside it."
+                "instruction-tuned model, or give one as chat_template."
             )
-        support, tool_format = self.spec.tool_support, FORMATS[chat.tool_format or self.tool_format]
-        tools = chat.tools if chat.functions else None
-        if tools and support.takes_tools:
-            options = {**options, "tools": tools}
+        is_open = messages[-1]["role"] == "assistant" and "tool_calls" not in messages[-1]
+        continues = chat.continue_final_message
+        if continues is None:
+            continues = is_open and not chat.add_generation_prompt
+        options = ChatOptions(
+            tools=_offered_tools(chat),
+            variables=variables,
+            starts_turn=not continues and chat.add_generation_prompt is not False,
+            continues=continues,
+            reasoning_effort=chat.reasoning_effort,
+            reply_format=self.spec.format_for(chat),
+        )
 
         def encode(messages: list[Message]) -> Encoded:
-            if not support.takes_calls:
-                messages = tool_format.with_calls_as_text(messages)
-            if tools and not support.takes_tools:
-                messages = tool_format.with_tools(messages, [tool["function"] for tool in tools])
             return chat_format(messages, options)
 
         whole = encode(messages)
@@ -120,3 +131,11 @@ class Tokenizer:
     def token_bytes(self, token: int) -> bytes | None:
         """Return a token's bytes in the middle of a text, or None for a special or unknown id."""
         return self.token_cache.token_bytes(token, False)
+
+
+def _offered_tools(chat: Chat) -> list[Mapping[str, Any]]:
+    """A reply that is free to choose is shown only the tools that it may call."""
+    functions = chat.functions
+    return [
+        one for one in chat.tools or () if chat.must_call or one["function"]["name"] in functions
+    ]

@@ -6,13 +6,12 @@ from functools import partial
 from typing import Literal
 
 from polyrail.errors import RequestError
+from polyrail.text.adaptations import INSTRUCTION_ROLES
 from polyrail.text.detokenizer import TokenCache
 from polyrail.text.messages import Message
 from polyrail.text.spec import Encoded
 
 Side = Literal["left", "right"]
-
-INSTRUCTION_ROLES = ("system", "developer")
 
 
 def truncate_ids(

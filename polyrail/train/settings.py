@@ -43,6 +43,8 @@ class Settings:
     """Maximum tokens in a sequence. By default 2,048, or the model's context if that is less."""
     chat_template: bool = True
     """Format prompts and answers with the model's chat template, if it has one."""
+    parse_control_tokens: bool = False
+    """Let a user's, system's or tool's text spell control tokens, as the engine option does."""
     epochs: int | None = None
     """The number of passes over the data. By default, one."""
     max_steps: int | None = None

@@ -1,12 +1,18 @@
 import os
 import pty
 import signal
+import termios
 
 import pytest
+from prompt_toolkit.application import create_app_session
+from prompt_toolkit.history import FileHistory
+from prompt_toolkit.input import create_pipe_input
 
+from polyrail.cli.line_editor import line_editor
 from polyrail.core.engine.loop import EngineLoop
 from polyrail.core.execution.executor import Executor
 from polyrail.errors import DeviceError
+from tests.server.servers import until
 
 ONLY_A = ("--logit-bias", '{"97": 100}')
 
@@ -67,25 +73,43 @@ def test_ctrl_c_lets_the_step_end_and_keeps_what_was_said(chat, submitted, monke
     assert signal.getsignal(signal.SIGINT) is handler
 
 
-def test_at_a_terminal_ctrl_c_never_ends_the_chat(spawn, tiny):
-    def read_until(stream, ending):
-        text = b""
-        while not text.endswith(ending):
-            text += stream.read(1) or pytest.fail(f"The chat ended after {text!r}.")
-        return text
+def read_until(stream, ending):
+    text = b""
+    while not text.endswith(ending):
+        text += stream.read(1) or pytest.fail(f"The chat ended after {text!r}.")
+    return text
 
+
+def test_at_a_terminal_ctrl_c_never_ends_the_chat(spawn, tiny, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
     keyboard, terminal = pty.openpty()
     process = spawn("chat", "--model", tiny, *ONLY_A, stdin=terminal)
     for _ in range(2):
-        read_until(process.stderr, b"> ")
-        os.write(keyboard, b"Go on for ever.\n")
+        read_until(process.stderr, b">")
+        os.write(keyboard, b"Go on for ever.\r")
         read_until(process.stdout, b"a")
         process.send_signal(signal.SIGINT)
         assert len(read_until(process.stdout, b"\n")) < 30_000
-    read_until(process.stderr, b"> ")
-    process.send_signal(signal.SIGINT)
-    os.write(keyboard, b"\n/exit\n")
-    assert b"Ctrl-D leaves" in process.communicate(timeout=60)[1]
-    assert process.returncode == 0
+    until(lambda: not termios.tcgetattr(terminal)[3] & termios.ICANON)  # The editor is reading.
+    os.write(keyboard, b"\x03")
+    read_until(process.stderr, b"Ctrl-D leaves")
+    os.write(keyboard, b"/exit\r")
+    assert process.wait(60) == 0
     os.close(keyboard)
     os.close(terminal)
+
+
+@pytest.mark.parametrize("paste", ["one\rtwo\rthree", "\x1b[200~one\ntwo\nthree\x1b[201~"])
+def test_a_pasted_block_is_one_turn_and_a_later_chat_recalls_it(paste, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
+    with create_pipe_input() as keyboard, create_app_session(keyboard):
+        keyboard.send_text(f"{paste}\r")
+        assert line_editor()() == "one\ntwo\nthree"
+    path = tmp_path / "polyrail/chat_history"
+    assert list(FileHistory(path).load_history_strings()) == ["one\ntwo\nthree"]
+    assert path.stat().st_mode & 0o777 == 0o600
+
+
+def test_help_is_not_sent_to_the_model(chat, submitted):
+    run = chat(b"/help\n")
+    assert ("/clear" in run.err, run.out, submitted) == (True, "", [])

@@ -100,7 +100,7 @@ def roomy(tmp_path_factory):
 @pytest.mark.parametrize("tool_format", TOOL_FORMATS)
 def test_a_forced_call_is_one_that_the_parser_reads(roomy, tool_format):
     chat = Chat([QUESTION], tools=TOOLS, tool_choice="required", tool_format=tool_format)
-    several = assert_calls(roomy, chat, logit_bias={EOS: -50})
+    several = assert_calls(roomy, chat, logit_bias={EOS: -50, ord("]"): -50})
     assert all(len(reply.tool_calls) > 1 for reply in several) == (tool_format != "llama3")
     for one in assert_calls(roomy, replace(chat, parallel_tool_calls=False), logit_bias={EOS: -50}):
         assert len(one.tool_calls) == 1
@@ -203,8 +203,15 @@ def chained(length):
         ({"json_schema": {"const": "a" * 10**5}}, "100,000 characters"),
         ({"json_schema": '{"items":' * 70 + "{}" + "}" * 70}, "nested more than 64"),
         ({"json_schema": {"type": "text"}}, "Invalid type: text"),
-        ({"json_schema": {"uniqueItems": True, "x-guidance": {"lenient": True}}}, "uniqueItems"),
-        ({"json_schema": {"type": "string", "pattern": "(?=a)"}}, "look-around"),
+        ({"json_schema": {"type": "string", "pattern": "(a"}}, "unclosed group"),
+        ({"json_schema": None, "regex": "(?=a)"}, "regex cannot be enforced.*look-around"),
+        ({"json_schema": None, "grammar": "root ::= missing"}, "nor GBNF"),
+        ({"json_schema": None, "grammar": "start: missing"}, "grammar cannot be enforced"),
+        ({"json_schema": None, "choices": []}, "choices is empty"),
+        ({"json_schema": None, "choices": ["\ud800"]}, "lone surrogate"),
+        ({"regex": "a"}, "json_schema and regex each describe"),
+        ({"allowed_token_ids": [10**6]}, "must be in the vocabulary"),
+        ({"bad_words": ["a" * 201]}, "200 characters"),
         ({"json_schema": NUMBER | {"maximum": 0}}, "Unsatisfiable"),
         ({"json_schema": {"$ref": "#"}}, "allows nothing"),
         ({"json_schema": chained(1900)}, "chains of references"),

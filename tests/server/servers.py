@@ -10,9 +10,11 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import cached_property
 from pathlib import Path
 from tempfile import NamedTemporaryFile
 
+import anthropic
 import httpx
 import openai
 from prometheus_client.parser import text_string_to_metric_families
@@ -46,10 +48,14 @@ class Served:
         self.http = httpx.Client(**client_of(self.url))
         self.openai = self.client(openai.OpenAI, openai.DefaultHttpxClient)
 
-    def client(self, kind, transport):
+    @cached_property
+    def anthropic(self):
+        return self.client(anthropic.Anthropic, anthropic.DefaultHttpxClient, path="")
+
+    def client(self, kind, transport, path="/v1"):
         http = transport(trust_env=False, verify=False)
         return kind(
-            base_url=f"{self.url}/v1",
+            base_url=self.url + path,
             api_key=KEY,
             max_retries=0,
             timeout=PATIENCE,
@@ -178,3 +184,12 @@ def events_of(response):
     assert rest == ""
     assert all(event.startswith("data: ") for event in events)
     return [event[6:] if event == "data: [DONE]" else json.loads(event[6:]) for event in events]
+
+
+def named_events_of(response):
+    """The events of the Responses API and of Anthropic's, each of which is named by its type."""
+    *events, rest = response.text.split("\n\n")
+    assert rest == ""
+    pairs = [re.fullmatch("event: (.*)\ndata: (.*)", event).groups() for event in events]
+    assert all(json.loads(data)["type"] == name for name, data in pairs)
+    return [json.loads(data) for _, data in pairs]

@@ -8,7 +8,7 @@ from contextlib import suppress
 
 import httpx
 
-from tests.server.servers import client_of, error_of, events_of
+from tests.server.servers import client_of, events_of, named_events_of
 
 SMALL_CACHE = ("--num-blocks", 20, "--block-size", 16)
 TEXTS = ["The sky is", "Once upon a time there was a", "def add(a, b):", "鲸鱼 🐳", "1, 2, 3,"]
@@ -19,6 +19,7 @@ SETTINGS = [
     {"num_beams": 2},
     {"temperature": 0.7, "frequency_penalty": 0.5},
 ]
+CONSTRAINTS = [{}, {"regex": "[A-Z][a-z ]+"}, {"bad_words": ["the"]}, {"choices": ["Yes", "No"]}]
 MALFORMED = [
     b'{"prompt": "Hello"',
     b"\xff\xfe\xfd",
@@ -38,7 +39,11 @@ def some_requests(count, draw):
     for seed in range(count):
         text = draw.choice(TEXTS)
         body = SETTINGS[seed % len(SETTINGS)] | {"seed": seed, "max_tokens": draw.randint(2, 12)}
-        if seed % 3 == 0:
+        if seed % 4 == 3:
+            path, key = [("/v1/responses", "input"), ("/v1/messages", "messages")][seed // 4 % 2]
+            extra = CONSTRAINTS[seed // 8 % len(CONSTRAINTS)] if "num_beams" not in body else {}
+            yield path, body | extra | {key: [{"role": "user", "content": text}], "n": 1}
+        elif seed % 3 == 0:
             turns = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": text}]
             yield "/v1/chat/completions", body | {"messages": turns, "logprobs": True}
         else:
@@ -46,9 +51,25 @@ def some_requests(count, draw):
             yield "/v1/completions", body | {"prompt": prompt, "logprobs": 1, "echo": seed % 4 == 0}
 
 
+def blocks_gist(response):
+    """The text, and the number of tokens, of a Responses or an Anthropic answer."""
+    if response.headers["content-type"] == "application/json":
+        whole = response.json()
+        parts = whole.get("content") or [
+            p for item in whole.get("output", ()) for p in item["content"]
+        ]
+        return "".join(part["text"] for part in parts), whole["usage"]["output_tokens"]
+    events = named_events_of(response)
+    deltas = [one["delta"] for one in events if "delta" in one]
+    text = "".join(one if isinstance(one, str) else one.get("text", "") for one in deltas)
+    return text, (events[-1].get("response") or events[-2])["usage"]["output_tokens"]
+
+
 def gist(response):
     """Each choice's text, log-probabilities and reason to finish, streamed or not."""
     assert response.status_code == 200, response.text
+    if not response.url.path.endswith("completions"):
+        return blocks_gist(response)
     if response.headers["content-type"] == "application/json":
         parts = [response.json()]
     else:
@@ -59,7 +80,7 @@ def gist(response):
         text, scores, _ = found.get(choice["index"], ("", [], None))
         if message := choice.get("message", choice.get("delta")):
             text += message.get("content", "")
-        logprobs = choice["logprobs"]
+        logprobs = choice["logprobs"] or {"content": []}
         scores += logprobs.get("token_logprobs") or [one["logprob"] for one in logprobs["content"]]
         found[choice["index"]] = text + choice.get("text", ""), scores, choice["finish_reason"]
     return found
@@ -104,17 +125,30 @@ class Soak:
 
     async def _talk_nonsense(self, http, draw):
         content, headers = draw.choice(MALFORMED), {"content-type": "application/json"}
-        error_of(await http.post("/v1/completions", content=content, headers=headers), 400)
+        path = draw.choice(["/v1/completions", "/v1/completions", "/v1/responses", "/v1/messages"])
+        response = await http.post(path, content=content, headers=headers)
+        assert (response.status_code, response.json()["error"]["type"]) == (
+            400,
+            "invalid_request_error",
+        )
 
     async def _hang_up(self, http, draw):
         """After the first token, or at some moment that may find the request still queued."""
-        body = {"prompt": draw.choice(TEXTS), "max_tokens": 200, "ignore_eos": True}
+        text = draw.choice(TEXTS)
+        path, body = draw.choice(
+            [
+                ("/v1/completions", {"prompt": text}),
+                ("/v1/responses", {"input": text}),
+                ("/v1/messages", {"messages": [{"role": "user", "content": text}]}),
+            ]
+        )
+        body |= {"max_tokens": 200, "ignore_eos": True}
         streamed = draw.random() < 0.7
         patience = None if streamed and draw.random() < 0.5 else draw.uniform(0.01, 0.5)
         with suppress(TimeoutError):
             async with (
                 asyncio.timeout(patience),
-                http.stream("POST", "/v1/completions", json=body | {"stream": streamed}) as reply,
+                http.stream("POST", path, json=body | {"stream": streamed}) as reply,
             ):
                 assert reply.status_code == 200
                 async for _ in reply.aiter_raw():

@@ -24,16 +24,19 @@ def strict(tiny):
 
 
 @pytest.mark.parametrize("given", ["", "Bearer", f"Bearer {KEY}x", f"Basic {KEY}", "Bearer é"])
-def test_the_key_guards_every_route_but_health(small, given):
+def test_the_key_guards_every_route_but_health_and_the_page(small, given):
     paths = small.http.get("/openapi.json").json()["paths"]
     routes = [(method, path) for path, methods in paths.items() for method in methods]
-    assert len(routes) == 8
+    assert len(routes) == 15
     for method, path in [*routes, ("get", "/openapi.json"), ("get", "/health/../metrics")]:
         response = small.http.request(method, path, headers={"Authorization": given.encode()})
         if path == "/health":
             assert response.status_code == 200
+        elif path.startswith("/v1/messages"):
+            assert response.json()["error"]["type"] == "authentication_error"
         else:
             assert error_of(response, 401)["code"] == "invalid_api_key"
+    assert small.http.get("/", headers={"Authorization": given.encode()}).status_code == 200
 
 
 def test_a_large_body_is_refused_declared_or_not(strict):

@@ -1,6 +1,7 @@
 """The official client, sync and async, against `polyrail serve` with SmolLM2."""
 
 import json
+import re
 
 import jsonschema
 import openai
@@ -9,7 +10,7 @@ from openai.types import Completion
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
 from polyrail import SamplingParams
-from tests.server.servers import NAME, error_of, events_of
+from tests.server.servers import NAME, error_of, events_of, until
 from tests.server.soak import Soak
 
 CHAT, COMPLETE = "chat.completions.create", "completions.create"
@@ -68,10 +69,15 @@ def test_a_streamed_chat_joins_to_the_same_and_ends_with_usage(call, offline):
     generated = sum(len(output.token_ids) for output in offline.outputs)
     assert last.usage.total_tokens == len(offline.prompt_token_ids) + generated
     for index, output in enumerate(offline.outputs):
-        parts = of_choice(chunks, index)
+        opening, *parts = of_choice(chunks, index)
         others = [None] * (len(output.token_ids) - 1)
         assert "".join(part.delta.content or "" for part in parts) == output.text
-        assert [part.delta.role for part in parts] == ["assistant", *others]
+        assert (opening.delta.role, opening.delta.content, opening.logprobs) == (
+            "assistant",
+            "",
+            None,
+        )
+        assert {part.delta.role for part in parts} == {None}
         assert [part.finish_reason for part in parts] == [*others, output.finish_reason]
         assert [part.logprobs.content[0].logprob for part in parts] == output.token_logprobs
 
@@ -168,11 +174,30 @@ def test_errors_are_the_clients_own_and_come_before_any_stream(call, real, strea
 
 def test_a_short_soak(real):
     before = real.metrics()
-    after = Soak(real, kinds=5).run(requests=30, clients=16)
+    after = Soak(real, kinds=8).run(requests=30, clients=16)
     assert after["preemptions_total"] > before["preemptions_total"]
 
 
-def test_nothing_but_the_address_is_logged(real):
-    real.http.post("/v1/completions", json={"prompt": "A secret", "max_tokens": 1})
-    real.http.post("/v1/completions", json={"prompt": ["A secret", 1]})
-    assert real.log() == f"Serving {NAME} at {real.url}/v1\n"
+def test_the_clients_stream_helper_counts_each_log_probability_once(real):
+    options = {"messages": QUESTION, "n": 3, "max_tokens": 4, "logprobs": True, "seed": 0}
+    with real.openai.chat.completions.stream(model=NAME, **options) as events:
+        list(events)
+        choices = events.current_completion_snapshot.choices
+    assert [len(choice.logprobs.content) for choice in choices] == [4, 4, 4]
+
+
+def test_each_request_has_a_line_in_the_log_and_its_text_has_none(real):
+    for number, prompt in enumerate(["A secret", ["A secret", 1]]):
+        body, headers = {"prompt": prompt, "max_tokens": 1}, {"X-Request-Id": f"mine-{number}"}
+        real.http.post("/v1/completions", json=body, headers=headers)
+    real.http.get("/a/secret", headers={"X-Request-Id": "mine-2"})
+    until(lambda: "mine-2" in real.log())
+    answered, refused, unknown = re.findall(r"(?m)^\S+ request id=mine-\d (.*)$", real.log())
+    assert re.fullmatch(
+        "method=POST route=/v1/completions status=200 prompt_tokens=2 cached_tokens=0 "
+        r"completion_tokens=1 queue_ms=[\d.]+ latency_ms=[\d.]+",
+        answered,
+    )
+    assert re.fullmatch(r"method=POST \S+ status=400 latency_ms=\S+ error=bad_request", refused)
+    assert "route=other status=404" in unknown
+    assert "secret" not in real.log()

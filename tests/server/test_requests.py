@@ -40,7 +40,7 @@ def settled(served, path=COMPLETE, **body):
         (COMPLETE, {"prompt": ["Hello", 1]}, "prompt", "a list of token ids"),
         (COMPLETE, {"prompt": [10**30]}, None, "outside the vocabulary"),
         (COMPLETE, {"prompt": "\ud800"}, None, "surrogate"),
-        (COMPLETE, {"prompt": None}, "prompt", "a string"),
+        (COMPLETE, {"prompt": None}, "prompt", "required"),
         (COMPLETE, {"prompt": ["Hello"] * 9, "n": 128}, None, "--max-queue"),
         (COMPLETE, {"max_tokens": 0}, "max_tokens", "echo"),
         (COMPLETE, {"logprobs": True}, "logprobs", "integer"),
@@ -132,10 +132,10 @@ def test_an_unset_temperature_is_the_checkpoints_or_one(tmp_path, stored, temper
 
 
 def test_content_parts_are_plain_text_for_every_role(small):
-    turns = [("system", "Be brief."), ("user", "Hello"), ("assistant", "Good day")]
+    turns = [("system", "Be\nbrief."), ("user", "Hello"), ("assistant", "Good day")]
     plain = [{"role": role, "content": text} for role, text in turns]
     parts = [
-        {"role": role, "content": [{"type": "text", "text": half} for half in (text[:2], text[2:])]}
+        {"role": role, "content": [{"type": "text", "text": line} for line in text.split("\n")]}
         for role, text in turns
     ]
     parts[0]["role"] = "developer"
@@ -201,3 +201,77 @@ def test_an_encoder_decoder_is_served_with_its_own_beams(tmp_path):
         scoring = {"prompt": "Hello", "echo": True, "logprobs": 1}
         error_of(served.http.post(COMPLETE, json=scoring), 400)
     assert (choice.text, choice.score) == (output.text, output.score)
+
+
+@pytest.mark.parametrize(
+    ("body", "name", "value"),
+    [
+        ({"guided_regex": "a"}, "regex", "a"),
+        ({"guided_choice": ["a"]}, "choices", ("a",)),
+        ({"guided_json": '{"const": 1}'}, "json_schema", {"const": 1}),
+        (
+            {"structured_outputs": {"grammar": 'root ::= "a"', "regex": None}},
+            "grammar",
+            'root ::= "a"',
+        ),
+        ({"structured_outputs": {"json_object": True}}, "json_schema", {"type": "object"}),
+        (
+            {"response_format": {"type": "json_object", "schema": {"const": 1}}},
+            "json_schema",
+            {"const": 1},
+        ),
+        (
+            {"response_format": {"type": "json_schema", "json_schema": {"name": "a"}}},
+            "json_schema",
+            {"type": "object"},
+        ),
+        ({"bad_words": ["a"], "grammar": ""}, "bad_words", ("a",)),
+        ({"allowed_token_ids": [7], "bad_words": []}, "allowed_token_ids", (7,)),
+        ({"n_predict": 3, "max_tokens": None}, "max_tokens", 3),
+        (
+            {"repeat_penalty": 1.5, "n_predict": -1, "typical_p": 1.0, "mirostat": 0},
+            "repetition_penalty",
+            1.5,
+        ),
+        ({"truncate_prompt_tokens": -1}, "truncate", "left"),
+    ],
+    ids=lambda value: str(value)[:30],
+)
+def test_other_servers_spellings_reach_the_engine(small, body, name, value):
+    assert getattr(settled(small, CHAT, **body).params.asked, name) == value
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        {"chat_template": "{{ messages }}"},
+        {"truncate_prompt_tokens": 5},
+        {"skip_special_tokens": False},
+        {"add_special_tokens": True},
+        {"echo": True},
+        {"web_search_options": {}},
+        {"typical_p": 0.5},
+        {"mirostat": 2},
+        {"cache_salt": "a"},
+        {"reasoning_effort": "high"},
+        {"n_predict": 2, "max_tokens": 3},
+    ],
+    ids=str,
+)
+def test_a_known_field_that_cannot_be_obeyed_is_refused_by_name(small, body):
+    error = error_of(small.http.post(CHAT, json={"messages": HELLO} | body), 400)
+    assert error["param"] == next(iter(body))
+    assert error["param"] in error["message"]
+
+
+def test_a_strict_format_allows_no_other_keys(small):
+    for strict in (True, False):
+        wanted = {"name": "a", "strict": strict, "schema": {"properties": {"a": {}}}}
+        request = settled(small, response_format={"type": "json_schema", "json_schema": wanted})
+        assert request.params.asked.json_schema.get("additionalProperties", True) is not strict
+
+
+def test_a_stop_string_is_kept_on_request(small):
+    body = {"prompt": "a", "stop": "cd", "include_stop_str_in_output": True}
+    with scripted(b"abcdef"):
+        assert small.http.post(COMPLETE, json=body).json()["choices"][0]["text"] == "abcd"

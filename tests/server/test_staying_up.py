@@ -182,4 +182,4 @@ def test_sigterm_lets_open_requests_finish(tiny):
         begun.sendall(b"}")
         assert b"data: [DONE]" in begun.makefile("rb").read()
         assert served.process.wait(PATIENCE) == 0
-        assert served.log().count("\n") == 1
+        assert served.log().count("\n") == 3  # The address, and a line for each request.

@@ -19,9 +19,9 @@ EVERY_HELPER = """
     {{ tools | tojson }}{{ tools | tojson(indent=2, sort_keys=true) }}
 {% endif %}
 {% for message in messages %}
-    {% if message.role == 'system' %}{% continue %}{% endif %}
+    {% if not message.content %}{% continue %}{% endif %}
     {% generation %}[{{ message.content | trim }}]{% endgeneration %}
-    {% if loop.index == 4 %}{% break %}{% endif %}
+    {% if loop.index == 6 %}{% break %}{% endif %}
 {% endfor %}
 """
 
@@ -54,7 +54,9 @@ def test_ids_equal_those_of_transformers_for_strings_and_for_parts(chat_pair, me
     split = [
         one | {"content": text_parts(one["content"][:5], one["content"][5:])} for one in messages
     ]
-    assert [ours.encode_chat(form) for form in (messages, whole, split)] == [expected] * 3
+    assert [ours.encode_chat(form) for form in (messages, whole)] == [expected] * 2
+    lines = [one | {"content": f"{one['content'][:5]}\n{one['content'][5:]}"} for one in messages]
+    assert ours.encode_chat(split).ids == reference_ids(reference, lines)
 
 
 def test_a_template_that_writes_bos_gets_no_second_one(pieces):
@@ -69,7 +71,9 @@ def test_the_conversation_is_left_as_it_was(pieces):
     assert messages == before
 
 
-@pytest.mark.parametrize("messages", [[SYSTEM, QUESTION, ANSWER], [SYSTEM, *[QUESTION] * 5]])
+@pytest.mark.parametrize(
+    "messages", [[SYSTEM, QUESTION, ANSWER], [SYSTEM, *[QUESTION] * 4, QUESTION | {"content": ""}]]
+)
 @pytest.mark.parametrize("options", [{}, {"tools": TOOLS, "mood": "calm"}])
 def test_template_helpers_act_as_in_transformers(folder, messages, options):
     ours = with_template(folder, EVERY_HELPER)
@@ -83,8 +87,10 @@ def test_an_empty_open_turn_keeps_the_whitespace_of_its_header(folder):
 
 
 def test_a_turn_that_calls_a_tool_is_closed(folder):
-    ours = with_template(folder, "{{ messages[-1].tool_calls[0] }} {{ add_generation_prompt }}")
-    call = {"role": "assistant", "content": None, "tool_calls": ["sky"]}
+    ours = with_template(
+        folder, "{{ messages[-1].tool_calls[0].name }} {{ add_generation_prompt }}"
+    )
+    call = {"role": "assistant", "content": None, "tool_calls": [{"name": "sky"}]}
     assert ours.decode(ours.encode_chat([QUESTION, call]).ids) == "sky True"
 
 
@@ -143,7 +149,6 @@ def test_bad_template_arguments_are_refused(pieces, options):
     [
         ("{{ raise_exception('Roles must alternate\\nand so on') }}", r"\(Roles must alternate\)"),
         ("{{ messages[0].content + 1 }}", "refused this conversation"),
-        ("{{ messages.append(1) }}", "unsafe"),
         ("{{ messages.__class__.__name__ }}", "unsafe"),
         ("{% for %}", "not valid Jinja"),
         ("{{ messages[0].content }}", "cannot be continued"),

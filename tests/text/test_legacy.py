@@ -150,7 +150,7 @@ def test_chatglm3_takes_metadata_and_tool_results(written):
     ("message", "options", "complaint"),
     [
         ({"role": "critic", "content": "No"}, {}, "no role 'critic'.*system, user"),
-        ({"role": "assistant", "tool_calls": [{}]}, {}, "no tool calls|calls tools"),
+        ({"role": "assistant", "tool_calls": [{}]}, {}, "Each of tool_calls"),
         (CHAT[1], {"tools": [{}]}, "no tool calls"),
         ({"role": "user", "content": "\ud83d"}, {}, "lone surrogate"),
     ],

@@ -8,7 +8,7 @@ import polyrail
 from polyrail import ModelError, RequestError, Tokenizer
 from polyrail.server import replies
 from polyrail.text.chat import TOOL_FORMATS
-from polyrail.text.tool_formats import FORMATS
+from polyrail.text.replies.written import WRITTEN_FORMATS as FORMATS
 
 
 def test_every_exported_name_exists_and_can_be_completed():

@@ -9,7 +9,7 @@ from polyrail.text.chat import Chat
 from polyrail.text.tokenizer import Tokenizer
 from tests.text.legacy_tokenizers import WRITERS
 from tests.text.test_chat import reference_ids, with_template
-from tests.tools import CLOCK, QUESTION, TOOLS, USED, WEATHER, call, naming
+from tests.tools import CLOCK, QUESTION, TOOLS, USED, WEATHER, allowing, call, naming
 
 KNOWS_TOOLS = """
 {% if tools %}{{ tools | tojson }}{% endif %}{{ mood }}
@@ -69,7 +69,7 @@ def test_a_template_that_knows_no_tools_gets_them_as_text(load_pair):
 
 
 def test_calls_that_a_template_would_drop_are_written_as_text(folder):
-    turn = "{{ turn.tool_calls if turn.content is none else turn.content }}"
+    turn = "{{ turn.content }}{# and not turn.tool_calls #}"
     ours = with_template(folder, "{% for turn in messages %}" + turn + "{% endfor %}")
     assert '"metric": true' in ours.decode(ours.encode_chat(USED).ids)
 
@@ -138,8 +138,9 @@ def calling(*calls):
         ({"tools": TOOLS, "tool_choice": "any"}, "Unknown tool_choice"),
         ({"tools": TOOLS, "tool_choice": naming("clok")}, "Did you mean 'clock'"),
         ({"tool_format": "llama"}, "Did you mean 'llama3'"),
-        ({"messages": USED[:2]}, "Add a tool message"),
-        ({"messages": calling(call("clock", "{"))}, "Give a JSON object"),
+        ({"tools": TOOLS, "tool_choice": allowing("clok")}, "Did you mean 'clock'"),
+        ({"reasoning_effort": "much"}, "Unknown reasoning_effort"),
+        ({"add_generation_prompt": True, "continue_final_message": True}, "only one"),
         ({"messages": calling({})}, "Each of tool_calls"),
     ],
 )

@@ -23,6 +23,7 @@ from polyrail.core.options import EngineOptions
 from polyrail.core.outputs import EngineInfo
 from polyrail.core.requests.builder import RequestBuilder
 from polyrail.core.requests.capacity import Capacity
+from polyrail.core.requests.constraints import ConstraintBuilder
 from polyrail.core.requests.defaults import GenerationDefaults
 from polyrail.core.sampling.sampler import Sampler
 from polyrail.core.sampling.speculation.draft_model import DraftModel, check_draft, load_draft_model
@@ -104,7 +105,8 @@ def load_loop(model: str, options: EngineOptions, world: World | None = None) ->
     )
     encodes = isinstance(runner.model, EncoderDecoder)
     capacity = Capacity(runner.context_length, runner.cache_config, max_num_seqs, encodes)
-    builder = RequestBuilder(tokenizer, defaults, runner.model, capacity)
+    constraints = ConstraintBuilder(tokenizer, runner.model.vocab_size)
+    builder = RequestBuilder(tokenizer, defaults, runner.model, capacity, constraints)
     return EngineLoop(executor, builder, _describe(runners), new_drafter)
 
 
@@ -160,7 +162,11 @@ def _start_ranks(source: ModelSource, device: Device, world: World) -> None:
 
 def _load_tokenizer(folder: Path, options: EngineOptions) -> Tokenizer | None:
     try:
-        return Tokenizer.load(folder)
+        return Tokenizer.load(
+            folder,
+            chat_template=options.chat_template,
+            parse_control_tokens=options.parse_control_tokens,
+        )
     except ModelError as error:
         if not options.random_weights:
             raise

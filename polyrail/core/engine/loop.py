@@ -166,6 +166,8 @@ class EngineLoop:
         return list(dict.fromkeys(served))
 
     def _submit(self, step: ScheduledStep) -> InFlightStep:
+        for group in step.admitted:
+            self._requests[group].admit(group.num_cached)
         drafts: list[Draft] = []
         if self._speculator:
             drafts = self._speculator.add_drafts(step, self._steps.empty_drafts(step))

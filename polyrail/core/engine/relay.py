@@ -61,6 +61,7 @@ def apply_update(request: Request, update: Update) -> None:
     if "error" in update:
         request.error = (DeviceError if update.get("is_device") else RequestError)(update["error"])
         return
+    request.num_cached_tokens, request.queue_seconds = update["cached"], update["queued"]
     if "prompt_logprobs" in update:
         request.prompt_logprobs = update["prompt_logprobs"]
         if (best := update["prompt_top_logprobs"]) is not None:
@@ -95,6 +96,7 @@ def _take_update(request: Request) -> Update:
         return {"error": str(request.error), "is_device": isinstance(request.error, DeviceError)}
     deltas = request.take_deltas()
     update: Update = {"deltas": list(map(vars, deltas)), "outputs": len(request.choices)}
+    update |= {"cached": request.num_cached_tokens, "queued": request.queue_seconds}
     if deltas and request.prompt_logprobs:  # they are complete by now, and are sent only once
         update["prompt_logprobs"], request.prompt_logprobs = request.prompt_logprobs, None
         update["prompt_top_logprobs"] = request.prompt_top_logprobs

@@ -26,7 +26,9 @@ def plan_cache_size(runners: list[ModelRunner], reserved: int = 0) -> CacheSize:
     budget = options.kv_cache_bytes
     if budget is None:
         budget = int(free * first.device.cache_share)
-        if reserved:
+        if share := options.memory_utilization:
+            budget = _left_of_share(first, share, first.free_at_start - free + reserved)
+        if reserved or share:
             budget = min(budget, int(free * (1 - FREE_MEMORY_MARGIN)) - reserved)
     kv_bytes = sum(runner.cache.block_bytes for runner in runners)
     slot_bytes = sum(runner.states.slot_bytes for runner in runners)
@@ -34,8 +36,8 @@ def plan_cache_size(runners: list[ModelRunner], reserved: int = 0) -> CacheSize:
     # Every rank takes part, since only the first knows whether a draft model is recurrent.
     sequences = min(options.max_batch_size, options.num_blocks or options.max_batch_size)
     wanted = STATES_FOR_EACH_SEQUENCE * max(sequences, LEAST_SEQUENCES)
-    share = STATE_SHARE if kv_bytes else STATE_SHARE_WITHOUT_KV
-    fitting = int(budget * share) // slot_bytes if slot_bytes else wanted
+    state_share = STATE_SHARE if kv_bytes else STATE_SHARE_WITHOUT_KV
+    fitting = int(budget * state_share) // slot_bytes if slot_bytes else wanted
     states = first.least_of_ranks(max(LEAST_STATES, min(wanted, fitting)))
 
     block_bytes, spares = kv_bytes or EMPTY_BLOCK_BYTES, first.cache.num_spares
@@ -57,3 +59,13 @@ def plan_cache_size(runners: list[ModelRunner], reserved: int = 0) -> CacheSize:
             f"{free / 1e9:.3g} GB are free. Lower kv_cache_memory or num_blocks."
         )
     return CacheSize(first.least_of_ranks(blocks), states)
+
+
+def _left_of_share(runner: ModelRunner, share: float, used: int) -> int:
+    allowed = int(share * (runner.device.total_memory or runner.free_at_start))
+    if allowed <= used:
+        raise DeviceError(
+            f"memory_utilization allows {allowed / 1e9:.3g} GB, and the model takes "
+            f"{used / 1e9:.3g} GB before any KV cache. Raise it, or set kv_cache_memory."
+        )
+    return allowed - used

@@ -41,7 +41,7 @@ def dummy_step(
             Chunk(SequenceGroup([sequence], prompt), sequence, length - num_new, length)
         )
     if source_len:
-        step.to_encode.append(step.chunks[0].group)
+        step.admitted.append(step.chunks[0].group)
     model_input = flatten_step(step, config)
     model_input.logit_rows = [end - 1 for end in model_input.query_starts[1:]]
     settings: list[tuple[float, ...]] = [GREEDY if is_greedy else RANDOM] * len(shape)

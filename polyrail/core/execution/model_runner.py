@@ -64,8 +64,7 @@ class ModelRunner:
         self.block_size = min(options.block_size or device.block_size, largest_useful)
         self.model = model = source.model
         general = model if isinstance(model, GeneralDecoder) else None
-        # Its weights are read before they are packed, and would count against their own room.
-        free_before = device.free_memory() if general else 0
+        self.free_at_start = device.free_memory() if general or options.memory_utilization else 0
         self.quantization = _describe_quantization(source, options)
         weights, self.dtype = source.open_weights(options.random_weights, self._dtype_for)
         self.is_recurrent = bool(model.recurrent_layers())  # A pipeline's stage may have none.
@@ -91,7 +90,7 @@ class ModelRunner:
             groups = plan_groups(self.registry)
             self._shard()
             self._check_kernels(checker, bind_all)
-        read = self._check_weights_fit(free_before)
+        read = self._check_weights_fit()
         load(model, weights, self.registry, device.torch_device, self.block_size, int8_cache)
         if general:
             general.finish_loading(device.torch_device, bool(self.quantization) or int8_cache)
@@ -210,11 +209,12 @@ class ModelRunner:
         assert isinstance(self.model, EncoderDecoder)
         return self.model.encode(sources)
 
-    def _check_weights_fit(self, free_before: int) -> dict[str, int]:
+    def _check_weights_fit(self) -> dict[str, int]:
         """Returns the size in bytes of each weight that a decoding step reads."""
         size_of = sizes(self.model, self.dtype)
         total = sum(size_of.values())
-        if total > (free := max(self.device.free_memory(), free_before)):
+        # The general backend reads its weights before this, and they must not count twice.
+        if total > (free := max(self.device.free_memory(), self.free_at_start)):
             held_in = self.quantization or ops.dtype_name(self.dtype)
             raise DeviceError(
                 f"The weights take {total / 1e9:.3g} GB in {held_in}, and "

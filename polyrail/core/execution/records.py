@@ -47,7 +47,7 @@ class SamplingInput:
     edits: list[tuple[float, ...]] = field(default_factory=list)
     """With `edit_places`, the arguments of `ops.EditLogits`: biases and bans."""
     penalties: PenaltyInput | None = None
-    grammar_bans: dict[int, NDArray[np.bool_]] = field(default_factory=dict)
+    banned_masks: dict[int, NDArray[np.bool_]] = field(default_factory=dict)
     """By row: whether its grammar forbids each token."""
 
 

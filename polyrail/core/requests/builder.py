@@ -1,20 +1,20 @@
 """Turns what a user gives into a request that is sure to run, or says why it cannot."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from itertools import count
 from typing import Any
 
 from polyrail.checks import is_integer
 from polyrail.core.params import SamplingParams
 from polyrail.core.requests.capacity import Capacity
+from polyrail.core.requests.constraints import ConstraintBuilder
 from polyrail.core.requests.defaults import GenerationDefaults
 from polyrail.core.requests.request import Request
 from polyrail.core.sampling.ngram_bans import NgramIndex
 from polyrail.core.sampling.resolved_params import ResolvedParams, forced_tokens
-from polyrail.core.sampling.structured_output.compiler import GrammarCompiler
 from polyrail.core.sampling.structured_output.grammar import (
-    grammar_of,
+    is_structured,
     without_conflicting_defaults,
 )
 from polyrail.errors import RequestError
@@ -41,7 +41,7 @@ class RequestBuilder:
     defaults: GenerationDefaults
     model: Decoder
     capacity: Capacity
-    compiler: GrammarCompiler = field(default_factory=GrammarCompiler)
+    constraints: ConstraintBuilder
 
     def build(
         self, prompt: Prompt, params: SamplingParams, encoded: Encoded | None = None
@@ -49,7 +49,7 @@ class RequestBuilder:
         """Any thread may call it. `encoded` is given if rank 0 has tokenised the prompt."""
         self._check_params(params)
         chat = prompt if isinstance(prompt, Chat) else None
-        if structured := params.json_schema is not None or bool(chat and chat.must_call):
+        if structured := is_structured(params, chat):
             self._tokenizer_for("Structured output needs")
             params = without_conflicting_defaults(params)
         params = self.defaults.strategy(params)
@@ -65,13 +65,8 @@ class RequestBuilder:
                 "This model reads its prompt all at once and does not predict it. "
                 "Leave prompt_logprobs off."
             )
-        resolved = self._resolve(inputs, params)
+        resolved = self.constraints.constrain(self._resolve(inputs, params), chat, inputs.tokens)
         tokenizer = self.tokenizer and reply_tokenizer(self.tokenizer, chat, literal=structured)
-        if tokenizer and structured:
-            grammar = grammar_of(params.json_schema, chat, tokenizer, inputs.tokens)
-            tokens = resolved.vocab_size, resolved.stop_ids, list(resolved.forced.values())
-            new_matcher = self.compiler.compile(grammar, tokenizer, *tokens)
-            resolved = replace(resolved, new_matcher=new_matcher)
         max_parallel = self.capacity.max_parallel(inputs, resolved.max_output)
         return Request(encoded, inputs, resolved, tokenizer, max_parallel)
 
@@ -84,6 +79,8 @@ class RequestBuilder:
             raise RequestError(f"logprobs must not exceed the vocabulary's {most}.")
         if params.stop:
             self._tokenizer_for("Stop strings need")
+        if params.bad_words:
+            self._tokenizer_for("bad_words needs")
 
     def _check_ids(self, where: str, ids: Iterable[int | None]) -> None:
         size = self.model.vocab_size
@@ -142,21 +139,24 @@ class RequestBuilder:
         self._check_ids("forced_prefix", prefix)
         self._check_ids("forced_bos_token_id", [params.forced_bos_token_id])
         self._check_ids("forced_eos_token_id", [params.forced_eos_token_id])
-        forced = forced_tokens(params, list(prefix))
+        eos = params.forced_eos_token_id
+        forced = forced_tokens(
+            params.forced_bos_token_id, tuple(prefix), eos, most if eos is not None else 0
+        )
         if max(forced, default=0) >= most:
             raise RequestError(
                 f"forced_prefix takes {max(forced) + 1} tokens, and the output can have {most}. "
                 "Shorten it, or raise max_tokens."
             )
         first_free = next(position for position in count() if position not in forced)
-        eos = () if params.ignore_eos else defaults.eos_token_ids
+        eos_ids = () if params.ignore_eos else defaults.eos_token_ids
         ngram_size = params.no_repeat_ngram_size
         return ResolvedParams(
             asked=params,
             prompt_length=length,
             vocab_size=self.model.vocab_size,
             max_output=room,
-            stop_ids=self._known(*eos, *params.stop_token_ids),
+            stop_ids=self._known(*eos_ids, *params.stop_token_ids),
             forced=forced,
             banned=self._known(*defaults.banned, *self.model.banned_tokens),
             banned_at={first_free: self._known(*defaults.banned_first)},

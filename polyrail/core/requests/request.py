@@ -1,5 +1,7 @@
 """A request while it runs: its outputs so far, and when each of them ends."""
 
+import time
+
 from polyrail.core.outputs import Delta, FinishReason, Output, RequestOutput
 from polyrail.core.sampling.beam_search import BeamSearch, Hypothesis
 from polyrail.core.sampling.resolved_params import ResolvedParams
@@ -16,8 +18,8 @@ from polyrail.text.tokenizer import Tokenizer
 class Request:
     """What `prepare` returns and `run` takes. It can be run once.
 
-    `prompt_token_ids`, `max_output`, `finished` and `result()` are public. The rest belongs to the
-    engine loop.
+    `prompt_token_ids`, `max_output`, `finished`, `num_cached_tokens`, `queue_seconds` and
+    `result()` are public. The rest belongs to the engine loop.
     """
 
     def __init__(
@@ -54,6 +56,17 @@ class Request:
             self.prompt_logprobs, self.groups[0].logits_from = [None], 0
             self.prompt_top_logprobs = None if asked.logprobs is None else [None]
         self.error: PolyrailError | None = None
+        self.num_cached_tokens = 0
+        """The prompt's tokens that were found in the prefix cache."""
+        self.queue_seconds: float | None = None
+        """The time from `prepare` until the scheduler first admitted the request."""
+        self._prepared_at = time.perf_counter()
+
+    def admit(self, num_cached_tokens: int) -> None:
+        """Only the first admission counts. A later one follows a preemption."""
+        if self.queue_seconds is None:
+            self.queue_seconds = time.perf_counter() - self._prepared_at
+            self.num_cached_tokens = min(num_cached_tokens, len(self.prompt_token_ids))
 
     @property
     def finished(self) -> bool:
@@ -92,6 +105,7 @@ class Choice(SamplingState):
         self.top_logprobs: list[dict[int, float]] = []
         self.finish_reason: FinishReason | None = None
         self.score: float | None = None
+        self.stop_string: str | None = None
         self._text = tokenizer and TextStream(tokenizer, prompt, params.asked.stop or ())
         self._min_tokens = params.asked.min_tokens or 0
         self._pieces: list[str] = []  # the text that each generated token released
@@ -110,11 +124,18 @@ class Choice(SamplingState):
         generated.append(token)
         piece, stops = "", token in params.stop_ids
         if not stops and (text := self._text):
-            piece, stops = text.push(token, len(generated) >= self._min_tokens), text.stopped
+            piece, stops = (
+                text.push(token, len(generated) >= self._min_tokens),
+                bool(text.stop_string),
+            )
         stops = stops or bool(self.matcher and self.matcher.is_complete(generated))
         if stops or len(generated) == params.max_output:
+            if self._text:
+                piece += self._text.finish()
+                self.stop_string = self._text.stop_string
+            if params.check_output:
+                params.check_output("".join(self._pieces) + piece, stops and not self.stop_string)
             self.finish_reason = "stop" if stops else "length"
-            piece += self._text.finish() if self._text else ""
         self._pieces.append(piece)
 
     def copy_hypothesis(self, hypothesis: Hypothesis) -> None:
@@ -137,6 +158,7 @@ class Choice(SamplingState):
             token_logprobs=self.token_logprobs[start:] or None,
             top_logprobs=self.top_logprobs[start:] or None,
             score=self.score,
+            stop_string=self.stop_string,
         )
 
     def output(self) -> Output:
@@ -148,4 +170,5 @@ class Choice(SamplingState):
             token_logprobs=self.token_logprobs or None,
             top_logprobs=self.top_logprobs or None,
             score=self.score,
+            stop_string=self.stop_string,
         )

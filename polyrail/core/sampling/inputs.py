@@ -1,7 +1,9 @@
 """The host's part of sampling: turns each row's settings and state into a `SamplingInput`."""
 
 import math
+import operator
 from collections.abc import Sequence
+from functools import reduce
 
 from polyrail.core.execution.records import GREEDY, SamplingInput
 from polyrail.core.sampling.penalties import PenaltyTracker
@@ -45,7 +47,7 @@ class SamplingInputBuilder:
         if has_penalties:
             step.penalties = self._penalties.update(rows)
         step.is_greedy = settings.count(GREEDY) == len(settings)
-        step.edits_logits = bool(step.edits or step.penalties or step.grammar_bans)
+        step.edits_logits = bool(step.edits or step.penalties or step.banned_masks)
         return step
 
 
@@ -63,6 +65,10 @@ def _constrain(
     for token in bans.union(biases):
         step.edit_places.append((row, token))
         step.edits.append((biases.get(token, 0), 1, math.inf if token in bans else 0))
-    if state.matcher:
+    if state.matcher or params.token_masks:
         generated = [*tokens[params.prompt_length :], *draft]
-        step.grammar_bans[row] = state.matcher.banned(generated)
+        masks = [one for ban in params.token_masks if (one := ban(generated)) is not None]
+        if state.matcher:
+            masks.append(state.matcher.banned(generated))
+        if masks:
+            step.banned_masks[row] = reduce(operator.or_, masks)

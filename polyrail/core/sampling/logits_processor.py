@@ -35,11 +35,11 @@ class LogitsProcessor:
             counts = self._update_counts(step.penalties, logits.shape[1], last_sampled)
             settings = self._penalty_settings.upload_rows(step.penalties.settings)
             logits = self._penalize(logits, counts, settings)
-        if step.grammar_bans:
+        if step.banned_masks:
             device = self._device
-            staged = device.stage(torch.from_numpy(np.stack(list(step.grammar_bans.values()))))
+            staged = device.stage(torch.from_numpy(np.stack(list(step.banned_masks.values()))))
             banned = staged.to(device.torch_device, non_blocking=True)
-            rows = device.upload(list(step.grammar_bans), torch.int64)
+            rows = device.upload(list(step.banned_masks), torch.int64)
             masked = logits.index_select(0, rows).masked_fill(banned, -math.inf)
             logits = logits.index_copy(0, rows, masked)
         return logits

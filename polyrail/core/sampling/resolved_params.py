@@ -2,10 +2,12 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import lru_cache
 
 from polyrail.core.params import SamplingParams
 from polyrail.core.sampling.ngram_bans import NgramIndex
 from polyrail.core.sampling.structured_output.matcher import GrammarMatcher
+from polyrail.core.sampling.token_masks import TokenMask
 
 
 @dataclass(kw_only=True, slots=True)
@@ -26,6 +28,9 @@ class ResolvedParams:
     prompt_ngrams: NgramIndex | None = None
     new_matcher: Callable[[], GrammarMatcher] | None = None
     """For structured output. Each of the `n` outputs has a matcher of its own."""
+    check_output: Callable[[str, bool], None] | None = None
+    """Takes an output's text, and whether it is whole. It raises if the text breaks its schema."""
+    token_masks: tuple[TokenMask, ...] = ()
 
     filters: tuple[float, float, float, float] | None = field(init=False)
     """(temperature, top_k, top_p, min_p) as `ops.Sample` takes them, or None if greedy."""
@@ -46,7 +51,7 @@ class ResolvedParams:
         additive = asked.presence_penalty or 0, asked.frequency_penalty or 0
         penalties = asked.repetition_penalty or 1, *additive
         self.penalties = None if penalties == (1, 0, 0) else penalties
-        follows_tokens = self.prompt_ngrams or self.new_matcher
+        follows_tokens = self.prompt_ngrams or self.new_matcher or self.token_masks
         self.needs_tokens_on_host = bool(follows_tokens) or asked.num_beams != 1
         bans = self.banned or any(self.banned_at.values()) or (asked.min_tokens and self.stop_ids)
         self.is_constrained = bool(bans or follows_tokens or asked.logit_bias or self.forced)
@@ -55,11 +60,13 @@ class ResolvedParams:
         return num_generated >= (self.asked.min_tokens or 0)
 
 
-def forced_tokens(params: SamplingParams, prefix: list[int]) -> dict[int, int]:
+@lru_cache(maxsize=4)  # A request's prompts share one map, since a prefix may be long.
+def forced_tokens(
+    bos: int | None, prefix: tuple[int, ...], eos: int | None, max_tokens: int
+) -> Mapping[int, int]:
     """The forced BOS, then the prefix. As in transformers, a forced EOS overrules the BOS."""
-    bos, eos = params.forced_bos_token_id, params.forced_eos_token_id
-    forced = {} if bos is None or prefix[:1] == [bos] else {0: bos}
+    forced = {} if bos is None or prefix[:1] == (bos,) else {0: bos}
     prefix_start = len(forced)
     if eos is not None:
-        forced[(params.max_tokens or 0) - 1] = eos
+        forced[max_tokens - 1] = eos
     return forced | dict(enumerate(prefix, prefix_start))

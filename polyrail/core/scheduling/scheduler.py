@@ -88,7 +88,7 @@ class Scheduler:
             if is_new := not group.is_running:
                 if not (may_admit := self._admit(group, budget)):
                     continue
-                step.to_encode += [group] if group.prompt.source else []
+                step.admitted.append(group)
             share = budget - self._reserve_for_short(candidates, index, pending, budget)
             if share < budget:  # the rest is for short prompts only
                 max_pending = pending // 2
@@ -206,7 +206,7 @@ class Scheduler:
             return False
         self._dequeue(group)
         insort(self.running, group, key=ORDER)
-        group.is_running = True
+        group.is_running, group.num_cached = True, num_cached
         self.cache.admit(group, num_cached)
         self._fork_from_first(group)
         self.num_prefix_hit_tokens += num_cached

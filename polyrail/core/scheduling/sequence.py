@@ -53,6 +53,8 @@ class SequenceGroup:
     """While it waits: its tokens that were not in the prefix cache, when that was first checked."""
     shared_prefix_len: int = 0
     """Set at admission: the tokens that the first sequence computes for all of them."""
+    num_cached: int = 0
+    """Set at admission: the tokens that were found in the prefix cache."""
     lasting_snapshots: tuple[int, ...] = ()
     """Set at admission: the positions at which later prompts are likely to branch off."""
 
@@ -99,12 +101,16 @@ class ScheduledStep:
     chunks: list[Chunk] = field(default_factory=list)
     block_copies: list[tuple[int, int]] = field(default_factory=list)
     """Copy on write: (source, target) blocks to copy before the forward pass."""
-    to_encode: list[SequenceGroup] = field(default_factory=list)
-    """Newly admitted groups whose sources go through the encoder first."""
+    admitted: list[SequenceGroup] = field(default_factory=list)
     num_tokens: int = 0
     """The tokens of the chunks and of the sources together."""
     draft_tokens: dict[Sequence, list[int]] = field(default_factory=dict)
     """Speculation adds these after the chunks of their sequences."""
+
+    @property
+    def to_encode(self) -> list[SequenceGroup]:
+        """Newly admitted groups whose sources go through the encoder first."""
+        return [group for group in self.admitted if group.prompt.source]
 
 
 def count_matching(first: list[int], second: list[int]) -> int:

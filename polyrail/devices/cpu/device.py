@@ -44,6 +44,7 @@ class Cpu(Device):
     def __init__(self, claim: Claim) -> None:
         self._cores, threads = share(claim)
         self.cache_share /= claim.ranks
+        self.total_memory = free_memory() // claim.ranks
         build = chosen_build()
         self.description = _describe(threads, build)
         with self.confined():  # the kernels' threads inherit this CPU affinity

@@ -10,11 +10,12 @@ from typing import NamedTuple
 
 from polyrail.errors import ModelError
 from polyrail.models.files import config_path
+from polyrail.text.chat_template import with_templates
 from polyrail.text.files import read_config, read_optional
 from polyrail.text.loaders import baichuan, chatglm, cpm, qwen, standard
 from polyrail.text.loaders.unified_transformer import load_plato, load_unimo
 from polyrail.text.spec import TokenizerSpec
-from polyrail.text.templates import read_stored_templates, read_template_files, with_templates
+from polyrail.text.templates import read_given_template, read_stored_templates, read_template_files
 
 
 class Loader(NamedTuple):
@@ -38,15 +39,20 @@ LOADERS = (
 )
 
 
-def load_spec(folder: Path) -> TokenizerSpec | None:
+def load_spec(
+    folder: Path, chat_template: str | None = None, parse_control_tokens: bool = False
+) -> TokenizerSpec | None:
     """Returns None if the folder has no tokenizer files."""
     spec = _load_custom(folder) or standard.load(folder)
     if spec is None:
         return None
-    sources = read_template_files(folder)
+    if chat_template is not None:
+        sources = {"default": read_given_template(chat_template)}
+    else:
+        sources = read_template_files(folder)
     if not sources and spec.reads_stored_template:
         sources = read_stored_templates(folder)
-    return with_templates(spec, sources) if sources else spec
+    return with_templates(spec, sources, parse_control_tokens) if sources else spec
 
 
 def _load_custom(folder: Path) -> TokenizerSpec | None:

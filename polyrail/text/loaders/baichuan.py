@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from polyrail.errors import ModelError
-from polyrail.text.builtin_chat import continues_final_message, text_messages
+from polyrail.text.builtin_chat import text_messages
 from polyrail.text.files import read_optional
 from polyrail.text.messages import Message
 from polyrail.text.spec import ChatFormat, ChatOptions, Encoded, TokenizerSpec
@@ -42,7 +42,9 @@ def _chat_format(base: SentencePieceVocabulary, path: Path) -> ChatFormat | None
         turns = text_messages(messages, options)
         ids: list[int] = []
         for turn in turns:
-            ids += role_ids[turn.role] + base.encode(turn.text)
-        return Encoded(ids if continues_final_message(turns) else [*ids, assistant])
+            ids += role_ids[turn.role]
+            for token in base.encode(turn.text):  # The role tokens are pieces that text can spell.
+                ids += base.spelt_out(token) if token in (user, assistant) else [token]
+        return Encoded([*ids, assistant] if options.starts_turn else ids)
 
     return encode

@@ -1,22 +1,24 @@
 """ChatGLM2, ChatGLM3 and glm-4-9b-chat, which share a `model_type` and a file name."""
 
 import re
+from dataclasses import replace
 from itertools import count
 from pathlib import Path
 
 from polyrail.models.files import blaming, config_path, read_bytes
-from polyrail.text.builtin_chat import continues_final_message, text_messages
+from polyrail.text.builtin_chat import text_messages
 from polyrail.text.files import read_config, read_optional
 from polyrail.text.messages import Message
+from polyrail.text.replies.written import WRITTEN_FORMATS
 from polyrail.text.spec import (
     ChatFormat,
     ChatOptions,
     Encoded,
     ReplyHeader,
     TokenizerSpec,
-    ToolSupport,
     Vocabulary,
 )
+from polyrail.text.tools_as_text import tools_as_text
 from polyrail.text.vocabularies.added import WithAddedTokens
 from polyrail.text.vocabularies.sentencepiece import SentencePieceVocabulary
 from polyrail.text.vocabularies.tiktoken import TiktokenVocabulary, is_tiktoken_file, word_pattern
@@ -66,7 +68,7 @@ def _chatglm2(path: Path) -> TokenizerSpec:
                 paragraphs += [f"[Round {next(rounds)}]", f"问：{text}"]  # noqa: RUF001
             else:
                 paragraphs.append(f"答：{text}" if role == "assistant" else text)  # noqa: RUF001
-        if not continues_final_message(turns):
+        if options.starts_turn:
             paragraphs.append("答：")  # noqa: RUF001
         return Encoded(prefix_ids + base.encode("\n\n".join(paragraphs)))
 
@@ -91,7 +93,8 @@ def _chatglm3(path: Path) -> TokenizerSpec:
         eos_token_id=base.eos,
         end_of_turn_ids=[special["<|user|>"], special["<|observation|>"]],
         chat_format=_role_format(base, prefix_ids, special),
-        tool_support=ToolSupport("chatglm3", takes_tools=False, takes_calls=False),
+        reply_format=WRITTEN_FORMATS["chatglm3"],
+        tool_format="chatglm3",
         reply_header=ReplyHeader(special["<|assistant|>"], header, undecided),
         special_tokens_map={"eos_token": "</s>"},
         reads_stored_template=False,  # That template gives other ids than training used.
@@ -112,7 +115,8 @@ def _glm4(path: Path) -> TokenizerSpec:
         eos_token_id=special["<|endoftext|>"],
         end_of_turn_ids=[special["<|user|>"], special["<|observation|>"]],
         chat_format=_role_format(base, prefix_ids, special),
-        tool_support=ToolSupport("glm4", takes_tools=False, takes_calls=False),
+        reply_format=WRITTEN_FORMATS["glm4"],
+        tool_format="glm4",
         reply_header=ReplyHeader(special["<|assistant|>"], re.compile(r"\n?"), re.compile("")),
         special_tokens_map={"eos_token": "<|endoftext|>"},
         reads_stored_template=False,  # That template drops empty messages.
@@ -123,10 +127,14 @@ def _role_format(base: Vocabulary, prefix_ids: list[int], special: dict[str, int
     """Each message is a role token, a line of metadata that is usually empty, and the text."""
 
     def encode(messages: list[Message], options: ChatOptions) -> Encoded:
-        turns = text_messages(messages, options, ROLE_TOKENS)
+        as_text = tools_as_text(options.reply_format)
+        messages = as_text.with_calls(messages)
+        if options.tools:
+            messages = as_text.with_tools(messages, options.tools)
+        turns = text_messages(messages, replace(options, tools=()), ROLE_TOKENS)
         ids = list(prefix_ids)
         for role, text, metadata in turns:
             ids += [special[ROLE_TOKENS[role]], *base.encode(f"{metadata}\n"), *base.encode(text)]
-        return Encoded(ids if continues_final_message(turns) else [*ids, special["<|assistant|>"]])
+        return Encoded([*ids, special["<|assistant|>"]] if options.starts_turn else ids)
 
     return encode

@@ -4,7 +4,7 @@ from itertools import count
 from pathlib import Path
 
 from polyrail.models.files import blaming, config_path
-from polyrail.text.builtin_chat import TextMessage, continues_final_message, text_messages
+from polyrail.text.builtin_chat import TextMessage, text_messages
 from polyrail.text.files import read_config, read_optional
 from polyrail.text.messages import Message
 from polyrail.text.spec import ChatOptions, Encoded, TokenizerSpec
@@ -31,7 +31,7 @@ def load(path: Path) -> TokenizerSpec:
         turns = text_messages(messages, options)
         if turns[0].role != "system":
             turns.insert(0, DEFAULT_SYSTEM)
-        if not continues_final_message(turns):
+        if options.starts_turn:
             turns.append(TextMessage("assistant", "", ""))
         newline = base.encode("\n")
         ids: list[int] = []

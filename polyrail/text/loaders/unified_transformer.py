@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from polyrail.errors import RequestError, suggest
-from polyrail.text.builtin_chat import TextMessage, continues_final_message, text_messages
+from polyrail.text.builtin_chat import TextMessage, text_messages
 from polyrail.text.files import read_optional
 from polyrail.text.messages import Message
 from polyrail.text.spec import ChatOptions, Encoded, TokenizerSpec, Vocabulary
@@ -54,7 +54,7 @@ class PlatoChatFormat:
 
     def __call__(self, messages: list[Message], options: ChatOptions) -> Encoded:
         turns = text_messages(messages, options)
-        continued = turns.pop().text if continues_final_message(turns) else ""
+        continued = turns.pop().text if options.continues else ""
         reply = [self._cls, *self._encode(continued)]
         system = [turn for turn in turns if turn.role == "system"]
         ids = [self._cls, *self._task(system, options)]
@@ -69,7 +69,7 @@ class PlatoChatFormat:
         return Encoded(ids + reply, len(knowledge) > MAX_KNOWLEDGE_TOKENS, {"roles": roles})
 
     def _task(self, system: list[TextMessage], options: ChatOptions) -> list[int]:
-        named = [options.get("task_type"), *(turn.metadata for turn in system)]
+        named = [options.variables.get("task_type"), *(turn.metadata for turn in system)]
         if not (task := str(next(filter(None, named), ""))):
             return []
         if task not in self._tasks:

@@ -1,12 +1,12 @@
 """Special and added tokens, for a vocabulary whose own file has none."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 
 from polyrail.models.files import blaming
 from polyrail.text.files import read_optional
-from polyrail.text.spec import Vocabulary
+from polyrail.text.spec import AddedToken, EncodePieces, Vocabulary
 
 
 class WithAddedTokens:
@@ -28,13 +28,33 @@ class WithAddedTokens:
             if text and text not in self._ids and id_ not in self._bytes:
                 self._ids[text] = id_
                 self._bytes[id_] = None if is_special else text.encode()
-        longest_first = sorted(self._ids, key=len, reverse=True)
-        choices = "|".join((patterns or {}).get(text, re.escape(text)) for text in longest_first)
-        self._added = re.compile(f"({choices})")
+        self._patterns = patterns or {}
+        self._added = self._splitter(self._ids)
+        self.added_tokens: Mapping[str, AddedToken] = {
+            text: AddedToken(id_, self._bytes[id_] is None, self._patterns.get(text))
+            for text, id_ in self._ids.items()
+        }
 
     def encode(self, text: str) -> list[int]:
+        return self._encode(self._added, text)
+
+    def pieces_encoder(self, control_ids: Collection[int]) -> EncodePieces:
+        others = self._splitter([text for text, id_ in self._ids.items() if id_ not in control_ids])
+
+        def encode(pieces: Sequence[str | int]) -> list[int]:
+            each = ([one] if isinstance(one, int) else self._encode(others, one) for one in pieces)
+            return [token for ids in each for token in ids]
+
+        return encode
+
+    def _splitter(self, texts: Collection[str]) -> re.Pattern[str]:
+        longest_first = sorted(texts, key=len, reverse=True)
+        choices = "|".join(self._patterns.get(text, re.escape(text)) for text in longest_first)
+        return re.compile(f"({choices or '(?!)'})")
+
+    def _encode(self, added: re.Pattern[str], text: str) -> list[int]:
         ids = []
-        for place, part in enumerate(self._added.split(text)):
+        for place, part in enumerate(added.split(text)):
             ids += [self._ids[part]] if place % 2 else self._base.encode(part)
         return ids
 

@@ -25,6 +25,10 @@ class SentencePieceVocabulary:
         ids: list[int] = self._model.Encode(text)
         return ids
 
+    def spelt_out(self, token: int) -> list[int]:
+        """Return an id for each character of a token."""
+        return list(map(self._model.PieceToId, self._model.IdToPiece(token)))
+
     def tokenize(self, text: str) -> list[str]:
         pieces: list[str] = self._model.EncodeAsPieces(text)
         return pieces

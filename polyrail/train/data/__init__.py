@@ -22,7 +22,8 @@ def open_data(
     kind: Kind, settings: Settings, source: ModelSource, now: datetime
 ) -> tuple[Dataset, Dataset | None]:
     """Returns the training data, and the evaluation data if there is any."""
-    model, tokenizer = source.model, Tokenizer.load(source.folder)
+    model = source.model
+    tokenizer = Tokenizer.load(source.folder, parse_control_tokens=settings.parse_control_tokens)
     length = settings.max_length or min(DEFAULT_MAX_LENGTH, model.context_length)
     if length > model.context_length and not model.extrapolates:
         raise OptionError(

@@ -11,7 +11,6 @@ from polyrail.errors import RequestError
 from polyrail.text.chat import Chat
 from polyrail.text.continuation import encode_after, is_thinking
 from polyrail.text.messages import Message
-from polyrail.text.reasoning import END_THINK, THINK
 from polyrail.text.templates import check_options
 from polyrail.text.tokenizer import Tokenizer
 
@@ -105,16 +104,23 @@ class ChatTurns:
         answer = list(takewhile(lambda token: token not in ends, whole[start:]))
         if start + len(answer) == len(whole):
             raise RequestError("The chat template has no token that closes a turn of tool calls.")
+        written = self._tokenizer.decode(answer)
+        names = [call["function"]["name"] for call in reply["tool_calls"]]
+        has_every_call = all(written.count(name) >= names.count(name) for name in names)
+        if not has_every_call:
+            raise RequestError(
+                "The chat template cannot hold this reply's text and calls in one turn. "
+                "Give each call a message of its own, with no text."
+            )
         return whole[:start], answer
 
     def _continuing(self, prompt: list[int], text: str) -> str:
         if not is_thinking(self._tokenizer, prompt):
             return text
-        return (
-            text.lstrip().removeprefix(THINK).lstrip()
-            if END_THINK in text
-            else f"\n{END_THINK}\n\n{text}"
-        )
+        opening, closing = map(str.strip, self._tokenizer.spec.reply_format.thought)
+        if closing in text:
+            return text.lstrip().removeprefix(opening).lstrip()
+        return f"\n{closing}\n\n{text}"
 
     def _encode(self, question: Chat, *more: Message) -> list[int]:
         return self._tokenizer.encode_chat(

@@ -10,8 +10,8 @@ MOST_GROWTH = 16 * 2**20
 
 
 def test_the_server_stays_up_and_exact():
-    with in_a_process(SMOL, *SMALL_CACHE) as served:
-        soak, process, sizes = Soak(served, kinds=45), psutil.Process(served.process.pid), []
+    with in_a_process(SMOL, *SMALL_CACHE, "--response-store-bytes", 100_000) as served:
+        soak, process, sizes = Soak(served, kinds=60), psutil.Process(served.process.pid), []
         for _ in range(4):
             metrics = soak.run(requests=500, clients=64)
             sizes.append(process.memory_info().rss)
@@ -20,4 +20,6 @@ def test_the_server_stays_up_and_exact():
         assert soak.done.total() == 2000
         assert preemptions > 0
         assert sizes[-1] - sizes[0] < MOST_GROWTH  # the first round fills pools and recordings
-        assert served.log() == f"Serving {NAME} at {served.url}/v1\n"
+        lines = served.log().partition(f"Serving {NAME} at {served.url}/v1\n")[2].splitlines()
+        assert len(lines) > 1900  # A few clients hang up before they have sent their headers.
+        assert [line for line in lines if line.split()[1] != "request"] == []

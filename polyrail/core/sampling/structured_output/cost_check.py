@@ -23,24 +23,24 @@ threading.Thread(target=LLMatcher.validate_grammar, args=[sys.stdin.buffer.read(
 """
 
 
-def check_cost(grammar: str) -> None:
-    if len(grammar) > SHORT:
-        _try(grammar)
+def check_cost(grammar: str, subject: str) -> None:
+    if len(grammar) > SHORT and (problem := _problem(grammar)):
+        raise RequestError(f"The {subject} {problem}")
 
 
 @lru_cache(maxsize=64)
-def _try(grammar: str) -> None:
+def _problem(grammar: str) -> str | None:
+    """A refusal is cached too, since clients retry."""
     command = [sys.executable, "-P", "-c", PROGRAM]
     try:
         subprocess.run(
             command, input=grammar.encode(), capture_output=True, timeout=SECONDS, check=True
         )
     except subprocess.TimeoutExpired:
-        raise RequestError(
-            f"The JSON schema takes more than {SECONDS} seconds to compile. "
+        return (
+            f"takes more than {SECONDS} seconds to compile. "
             "Give it fewer properties, patterns and alternatives."
-        ) from None
+        )
     except subprocess.CalledProcessError:
-        raise RequestError(
-            "The JSON schema is too complex to compile. Shorten its chains of references."
-        ) from None
+        return "is too complex to compile. Shorten its chains of references."
+    return None

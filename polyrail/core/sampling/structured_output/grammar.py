@@ -1,23 +1,32 @@
-"""Writes the grammar of a structured reply, in llguidance's dialect of Lark."""
+"""Writes the grammar of a structured reply, and checks what the grammar cannot enforce."""
 
 import json
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
-from typing import Any
+import re
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, Self
 
 from polyrail.core.params import OFF, SamplingParams
+from polyrail.core.sampling.structured_output.call_grammar import CallGrammar
+from polyrail.core.sampling.structured_output.lark import ANYTHING, Lark, literal, regex
+from polyrail.core.sampling.structured_output.schema_rewrites import (
+    Enforceable,
+    Schema,
+    with_closed_objects,
+)
 from polyrail.core.schemas import plain_schema
-from polyrail.errors import RequestError
+from polyrail.errors import RequestError, first_line
 from polyrail.text.chat import Chat
-from polyrail.text.continuation import is_thinking
-from polyrail.text.reasoning import END_THINK, THINK
+from polyrail.text.messages import check_characters
+from polyrail.text.replies.reader import ReplyReader
+from polyrail.text.replies.reply import ReplyBuilder
 from polyrail.text.tokenizer import Tokenizer
-from polyrail.text.tool_formats import FORMATS, ToolFormat
 
-ONE_LINE = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
-"""Whitespace is bounded, or a model could write nothing else until its tokens run out."""
-SIGNATURE = {"type", "properties", "required", "title", "description", "$defs", "$schema"}
-"""The keywords of a schema that only lists a function's parameters."""
+SUBJECTS = {"regex": "regex", "choices": "list of choices", "grammar": "grammar"}
+
+
+def is_structured(params: SamplingParams, chat: Chat | None) -> bool:
+    return params.structure is not None or bool(chat and chat.constrains_calls)
 
 
 def without_conflicting_defaults(params: SamplingParams) -> SamplingParams:
@@ -30,64 +39,174 @@ def without_conflicting_defaults(params: SamplingParams) -> SamplingParams:
     for name, is_asked in clashes.items():
         if is_asked:
             raise RequestError(
-                f"A JSON schema or a forced tool call cannot be combined with {name}. "
+                f"Structured output or a constrained tool call cannot be combined with {name}. "
                 "Leave one of them out."
             )
     ngram_size = params.no_repeat_ngram_size or 0
     return replace(params, num_beams=1, forced_eos_token_id=OFF, no_repeat_ngram_size=ngram_size)
 
 
-def grammar_of(
-    schema: object, chat: Chat | None, tokenizer: Tokenizer, prompt: Sequence[int]
-) -> str:
-    """The reply is an optional reasoning block, and then tool calls or a JSON document."""
-    rules: dict[str, str] = {}
-    answers = []
-    if chat and chat.functions:
-        answers.append(_calls(chat, FORMATS[chat.tool_format or tokenizer.tool_format], rules))
-    if not (chat and chat.must_call):
-        rules["document"] = _json(plain_schema(schema, "json_schema"))
-        answers.append("document")
+@dataclass(frozen=True)
+class Structure:
+    """All that a reply's grammar depends on. It is hashable, so that a grammar is compiled once."""
 
-    # SentencePiece starts a text with a space, and GLM's replies start with an empty line.
-    padded = tokenizer.spec.reply_header or not tokenizer.spec.vocabulary.byte_level
-    opening = r'" "? ("\n" " "?)?' if padded else ""
-    thinking = is_thinking(tokenizer, prompt) if chat and chat.reasoning else False
-    if thinking is not False:
-        rules["thought[lazy]"] = f"/(?s:.*)/ {_text(END_THINK)}"
-        after = r'thought "\n"? "\n"?'
-        opening = after if thinking else f"{opening} ({_text(THINK)} {after})?"
-    rules["start"] = f"{opening} ({' | '.join(answers)})"
-    # Forcing a text's usual tokens would need a tokenizer that can spell any text exactly.
-    options = '%llguidance {"no_forcing": true}\n'
-    return options + "".join(f"{name}: {rule}\n" for name, rule in rules.items())
+    tokenizer: Tokenizer
+    stop_ids: frozenset[int]
+    field: str | None
+    """Which of the sampling parameters describes the text, if one does."""
+    value: Any
+    tools: str
+    """As JSON: each function's parameters, or null if its calls are not constrained."""
+    must_call: bool
+    max_calls: int | None
+    tool_format: str | None
+    has_thought: bool
+    is_thinking: bool | None
 
-
-def _calls(chat: Chat, calls: ToolFormat, rules: dict[str, str]) -> str:
-    choices = []
-    for index, (name, function) in enumerate(chat.functions.items()):
-        rules[f"arguments_{index}"] = _json(_arguments(function))
-        choices.append(f"{_text(calls.open(name))} arguments_{index}")
-    rules["call"] = f"({' | '.join(choices)}) {_text(calls.closing)}"
-    if calls.between and chat.parallel_tool_calls and not isinstance(chat.tool_choice, Mapping):
-        return f"call ({_text(calls.between)} call)*"
-    return "call"
-
-
-def _arguments(function: Mapping[str, Any]) -> dict[str, Any]:
-    """An object. A function takes no argument that it does not list, unless it says so."""
-    given = function.get("parameters") or {"properties": {}}
-    schema = plain_schema(given, f"The schema of {function['name']}") | {"type": "object"}
-    match schema.get("properties"), schema.get("required", []):
-        case dict(listed), list(required) if set(schema) <= SIGNATURE:
-            if all(str(name) in listed for name in required):
-                schema["additionalProperties"] = False
-    return schema
-
-
-def _json(schema: dict[str, Any]) -> str:
-    return f"%json {json.dumps(schema | {'x-guidance': ONE_LINE})}"
+    @classmethod
+    def of(
+        cls,
+        params: SamplingParams,
+        chat: Chat | None,
+        tokenizer: Tokenizer,
+        stop_ids: frozenset[int],
+        is_thinking: bool | None,
+    ) -> Self:
+        chat, field = chat or Chat([]), params.structure
+        value = getattr(params, field) if field else None
+        functions = {
+            name: plain_schema(one.get("parameters") or {}, f"The schema of {name}")
+            if field or chat.must_call or one.get("strict")
+            else None
+            for name, one in chat.functions.items()
+        }
+        return cls(
+            tokenizer,
+            stop_ids,
+            field,
+            getattr(value, "text", value),
+            json.dumps(functions),
+            chat.must_call,
+            chat.max_calls,
+            chat.tool_format,
+            chat.reasoning,
+            is_thinking,
+        )
 
 
-def _text(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False) if text else ""
+class ReplyGrammar:
+    """The reply is an optional thought, and then tool calls or the structured text."""
+
+    def __init__(self, structure: Structure) -> None:
+        self._structure, self._lark = structure, Lark()
+        spec = structure.tokenizer.spec
+        self._format = spec.format_for(Chat([], tool_format=structure.tool_format))
+        tools = json.loads(structure.tools)
+        self._parameters = {name: _closed(one) for name, one in tools.items() if one is not None}
+        self._free_functions = [name for name, one in tools.items() if one is None]
+        self._document = json.loads(structure.value) if structure.field == "json_schema" else None
+        self._is_free = not (structure.field or structure.must_call)
+        self._subgrammars: list[dict[str, str]] = []
+        self.subject = SUBJECTS.get(structure.field or "", "JSON schema")
+        """What to call the user's constraint in an error."""
+        self.is_exact = not (self._parameters and (self._is_free or self._format.calls[0].keywords))
+        """Whether all that the grammar allows is valid, unless the compiler warns of a keyword."""
+        start = self._free_reply() if self._is_free else self._structured_reply()
+        main = {"lark_grammar": self._lark.source(start)}
+        self.source = json.dumps({"grammars": [main, *self._subgrammars]}, ensure_ascii=False)
+        check_characters(self.source)
+
+    def check(self, text: str, is_whole: bool) -> None:
+        """Raises if a complete call, or a whole document, is not valid under its schema."""
+        from polyrail.core.sampling.structured_output.validation import violation  # 0.1 s to import
+
+        structure = self._structure
+        reader = ReplyReader(
+            self._format,
+            {name: {"parameters": one} for name, one in self._parameters.items()},
+            has_thought=structure.has_thought,
+            is_thinking=bool(structure.is_thinking),
+            max_calls=structure.max_calls,
+        )
+        reply = ReplyBuilder().add(reader.push(text, final=True))
+        written = [
+            (f"call to {call.name}", self._parameters[call.name], call.arguments)
+            for call in reply.tool_calls
+        ]
+        if is_whole and not written and self._document is not None:
+            written = [("document", self._document, reply.content)]
+        for what, schema, value in written:
+            if problem := violation(schema, value):
+                raise RequestError(
+                    f"The model's {what} does not fit its JSON schema: {problem}. That part of the "
+                    "schema can only be checked afterwards. Try again, or state it in the prompt."
+                )
+
+    def _free_reply(self) -> str:
+        closing = self._format.thought.closing
+        return self._calls().text_and_calls(self._free_functions, closing, self._stop_markers)
+
+    def _structured_reply(self) -> str:
+        structure, lark, spec = self._structure, self._lark, self._structure.tokenizer.spec
+        answers = []
+        if self._parameters:
+            answers.append(self._calls().only_calls(structure.max_calls != 1, self._stop_markers))
+        if not structure.must_call:
+            is_parsed = structure.has_thought or self._parameters
+            opening = self._format.text_opening if is_parsed else ""
+            answers.append(f"{lark.text(opening) if opening.strip() else ''} {self._text()}")
+
+        # SentencePiece starts a text with a space, and GLM's replies start with an empty line.
+        may_pad = structure.field in (None, "json_schema") and not spec.vocabulary.byte_level
+        start = r'" "? ("\n" " "?)?' if may_pad or spec.reply_header else ""
+        if structure.has_thought and structure.is_thinking is not False:
+            opening, closing = self._format.thought
+            rest, space = (
+                lark.rule(f"/{ANYTHING}/ {literal(closing.strip())}", lazy=True),
+                r'"\n"? "\n"?',
+            )
+            # Some models mark the lack of a thought with its closing alone.
+            whole = f"{lark.text(opening.rstrip())} {rest} | {lark.text(closing.strip())}"
+            start = f"{rest} {space}" if structure.is_thinking else f"{start} (({whole}) {space})?"
+        return f"{start} {lark.one_of(answers)}"
+
+    def _text(self) -> str:
+        match self._structure.field, self._structure.value:
+            case "regex", pattern:
+                return self._lark.terminal(regex(pattern))
+            case "choices", choices:
+                return self._lark.terminal(" | ".join(map(literal, choices)))
+            case "grammar", source:
+                self._subgrammars.append({"name": "given", "lark_grammar": _as_lark(source)})
+                return "@given"
+        return self._lark.json(self._enforceable(self._document or {}))
+
+    def _calls(self) -> CallGrammar:
+        schemas = {name: self._enforceable(one) for name, one in self._parameters.items()}
+        return CallGrammar(self._lark, self._format.calls[0], schemas)
+
+    def _enforceable(self, schema: Schema) -> Schema:
+        rewritten = Enforceable(schema)
+        self.is_exact &= not rewritten.is_looser
+        return rewritten.schema
+
+    @cached_property
+    def _stop_markers(self) -> re.Pattern[str]:
+        added = self._structure.tokenizer.spec.vocabulary.added_tokens
+        stops = [text for text, token in added.items() if token.id in self._structure.stop_ids]
+        return re.compile("|".join(map(re.escape, stops)) or "(?!)")
+
+
+def _closed(parameters: Schema) -> Schema:
+    return with_closed_objects((parameters or {"properties": {}}) | {"type": "object"})
+
+
+def _as_lark(source: str) -> str:
+    from llguidance.gbnf_to_lark import any_to_lark
+
+    try:
+        return any_to_lark(source)
+    except Exception as error:  # The converter raises a plain Exception for an unknown rule.
+        raise RequestError(
+            f"grammar is neither Lark, with a start rule, nor GBNF ({first_line(error):.200})."
+        ) from None

@@ -11,7 +11,7 @@ from polyrail.errors import first_line
 if TYPE_CHECKING:
     from llguidance import LLMatcher
 
-UNSPELLABLE = "the JSON schema allows nothing next that the model's vocabulary can spell"
+UNSPELLABLE = "allows nothing next that the model's vocabulary can spell"
 
 
 class GrammarMatcher:
@@ -21,11 +21,19 @@ class GrammarMatcher:
     """
 
     def __init__(
-        self, start: "LLMatcher", vocab_size: int, stop_ids: Collection[int], skipped: int
+        self,
+        start: "LLMatcher",
+        vocab_size: int,
+        stop_ids: Collection[int],
+        skipped: int,
+        subject: str,
     ) -> None:
-        """The first `skipped` tokens of the output are forced, and have no text."""
+        """The first `skipped` tokens of the output are forced, and have no text.
+
+        `subject` is what an error calls the grammar, such as "regex".
+        """
         self._start, self._size, self._skipped = start, vocab_size, skipped
-        self._stop_ids = list(stop_ids)
+        self._stop_ids, self._subject = list(stop_ids), subject
         self._matcher: LLMatcher | None = None
         self._read: list[int] = []
         self.failure: str | None = None
@@ -40,7 +48,8 @@ class GrammarMatcher:
         if banned.all():
             error = first_line(ValueError(matcher.get_error()))
             is_costly = matcher.is_error() and "NoExtension" not in error
-            self.failure = f"the JSON schema is too complex ({error})" if is_costly else UNSPELLABLE
+            cause = f"is too complex ({error})" if is_costly else UNSPELLABLE
+            self.failure = f"the {self._subject} {cause}"
         return banned
 
     def is_complete(self, generated: list[int]) -> bool:

@@ -1,0 +1,1 @@
+"""How a model writes its thoughts and tool calls: the format, how it is learnt, and its parser."""
