@@ -77,6 +77,7 @@ UNENFORCEABLE = [
         {"a": 1},
     ),
     ({"dependencies": {"a": ["b"]}}, {}, {"a": 1}),
+    ({"type": "number", "minimum": -3.4e38, "maximum": 3.4e38}, 1.5, 1e39),
     ({"contains": {"const": 1}}, [2, 1], [2]),
     ({"propertyNames": {"maxLength": 1}}, {"a": 1}, {"ab": 1}),
     ({"type": "string", "pattern": EMAIL}, "a.b@c.de", "a..b@c.de"),
@@ -118,6 +119,10 @@ def test_what_pydantic_writes_for_a_standard_type_is_accepted(engine, kind, valu
     [
         (dict[typing.Literal["a"], int], '{"b":1}'),
         (dict[Colour, int], '{"green":1}'),
+        (
+            typing.Annotated[dict, pydantic.WithJsonSchema({"properties": {"a": {"not": {}}}})],
+            '{"a":1}',
+        ),
         (pydantic.UUID1, f'"{ID}"'),
     ],
 )

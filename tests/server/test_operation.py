@@ -201,3 +201,14 @@ def test_large_bodies_that_wait_are_bounded_and_small_ones_still_get_in(tiny):
         assert served.status_of(SHORT) == 200
         connections.close()
         until(lambda: served.status_of(large) == 200)
+
+
+def test_a_huge_text_is_refused_without_being_tokenised_whole(small):
+    tokenizer, text = small.engine.tokenizer, "a" * 10**6
+    with mock.patch.object(tokenizer, "encode_plain", wraps=tokenizer.encode_plain) as encode:
+        for path in (COMPLETE, CHAT):
+            body = {"prompt": text, "messages": [{"role": "user", "content": text}]}
+            assert (
+                error_of(small.http.post(path, json=body), 400)["code"] == "context_length_exceeded"
+            )
+    assert [len(call.args[0]) for call in encode.call_args_list] == [100_000] * 2

@@ -302,6 +302,12 @@ def test_custom_tools_and_namespaces_go_both_ways(served):
     assert written in next(iter(prompts))
 
 
+def test_the_search_tool_that_codex_always_sends_is_not_offered(served):
+    offline = [{"type": "web_search", "external_web_access": False}]
+    count = served.openai.responses.input_tokens.count
+    assert count(input="a", tools=offline) == count(input="a")
+
+
 def test_a_response_is_stored_until_it_is_deleted_unless_the_client_declines(served):
     responses, short = (
         served.openai.responses,

@@ -22,17 +22,27 @@ from polyrail.models.decoder import Decoder
 from polyrail.models.prompt_inputs import PromptInputs
 from polyrail.text.chat import Chat
 from polyrail.text.continuation import encode_after, reply_tokenizer
-from polyrail.text.messages import Conversation
+from polyrail.text.messages import Conversation, plain_messages
 from polyrail.text.spec import Encoded
 from polyrail.text.tokenizer import Tokenizer
 
 Prompt = str | Sequence[int] | Conversation
+
+HUGE_TEXT = 100_000
 
 
 def is_conversation(prompt: object) -> bool:
     if isinstance(prompt, Chat):
         return True
     return isinstance(prompt, list | tuple) and any(isinstance(turn, Mapping) for turn in prompt)
+
+
+def _text_in(prompt: Any) -> str:
+    """Leaves out the assistant's messages, from which a template may cut long thoughts."""
+    if not is_conversation(prompt):
+        return prompt if isinstance(prompt, str) else ""
+    messages = plain_messages(prompt.messages if isinstance(prompt, Chat) else prompt)
+    return "\n".join(one["content"] for one in messages if one["role"] != "assistant")
 
 
 @dataclass(frozen=True)
@@ -167,6 +177,8 @@ class RequestBuilder:
         return frozenset(token for token in ids if 0 <= token < self.model.vocab_size)
 
     def _encode_to_fit(self, prompt: Prompt, params: SamplingParams) -> Encoded:
+        if not params.truncate:
+            self._check_start_fits(prompt)
         capacity, whole = self.capacity, self._encode(prompt, params)
         length = len(whole.ids)
         if params.truncate:
@@ -177,6 +189,21 @@ class RequestBuilder:
                 return self._encode(prompt, params, limit)
         capacity.check_prompt(length)
         return whole
+
+    def _check_start_fits(self, prompt: Any) -> None:
+        """Tokenising takes 150 bytes for each character, so a huge text is judged by its start."""
+        context = self.capacity.context_length
+        length = max(HUGE_TEXT, 2 * context)
+        if self.tokenizer is None or len(text := _text_in(prompt)) <= 2 * length:
+            return
+        while length < len(text):
+            # Twice the context leaves room for a cut word, and for what a template may strip.
+            if (count := len(self.tokenizer.encode_plain(text[:length]))) > 2 * context:
+                raise RequestError(
+                    f"The prompt is too long: it has more than {count} tokens, and the context "
+                    f"(max_model_len) holds {context}. Shorten it or set truncate."
+                )
+            length *= 2
 
     def _encode(self, prompt: Any, params: SamplingParams, limit: int | None = None) -> Encoded:
         side, language = params.truncate if limit else None, params.source_language

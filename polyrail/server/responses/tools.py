@@ -33,6 +33,8 @@ def flattened(tools: list[Object], namespace: str | None = None) -> Iterator[Too
             case {"type": "custom", "name": str(name)}:
                 function = {"name": flat_name(name, namespace)} | _as_function(tool)
                 yield Tool(name, namespace, True, function)
+            case {"type": "web_search", "external_web_access": False}:
+                pass  # Codex sends it by default. It may search only a cache, and there is none.
             case _:
                 kind = tool.get("type") if isinstance(tool, dict) else tool
                 raise ApiError(

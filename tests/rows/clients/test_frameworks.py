@@ -131,7 +131,8 @@ def test_a_tool_loop_and_a_structured_answer(served, client):
     answers = client(weather)
     with nullcontext() if served.is_real else agent.in_a_tool_loop():
         print(f"\n{client.__name__}: {(text := next(answers))!r}")
-    assert calls == [agent.ARGUMENTS]
+    assert calls in ([agent.ARGUMENTS], [agent.ARGUMENTS] * 2)  # SmolLM3 often writes it twice.
+    assert served.is_real or len(calls) == 1
     assert re.search("rain", text, re.IGNORECASE)
     with nullcontext() if served.is_real else without_thoughts(served):
         structured = list(answers)

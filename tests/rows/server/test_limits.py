@@ -17,6 +17,7 @@ from tests.tiny import write_tiny
 SLOWEST_HEALTH = 0.5
 OPEN_FILES = 1024
 CHAT = "/v1/chat/completions"
+PROPERTIES = {f"key{at}": {"type": "integer"} for at in range(1000)}
 JSON = {"content-type": "application/json"}
 
 
@@ -80,7 +81,7 @@ def test_more_silent_connections_than_open_files(served):
 @pytest.mark.parametrize(
     "fields",
     [
-        {"json_schema": {"properties": {f"key{at}": {"type": "integer"} for at in range(1000)}}},
+        {"json_schema": {"type": "object", "properties": PROPERTIES, "required": list(PROPERTIES)}},
         {"forced_prefix": "a" * 30_000},
     ],
     ids=["schema", "prefix"],

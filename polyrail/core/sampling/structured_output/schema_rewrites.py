@@ -17,6 +17,7 @@ OTHER_KEYS = {"additionalProperties", "patternProperties", "unevaluatedPropertie
 OTHER_KEYS |= {"minProperties", "dependentRequired", "$ref", *UNIONS, *CONDITIONS}
 """A schema with any of these may mean to allow keys that it does not list."""
 
+LARGEST_BOUND = 1e18
 HEX = "[0-9a-f]"
 UUID_VERSIONS = {
     f"uuid{version}": f"^{HEX}{{8}}-{HEX}{{4}}-{version}{HEX}{{3}}-[89ab]{HEX}{{3}}-{HEX}{{12}}$"
@@ -90,6 +91,9 @@ class Enforceable:
         for one in subschemas(self.schema, lambda *_: False):
             self._rewrite_names(one)
             self._rewrite_patterns(one)
+            self._drop_huge_bounds(one)
+            if one.get("not") in ({}, True):  # zod's `never`
+                one["allOf"] = [False]
 
     def _rewrite_names(self, schema: Schema) -> None:
         """Turn `propertyNames` into listed keys or a pattern, as for `dict[Literal[...], int]`."""
@@ -118,6 +122,13 @@ class Enforceable:
             schema["patternProperties"] = {
                 self._regular(key): by_pattern[key] for key in by_pattern
             }
+
+    def _drop_huge_bounds(self, schema: Schema) -> None:
+        """zod gives a float the limits of its type, which are too long to spell as a regex."""
+        for name in ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"):
+            if isinstance(bound := schema.get(name), float) and abs(bound) > LARGEST_BOUND:
+                del schema[name]
+                self.is_looser = True
 
     def _regular(self, pattern: str) -> str:
         """Drop look-arounds and word boundaries, and let back references match anything."""
