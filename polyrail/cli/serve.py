@@ -22,8 +22,8 @@ DEFAULT_SERVER = ServerOptions()
 
 
 def serve(
-    model: Model,
     *,
+    model: Model,
     config: Path | None = None,
     server: ServerFlags = DEFAULT_SERVER,
     engine: EngineFlags = DEFAULT_ENGINE,

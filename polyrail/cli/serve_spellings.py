@@ -73,7 +73,9 @@ def serve_words(words: Sequence[str]) -> list[str]:
         words.insert(0, "--model")
     pairs, strays = paired(_with_aliases(words))
     flags = _translated(pair for pair in pairs if pair[0] != "--config")
-    given = {flag for flag, _ in flags} | ({"--model"} if strays else set())
+    if strays and "--model" not in dict(flags):  # vLLM takes the model's name in any place.
+        flags.append(("--model", strays.pop(0)))
+    given = {flag for flag, _ in flags}
     for path in (value for flag, value in pairs if flag == "--config"):
         if path is None:
             raise OptionError("--config needs the path of a YAML or JSON file.")

@@ -83,9 +83,16 @@ class GenerationTag(Extension):
         return parser.parse_statements(("name:endgeneration",), drop_needle=True)
 
 
+class Sandbox(SandboxedEnvironment):
+    def handle_exception(self, source: str | None = None) -> NoReturn:
+        # Jinja's rewritten traceback is a reference cycle through every caller's frame. It would
+        # keep a model alive after `close`, if a template had refused a probe while that loaded.
+        raise
+
+
 @lru_cache(maxsize=16)
 def compile_template(source: str) -> jinja2.Template:
-    sandbox = SandboxedEnvironment(
+    sandbox = Sandbox(
         trim_blocks=True, lstrip_blocks=True, extensions=[GenerationTag, loopcontrols]
     )
     sandbox.filters["tojson"] = _to_json

@@ -83,4 +83,4 @@ print("\\n" + json.dumps([name for name in sys.modules if name.startswith("polyr
 """
     modules = json.loads(run_python(program, tiny).splitlines()[-1])
     assert "polyrail.core.engine.loop" in modules
-    assert [name for name in modules if "train" in name] == []
+    assert [name for name in modules if "train" in name.split(".")] == []

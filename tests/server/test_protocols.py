@@ -195,7 +195,7 @@ def test_a_call_that_is_cut_off_comes_back_as_text(served, path, stream):
         reason in response.text for reason in ('reason":"tool_calls', 'reason":"tool_use')
     )
     assert stream or not any(
-        kind in response.text for kind in ("function_call", "tool_calls", "tool_use")
+        f'"{kind}"' in response.text for kind in ("function_call", "tool_calls", "tool_use")
     )
 
 

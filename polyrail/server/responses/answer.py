@@ -42,7 +42,7 @@ class ResponsesAnswer(BlocksAnswer):
         item: Json = self._item(block) | {"status": "in_progress"}
         if block.kind == "call":
             return self._event("output_item.added", output_index=block.index, item=item)
-        part, empty = item["content"][0], dict(item, content=[])
+        part, empty = item["content"][0], item | {"content": ()}
         added = self._event("output_item.added", output_index=block.index, item=empty)
         return added + self._part_event("content_part.added", block, part=part)
 

@@ -154,7 +154,10 @@ class ReplyGrammar:
         if not structure.must_call:
             is_parsed = structure.has_thought or self._parameters
             opening = self._format.text_opening if is_parsed else ""
-            answers.append(f"{lark.text(opening) if opening.strip() else ''} {self._text()}")
+            lead = lark.text(opening) if opening.strip() else ""
+            if self._parameters and self._document is not None and not lead:
+                lead = r"/[ \n]{1,2}/?"  # A call may follow a space, which must not decide for it.
+            answers.append(f"{lead} {self._text()}")
 
         # SentencePiece starts a text with a space, and GLM's replies start with an empty line.
         may_pad = structure.field in (None, "json_schema") and not spec.vocabulary.byte_level
