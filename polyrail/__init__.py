@@ -4,7 +4,15 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from polyrail.core.options import EngineOptions
-from polyrail.core.outputs import Delta, EngineInfo, Output, RequestOutput, Stats
+from polyrail.core.outputs import (
+    Delta,
+    EmbeddingOutput,
+    EngineInfo,
+    Output,
+    RequestOutput,
+    RerankOutput,
+    Stats,
+)
 from polyrail.core.params import SamplingParams
 from polyrail.errors import DeviceError, ModelError, OptionError, PolyrailError, RequestError
 from polyrail.gc_pause import gc_paused
@@ -24,6 +32,7 @@ __all__ = [
     "Chat",
     "Delta",
     "DeviceError",
+    "EmbeddingOutput",
     "Engine",
     "EngineInfo",
     "EngineOptions",
@@ -35,6 +44,7 @@ __all__ = [
     "Request",
     "RequestError",
     "RequestOutput",
+    "RerankOutput",
     "SamplingParams",
     "Stats",
     "Tokenizer",

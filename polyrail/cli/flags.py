@@ -120,12 +120,11 @@ def as_flags(record: Any, group: Group, make: Callable[..., Any] | None = None) 
     return Annotated[subclass, Parameter(name="*", group=group)]
 
 
-Model = Annotated[
-    str,
-    Parameter(
-        help="A local folder, or a name on the hub, optionally as NAME@REVISION.", metavar="NAME"
-    ),
-]
+MODEL = Parameter(
+    help="A local folder, or a name on the hub, optionally as NAME@REVISION.", metavar="NAME"
+)
+Model = Annotated[str, MODEL]
+OptionalModel = Annotated[str | None, MODEL]
 Switch = Annotated[bool, Parameter(show_default=False)]
 
 if TYPE_CHECKING:

@@ -2,7 +2,7 @@
 
 import logging
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from cyclopts import Group, Parameter
 
@@ -17,9 +17,13 @@ from polyrail.cli.flags import (
     Switch,
     require_positive,
 )
-from polyrail.cli.jobs.job import run_job
+from polyrail.cli.jobs.job import JobTask, if_present, run_job
+from polyrail.cli.jobs.rows import PROMPT_KEYS
 from polyrail.cli.terminal import show, show_json
 from polyrail.errors import OptionError
+
+if TYPE_CHECKING:
+    from polyrail import Engine, Request
 
 logger = logging.getLogger(__name__)
 
@@ -53,20 +57,21 @@ def generate(
         overwrite: Replace the output file.
     """
     require_positive("--batch-size", batch_size)
-    if resume and overwrite:
-        raise OptionError("Give --resume or --overwrite, not both.")
-    if (resume or overwrite) and output_file is None:
-        raise OptionError("--resume and --overwrite need --output-file.")
+    existing = if_present(resume, overwrite, output_file)
     if input_file is not None and prompt is None:
+
+        def prepare(loaded: "Engine", row: object) -> "Request":
+            return loaded.prepare(as_prompt(loaded, row, raw), sampling)
+
+        sample = [0] if sampling.source_language is None else "a"
         run_job(
             model,
             engine,
-            sampling,
+            JobTask(PROMPT_KEYS, prepare, sample, as_record),
             input_file=input_file,
             output_file=output_file,
-            if_present="resume" if resume else "overwrite" if overwrite else "refuse",
+            if_present=existing,
             at_once=batch_size or engine.max_batch_size * engine.dp,
-            raw=raw,
         )
         return
 

@@ -9,6 +9,7 @@ from cyclopts import App, CycloptsError, Parameter, UnknownOptionError, UnusedCl
 from polyrail.cli.bench.command import bench
 from polyrail.cli.chat import chat
 from polyrail.cli.devices import devices
+from polyrail.cli.embed import embed
 from polyrail.cli.eval import evaluate
 from polyrail.cli.generate import generate
 from polyrail.cli.quantize import quantize
@@ -32,17 +33,18 @@ app = App(
 )
 app.command(generate, sort_key=0)
 app.command(chat, sort_key=1)
-app.command(serve, sort_key=2)
-app.command(bench, sort_key=3)
-app.command(evaluate, name="eval", sort_key=4)
-app.command(quantize, sort_key=5)
+app.command(embed, sort_key=2)
+app.command(serve, sort_key=3)
+app.command(bench, sort_key=4)
+app.command(evaluate, name="eval", sort_key=5)
+app.command(quantize, sort_key=6)
 app.command(
     "polyrail.cli.train:train",
     name="train",
     help="Fine-tune, align or pretrain a model.",
-    sort_key=6,
+    sort_key=7,
 )
-app.command(devices, sort_key=7)
+app.command(devices, sort_key=8)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -79,7 +79,8 @@ def serve_words(words: Sequence[str]) -> list[str]:
     for path in (value for flag, value in pairs if flag == "--config"):
         if path is None:
             raise OptionError("--config needs the path of a YAML or JSON file.")
-        flags += [pair for pair in _from_file(Path(path)) if pair[0] not in given]
+        settings = read_settings(Path(path), example='{"port": 8000}')
+        flags += [pair for pair in flags_of(settings, path) if pair[0] not in given]
     return [*strays, *(flag if value is None else f"{flag}={value}" for flag, value in flags)]
 
 
@@ -100,12 +101,13 @@ def _with_aliases(words: list[str]) -> list[str]:
     return flags
 
 
-def _from_file(path: Path) -> Pairs:
+def flags_of(settings: Iterable[tuple[object, object]], where: object) -> Pairs:
+    """Turns the settings of a config file, or of one of its models, into flags."""
     flags: Pairs = []
-    for key, value in read_settings(path, example='{"port": 8000}'):
+    for key, value in settings:
         flag = "--" + str(key).replace("_", "-")
         if flag == "--config":
-            raise OptionError(f"{path} names another config file. Put its settings in this one.")
+            raise OptionError(f"{where} names another config file. Put its settings in this one.")
         if flag == "--served-model-name" and isinstance(value, list) and value:
             value, *aliases = value
             flags.append(("--model-aliases", json.dumps(aliases, default=str)))
@@ -116,7 +118,7 @@ def _from_file(path: Path) -> Pairs:
     names = [flag for flag, _ in flags]
     for flag in names:
         if names.count(flag) > 1:
-            raise OptionError(f"{path} sets {flag[2:]} twice. Keep one.")
+            raise OptionError(f"{where} sets {flag[2:]} twice. Keep one.")
     return flags
 
 

@@ -79,6 +79,7 @@ def respell(words: Sequence[str]) -> list[str]:
     command = list(takewhile(lambda word: not FLAG.fullmatch(word), words))
     pairs, strays = paired(words[len(command) :])
     synonyms = SYNONYMS | COMMAND_SYNONYMS.get("".join(command[:1]), {})
+    bare_values = BARE_VALUES | ({"--truncate": "right"} if command[:1] == ["embed"] else {})
     flags: Pairs = []
     for flag, value in pairs:
         if flag in ALWAYS_ON:
@@ -91,7 +92,7 @@ def respell(words: Sequence[str]) -> list[str]:
             )
         else:
             flags.append(
-                (synonyms.get(flag, flag), BARE_VALUES.get(flag) if value is None else value)
+                (synonyms.get(flag, flag), bare_values.get(flag) if value is None else value)
             )
     flags = _strategy(_do_sample(_int8_cache(flags)))
     joined = [flag if value is None else f"{flag}={value}" for flag, value in flags]

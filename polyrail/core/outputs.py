@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from polyrail.ops.registry import Binding
 
 FinishReason = Literal["stop", "length"]
+Task = Literal["generate", "embed", "rerank"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,6 +40,23 @@ class RequestOutput:
     """With `logprobs` as well: for each prompt token, the best token ids at that position."""
     truncated: bool = False
     """Whether the prompt was cut to fit."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class EmbeddingOutput:
+    embedding: list[float]
+    prompt_token_ids: list[int]
+    truncated: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class RerankOutput:
+    index: int
+    """The document's place among those that were given."""
+    score: float
+    prompt_token_ids: list[int]
+    """The query and the document, as the model read them."""
+    truncated: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -90,3 +108,5 @@ class EngineInfo:
     kv_bytes_per_token: int
     kv_cache_bytes: int
     """The size of the KV cache's tensors on the first rank, a draft model's included."""
+    tasks: tuple[Task, ...] = ("generate",)
+    """What the model can do."""

@@ -18,7 +18,7 @@ from polyrail.errors import OptionError, first_line
 from polyrail.interrupts import deferred_interrupt
 from polyrail.models.checkpoints.checkpoint import INDEX, WEIGHTS
 from polyrail.models.files import CONFIG, CONFIGS, list_folder, reading
-from polyrail.models.loading.hub.files import EXTRA_TEMPLATES, small_files
+from polyrail.models.loading.hub.files import NESTED_FILES, small_files
 
 SHARD_BYTES = 10**9
 """The size of a safetensors file. Its tensors stay in memory until it is full."""
@@ -83,7 +83,7 @@ class StagedFolder:
     def describe(self, original: Path, config: Mapping[str, Any]) -> None:
         """Adds the config, and the original's tokenizer and other small files."""
         names = small_files(str(original), list_folder(original))
-        others = (path for one in (EXTRA_TEMPLATES, *COMPANIONS) for path in original.glob(one))
+        others = (path for one in (*NESTED_FILES, *COMPANIONS) for path in original.glob(one))
         names += [str(path.relative_to(original)) for path in others if path.is_file()]
         for name in set(names).difference(CONFIGS):
             with reading(original / name):

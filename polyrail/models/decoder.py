@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from polyrail.errors import ModelError
 from polyrail.models.batch import Batch
 from polyrail.models.config import Config, ConfigSchema
 from polyrail.models.layers.basic import Add, Attention, Concat, Embedding, Linear, Norm
@@ -150,6 +151,34 @@ class Decoder(BlockStack):
     def idle_layers(self) -> list[nn.Module]:
         """The layers of which a decode step reads few weights or none, such as embedding tables."""
         return [layer for layer in self.modules() if isinstance(layer, Embedding)]
+
+
+class Encoder(Decoder):
+    """A model that reads a whole text at once and predicts no token. It has no KV cache.
+
+    Its `head` only holds the embedding table.
+    """
+
+    classifier: nn.Module | None
+    """A cross-encoder's head, which turns the first token's hidden state into a score."""
+
+    def __init__(self, config: Config, width: int) -> None:
+        super().__init__(config.changed(tie_word_embeddings=True, is_causal=True), width)
+        self.head.quantizable = False  # Rounding a table that is only looked up would save no time.
+
+    @staticmethod
+    def is_cross_encoder(config: Config) -> bool:
+        if "ForSequenceClassification" not in str(config.values.get("architectures")):
+            return False
+        if (count := len(config.section("id2label").values) or config.size("num_labels", 2)) > 1:
+            raise ModelError(
+                f"{config.source} describes a classifier with {count} labels. Polyrail runs only "
+                "rerankers, which give one score."
+            )
+        return True
+
+    def cached_layers(self) -> list[list[Attention]]:
+        return []
 
 
 class EncoderDecoderStack(BlockStack):

@@ -13,6 +13,9 @@ CONFIGS = (CONFIG, "model_config.json")
 """The names of a config, in order of preference. Paddle's older checkpoints use the second."""
 QUANTIZATION_CONFIGS = ("quantize_config.json", "quant_config.json")
 """The files in which AutoGPTQ and AutoAWQ keep their settings."""
+MODULES, ENCODING_CONFIG = "modules.json", "sentence_bert_config.json"
+PROMPTS_CONFIG, POOLING_CONFIGS = "config_sentence_transformers.json", "*Pooling/config.json"
+"""The files that sentence-transformers adds to an embedder or a reranker."""
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 LFS_POINTER = b"version https://git-lfs"
@@ -30,15 +33,18 @@ def list_folder(folder: Path) -> list[str]:
         return sorted(path.name for path in folder.iterdir())
 
 
-def read_json(path: Path) -> dict[str, Any]:
-    """The object in a JSON file, in UTF-8 or UTF-16, with or without a byte order mark."""
+def read_json_value(path: Path) -> Any:
+    """Reads a JSON file, in UTF-8 or UTF-16, with or without a byte order mark."""
     try:
-        content = json.loads(read_bytes(path))
+        return json.loads(read_bytes(path))
     except (ValueError, RecursionError) as error:
         raise ModelError(
             f"{path} is not valid JSON ({first_line(error)}). Correct it or download it again."
         ) from error
-    if not isinstance(content, dict):
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    if not isinstance(content := read_json_value(path), dict):
         raise ModelError(f"{path} does not hold a JSON object. Correct it or download it again.")
     return content
 

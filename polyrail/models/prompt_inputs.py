@@ -30,7 +30,10 @@ class PromptInputs:
     source: list[int] = field(default_factory=list)
     """The encoder's input, if the model has an encoder."""
     bidirectional: int = 0
-    """How many leading tokens attend to one another in both directions. It excludes the last."""
+    """How many leading tokens attend to one another in both directions, and so run in one step.
+
+    If the prompt is continued, this excludes its last token.
+    """
     marks: Mapping[str, TokenFeature] = field(default_factory=dict)
     """Token features, whose names are the same for every prompt. Prefix caching hashes them too."""
     valid_length: int = sys.maxsize

@@ -10,7 +10,7 @@ import torch
 from polyrail.errors import ModelError, first_line
 from polyrail.models.config import Config
 from polyrail.models.decoder import Decoder
-from polyrail.models.families import FAMILIES
+from polyrail.models.families import ENCODERS, FAMILIES
 from polyrail.models.general.decoder import GeneralDecoder
 from polyrail.models.multimodal import WRAPPERS, beside_towers, text_config
 
@@ -30,10 +30,11 @@ class Hooks:
         """The plugin's families, by the `model_type` of their configs."""
 
 
-def skeleton(config: Config, model_impl: str = "native") -> Decoder:
+def skeleton(config: Config, model_impl: str = "native", may_pool: bool = False) -> Decoder:
     """The model on the meta device: its parameters have shapes, but no values yet.
 
-    Only an engine can run a model on the general backend, so other callers leave `model_impl`.
+    Only an engine can run a model on the general backend, or an encoder, so other callers leave
+    `model_impl` and `may_pool`.
     """
     config = _with_model_type(config)
     if model_impl == "transformers":
@@ -41,6 +42,8 @@ def skeleton(config: Config, model_impl: str = "native") -> Decoder:
     plugins = {_label(entry): _offered_by(entry) for entry in entry_points(group=GROUP)}
     text, wrapper = config, None
     family = _family(config, plugins)
+    if not family and may_pool and not config.flag("is_decoder"):
+        family = ENCODERS.get(str(config.values.get("model_type")))
     if not family and (wrapper := WRAPPERS.get(str(config.values.get("model_type")))):
         family = _family(text := text_config(config, wrapper), plugins)
     if family:

@@ -1,12 +1,13 @@
-"""What every generating route gives `GenerationResponse`, and the envelope of OpenAI's choices."""
+"""What a route gives `GenerationResponse`, and the envelope of OpenAI's choices."""
 
 import secrets
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import ClassVar
 
 from polyrail import Delta, Request
+from polyrail.core.requests.request import BaseRequest
 from polyrail.server.bodies import GenerationBody
 from polyrail.server.errors import ApiError
 from polyrail.server.json_writing import Json, as_large_json, event
@@ -23,13 +24,35 @@ def new_id(prefix: str) -> str:
     return prefix + secrets.token_hex(12)
 
 
-class Answer(ABC):
-    """Writes one response. A whole one is a stream with a single delta for each output."""
+class WholeAnswer(ABC):
+    """Writes one response, once its requests have finished."""
 
-    def __init__(self, body: GenerationBody, requests: list[Request]) -> None:
-        self.requests, self.streamed = requests, bool(body.stream)
+    def __init__(self, requests: Sequence[BaseRequest]) -> None:
+        self.requests = requests
         self.prompt_tokens = sum(len(request.prompt_token_ids) for request in requests)
         self.completion_tokens = 0
+
+    @property
+    def cached_tokens(self) -> int:
+        return sum(request.num_cached_tokens for request in self.requests)
+
+    @property
+    def generated_tokens(self) -> int:
+        """What the engine has generated so far, whether or not it was written."""
+        return 0
+
+    @abstractmethod
+    def whole(self, deltas: Deltas) -> bytes | bytearray: ...
+
+
+class Answer(WholeAnswer):
+    """Generated text, which can be streamed. A whole one has a single delta for each output."""
+
+    requests: list[Request]
+
+    def __init__(self, body: GenerationBody, requests: list[Request]) -> None:
+        super().__init__(requests)
+        self.streamed = bool(body.stream)
         alternatives = requests[0].params.asked.logprobs or 0
         is_wide = alternatives * body.num_outputs > MOST_ENTRIES_ON_THE_LOOP
         self.has_long_chunks = is_wide or requests[0].search is not None
@@ -37,11 +60,8 @@ class Answer(ABC):
         self._keeps_stop_string = body.include_stop_str_in_output
 
     @property
-    def cached_tokens(self) -> int:
-        return sum(request.num_cached_tokens for request in self.requests)
-
-    @abstractmethod
-    def whole(self, deltas: Deltas) -> bytes | bytearray: ...
+    def generated_tokens(self) -> int:
+        return sum(len(choice.generated) for request in self.requests for choice in request.choices)
 
     def opening(self) -> bytes:
         return b""

@@ -14,9 +14,10 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp
 
 import polyrail
+from polyrail.core.outputs import Task
 from polyrail.errors import PolyrailError
 from polyrail.server import page, tokens
-from polyrail.server.answer import Answer
+from polyrail.server.answer import WholeAnswer
 from polyrail.server.anthropic.answer import MessagesAnswer, count_tokens
 from polyrail.server.anthropic.request import MessagesBody
 from polyrail.server.bodies import (
@@ -24,7 +25,6 @@ from polyrail.server.bodies import (
     ChatBody,
     CompletionBody,
     DetokenizeBody,
-    GenerationBody,
     TokenizeBody,
 )
 from polyrail.server.chat import ChatCompletion
@@ -33,16 +33,20 @@ from polyrail.server.errors import ErrorBody, handle
 from polyrail.server.generation_response import GenerationResponse
 from polyrail.server.guard import Guard
 from polyrail.server.json_writing import Json, json_response
+from polyrail.server.pooling import Embeddings, EmbeddingsBody, RerankBody, Reranking
 from polyrail.server.request_log import ID_HEADERS, LogRequests
 from polyrail.server.responses.answer import ResponsesAnswer, count_input_tokens
 from polyrail.server.responses.request import ResponsesBody
 from polyrail.server.service import Service
+from polyrail.server.state import ServerState
 
-GENERATING: dict[str, tuple[type[GenerationBody], Callable[[Service, Any], Answer]]] = {
-    "/v1/chat/completions": (ChatBody, ChatCompletion),
-    "/v1/completions": (CompletionBody, Completion),
-    "/v1/responses": (ResponsesBody, ResponsesAnswer),
-    "/v1/messages": (MessagesBody, MessagesAnswer),
+RUNNING: dict[str, tuple[Task, type[Body], Callable[[Service, Any], WholeAnswer]]] = {
+    "/v1/chat/completions": ("generate", ChatBody, ChatCompletion),
+    "/v1/completions": ("generate", CompletionBody, Completion),
+    "/v1/responses": ("generate", ResponsesBody, ResponsesAnswer),
+    "/v1/messages": ("generate", MessagesBody, MessagesAnswer),
+    "/v1/embeddings": ("embed", EmbeddingsBody, Embeddings),
+    "/v1/rerank": ("rerank", RerankBody, Reranking),
 }
 TOKENIZING: dict[str, tuple[type[Body], Callable[[Service, Any], Json]]] = {
     "/v1/responses/input_tokens": (ResponsesBody, count_input_tokens),
@@ -53,7 +57,7 @@ TOKENIZING: dict[str, tuple[type[Body], Callable[[Service, Any], Json]]] = {
 SCHEMAS = "#/components/schemas/{model}"
 
 
-def create_app(service: Service) -> ASGIApp:
+def create_app(state: ServerState) -> ASGIApp:
     routes = FastAPI(
         title="Polyrail",
         version=polyrail.__version__,
@@ -62,11 +66,11 @@ def create_app(service: Service) -> ASGIApp:
     )
     for kind in (PolyrailError, HTTPException, Exception):
         routes.add_exception_handler(kind, handle)
-    _add_posts(routes, service)
-    _add_lookups(routes, service)
-    _add_operation(routes, service)
+    _add_posts(routes, state)
+    _add_lookups(routes, state)
+    _add_operation(routes, state)
 
-    options = service.options
+    options = state.options
     app: ASGIApp = routes if options.api_key is None else Guard(routes, options.api_key)
     if options.allowed_origins:  # It is outside the guard, because a preflight carries no key.
         app = CORSMiddleware(
@@ -76,31 +80,33 @@ def create_app(service: Service) -> ASGIApp:
             allow_headers=("*",),
             expose_headers=("retry-after", *map(bytes.decode, ID_HEADERS)),
         )
-    return LogRequests(app, service.metrics)
+    return LogRequests(app, state.metrics)
 
 
-def _add_posts(routes: FastAPI, service: Service) -> None:
+def _add_posts(routes: FastAPI, state: ServerState) -> None:
     """These read their own bodies, since FastAPI would parse even a large one on the event loop."""
 
-    async def generate(http: Request) -> Response:
-        kind, answer = GENERATING[http.scope["route"].path]
-        body = await service.bodies.read(http, kind)
-        service.check_model(body.model)
-        begin = partial(service.run_in_thread, partial(answer, service, body), body)
-        return GenerationResponse(service, begin, body.num_outputs)
+    async def run_model(http: Request) -> Response:
+        task, kind, answer = RUNNING[http.scope["route"].path]
+        body = await state.bodies.read(http, kind)
+        service = state.find(body.model, task)
+        service.engine.check_task(task)
+        begin = partial(state.run_in_thread, partial(answer, service, body), body)
+        return GenerationResponse(state, service.engine, begin, body.num_outputs)
 
     async def tokenize(http: Request) -> Response:
         kind, work = TOKENIZING[http.scope["route"].path]
-        body = await service.bodies.read(http, kind)
-        service.check_model(body.model)
-        with service.queue_slots(1):
-            return await service.run_in_thread(lambda: json_response(work(service, body)), body)
+        body = await state.bodies.read(http, kind)
+        service = state.find(body.model)
+        with state.queue_slots(1):
+            return await state.run_in_thread(lambda: json_response(work(service, body)), body)
 
-    bodies = {path: kind for path, (kind, _) in (*GENERATING.items(), *TOKENIZING.items())}
+    bodies = {path: kind for path, (_, kind, _) in RUNNING.items()}
+    bodies |= {path: kind for path, (kind, _) in TOKENIZING.items()}
     for path, kind in bodies.items():
         content = {"application/json": {"schema": {"$ref": SCHEMAS.format(model=kind.__name__)}}}
         documented = {"requestBody": {"required": True, "content": content}}
-        route = generate if path in GENERATING else tokenize
+        route = run_model if path in RUNNING else tokenize
         routes.post(path, name=path.removeprefix("/v1")[1:], openapi_extra=documented)(route)
 
     @routes.get("/openapi.json", include_in_schema=False)
@@ -112,10 +118,10 @@ def _add_posts(routes: FastAPI, service: Service) -> None:
         return json_response(document)
 
 
-def _add_lookups(routes: FastAPI, service: Service) -> None:
+def _add_lookups(routes: FastAPI, state: ServerState) -> None:
     started = int(time.time())
 
-    def card(name: str) -> Json:
+    def card(name: str, service: Service) -> Json:
         for_openai = {"object": "model", "created": started, "owned_by": "polyrail"}
         created_at = datetime.fromtimestamp(started, UTC).isoformat()
         for_anthropic = {"type": "model", "display_name": name, "created_at": created_at}
@@ -124,32 +130,33 @@ def _add_lookups(routes: FastAPI, service: Service) -> None:
             **for_openai,
             **for_anthropic,
             "max_model_len": service.engine.max_length,
+            "tasks": service.engine.info.tasks,
         }
 
     @routes.get("/v1/models")
     async def list_models() -> Response:
-        cards = list(map(card, service.names))
+        cards = [card(name, service) for service in state.services for name in service.names]
         return json_response({"object": "list", "data": cards, "has_more": False})
 
     @routes.get("/v1/models/{model:path}")
     async def describe_model(model: str) -> Response:
-        service.check_model(model)
-        return json_response(card(model))
+        return json_response(card(model, state.find(model)))
 
     @routes.get("/v1/responses/{response_id}")
     async def get_response(response_id: str) -> Response:
-        return Response(service.responses.get(response_id).response, media_type="application/json")
+        return Response(state.responses.get(response_id).response, media_type="application/json")
 
     @routes.delete("/v1/responses/{response_id}")
     async def delete_response(response_id: str) -> Response:
-        service.responses.delete(response_id)
+        state.responses.delete(response_id)
         return json_response({"id": response_id, "object": "response", "deleted": True})
 
 
-def _add_operation(routes: FastAPI, service: Service) -> None:
+def _add_operation(routes: FastAPI, state: ServerState) -> None:
     @routes.get("/health")
     async def health() -> Response:
-        service.engine.check_health()
+        for service in state.services:
+            service.engine.check_health()
         return json_response({"status": "ok"})
 
     @routes.get("/version")
@@ -158,7 +165,7 @@ def _add_operation(routes: FastAPI, service: Service) -> None:
 
     @routes.get("/metrics", response_class=Response)
     async def metrics() -> Response:
-        return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_LATEST)
+        return Response(generate_latest(state.metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
     async def page_file(http: Request) -> Response:
         return page.response(http.scope["route"].path)

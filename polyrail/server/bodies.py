@@ -70,6 +70,11 @@ class Body(Strict):
         return self._is_large
 
     @property
+    def num_outputs(self) -> int:
+        """The places that the request takes in the queue."""
+        return 1
+
+    @property
     def has_grammar(self) -> bool:
         """Whether the request may need a grammar, which can take seconds to compile."""
         return False

@@ -1,5 +1,6 @@
 """Turns exceptions into the error bodies and HTTP statuses that each protocol's clients expect."""
 
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from http import HTTPStatus
@@ -60,7 +61,7 @@ def as_api_error(error: Exception) -> ApiError:
     match error:
         case ApiError():
             return error
-        case RequestError() if "prompt is too long" in str(error):
+        case RequestError() if re.search("(prompt|text) is too long", str(error)):
             return ApiError(400, str(error), code="context_length_exceeded")
         case RequestError():
             return ApiError(400, str(error))

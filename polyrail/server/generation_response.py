@@ -1,4 +1,4 @@
-"""Runs one request's generation for as long as its client listens."""
+"""Runs one request's work on the engine for as long as its client listens."""
 
 import asyncio
 import logging
@@ -8,11 +8,12 @@ from contextlib import aclosing, suppress
 from fastapi import Response
 from starlette.types import Message, Receive, Scope, Send
 
+from polyrail import AsyncEngine
 from polyrail.errors import PolyrailError
-from polyrail.server.answer import Answer
+from polyrail.server.answer import Answer, WholeAnswer
 from polyrail.server.errors import as_api_error
 from polyrail.server.request_log import record_of
-from polyrail.server.service import Service
+from polyrail.server.state import ServerState
 
 logger = logging.getLogger(__name__)
 
@@ -29,15 +30,19 @@ class GenerationResponse(Response):
     """An error that is raised before the status is sent becomes an ordinary error response."""
 
     def __init__(
-        self, service: Service, begin: Callable[[], Awaitable[Answer]], outputs: int
+        self,
+        state: ServerState,
+        engine: AsyncEngine,
+        begin: Callable[[], Awaitable[WholeAnswer]],
+        outputs: int,
     ) -> None:
         super().__init__()
-        self._service, self._begin, self._outputs = service, begin, outputs
+        self._state, self._engine, self._begin, self._outputs = state, engine, begin, outputs
         self._is_written = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self._send, self._record = send, record_of(scope)
-        with self._service.queue_slots(self._outputs):
+        with self._state.queue_slots(self._outputs):
             answering = asyncio.ensure_future(self._answer())
             hanging_up = asyncio.ensure_future(receive())  # the body is read, so only that is left
             try:
@@ -51,29 +56,30 @@ class GenerationResponse(Response):
                 await answering
 
     async def _answer(self) -> None:
-        service = self._service
         answer = await self._begin()
-        service.engine.check_health()
-        service.metrics.prompt_tokens.inc(answer.prompt_tokens)
+        self._engine.check_health()
+        self._state.metrics.prompt_tokens.inc(answer.prompt_tokens)
         try:
-            await (self._stream(answer) if answer.streamed else self._whole(answer))
+            if isinstance(answer, Answer) and answer.streamed:
+                await self._stream(answer)
+            else:
+                await self._whole(answer)
             self._is_written = True
         finally:
             self._count(answer)
         await self._put({"type": "http.response.body"})
 
-    def _count(self, answer: Answer) -> None:
+    def _count(self, answer: WholeAnswer) -> None:
         """An answer that was given up counts too, with the tokens that it had by then."""
-        record, requests = self._record, answer.requests
-        generated = sum(len(choice.generated) for request in requests for choice in request.choices)
+        record, requests, generated = self._record, answer.requests, answer.generated_tokens
         record.prompt_tokens, record.cached_tokens = answer.prompt_tokens, answer.cached_tokens
         record.completion_tokens = answer.completion_tokens if self._is_written else generated
         waits = [request.queue_seconds for request in requests if request.queue_seconds is not None]
         record.queue_seconds = min(waits, default=None)
-        self._service.metrics.generated_tokens.inc(record.completion_tokens)
+        self._state.metrics.generated_tokens.inc(record.completion_tokens)
 
-    async def _whole(self, answer: Answer) -> None:
-        steps = self._service.engine.run(answer.requests)
+    async def _whole(self, answer: WholeAnswer) -> None:
+        steps = self._engine.run(answer.requests)
         deltas = [one async for some in steps for one in some]
         content = await asyncio.to_thread(answer.whole, deltas)
         await self._start({"content-type": "application/json", "content-length": str(len(content))})
@@ -83,7 +89,7 @@ class GenerationResponse(Response):
         await self._start(STREAM_HEADERS)
         await self._write(answer.opening())
         try:
-            async with aclosing(self._service.engine.run(answer.requests, stream=True)) as steps:
+            async with aclosing(self._engine.run(answer.requests, stream=True)) as steps:
                 async for deltas in steps:
                     if answer.has_long_chunks:
                         await self._write(await asyncio.to_thread(answer.chunks, deltas))
@@ -106,7 +112,7 @@ class GenerationResponse(Response):
 
     async def _put(self, message: Message) -> None:
         try:
-            async with asyncio.timeout(seconds := self._service.options.client_timeout):
+            async with asyncio.timeout(seconds := self._state.options.client_timeout):
                 await self._send(message)
         except TimeoutError:
             self._record.error = "stalled"

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from polyrail.checks import Checks
+from polyrail.core.options import EngineOptions
 from polyrail.errors import OptionError
 from polyrail.text.chat import TOOL_FORMATS
 
@@ -26,9 +27,22 @@ MAX_LISTED_TOKENS = 1024
 """The limit for `logit_bias` and `stop_token_ids`, whose entries slow every step of the batch."""
 MAX_ANSWER_ENTRIES = 2_000_000
 """The limit on echoed tokens, and on log-probabilities, which take time and memory."""
+MAX_TEXTS = 2048
+"""The limit on the texts to embed or to rerank in one request."""
+TEXTS_PER_OUTPUT = 16
+"""So many of those texts take the place of one output in the queue."""
 MAX_TIMEOUT = 86400
 LOG_LEVELS = ("debug", "info", "warning", "error")
 ORIGIN = re.compile(r"\*|[a-z][a-z0-9+.-]*://[^/\s]+")
+MODEL_SETTINGS = (
+    "served_model_name",
+    "model_aliases",
+    "tool_format",
+    "reasoning",
+    "chat_template_kwargs",
+    "seed",
+)
+"""The server's options that each of several models may have for itself."""
 
 check = Checks(OptionError)
 
@@ -102,3 +116,17 @@ class ServerOptions:
                 f"not {given!r:.60}."
             )
         return given
+
+
+@dataclass(frozen=True)
+class ServedModel:
+    source: str
+    """A hub name or a folder."""
+    engine: EngineOptions
+    options: ServerOptions
+
+    @property
+    def names(self) -> list[str]:
+        """The names that clients may send. Answers carry the first."""
+        name = self.options.served_model_name or self.source
+        return list(dict.fromkeys([name, *self.options.model_aliases]))

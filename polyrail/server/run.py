@@ -5,18 +5,18 @@ import gc
 import logging
 import signal
 import socket
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import uvicorn
 
-from polyrail import AsyncEngine, EngineOptions
+from polyrail import AsyncEngine
 from polyrail.errors import OptionError, PolyrailError
 from polyrail.server.app import create_app
 from polyrail.server.connections import ACCEPT_BATCH, most_connections, timed_protocol
-from polyrail.server.options import ServerOptions
-from polyrail.server.service import Service
+from polyrail.server.options import ServedModel, ServerOptions
+from polyrail.server.state import ServerState
 
 logger = logging.getLogger(__name__)
 
@@ -28,12 +28,12 @@ KEEP_ALIVE_SECONDS = 75
 
 
 def run(
-    model: str, engine_options: EngineOptions, options: ServerOptions, ready: Callable[[str], None]
+    models: Sequence[ServedModel], options: ServerOptions, ready: Callable[[str], None]
 ) -> None:
-    """Returns after a drain, and raises if the engine dies. `ready` is given the URL."""
+    """Returns after a drain, and raises if an engine dies. `ready` is given the URL."""
     with bound(options.host, options.port) as listener:  # first, since loading takes long
-        engine = AsyncEngine(model, engine_options)
-        server = Server(Service(engine, options.served_model_name or model, options))
+        engines = [(model, AsyncEngine(model.source, model.engine)) for model in models]
+        server = Server(ServerState(engines, options))
         gc.freeze()  # or each full collection would walk torch's objects, and stall every stream
         with _explained(options.host, options.port):  # another may have bound it too, and won
             listener.listen(BACKLOG)
@@ -47,19 +47,19 @@ def run(
 
 
 class Server(uvicorn.Server):
-    def __init__(self, service: Service) -> None:
+    def __init__(self, state: ServerState) -> None:
         config = uvicorn.Config(
-            create_app(service),
+            create_app(state),
             lifespan="off",
             ws="none",
-            http=timed_protocol(service.options.client_timeout, most_connections()),
+            http=timed_protocol(state.options.client_timeout, most_connections()),
             backlog=ACCEPT_BATCH,
             log_config=None,
             access_log=False,
             timeout_keep_alive=KEEP_ALIVE_SECONDS,
         )
         super().__init__(config)
-        self._service = service
+        self._state, self._engines = state, [service.engine for service in state.services]
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)
@@ -68,17 +68,17 @@ class Server(uvicorn.Server):
 
     async def live(self, listener: socket.socket) -> None:
         serving = asyncio.create_task(self.serve([listener]))
-        stopped = asyncio.create_task(self._service.engine.wait_closed())
-        either: list[asyncio.Future[Any]] = [serving, stopped]
+        stopped = [asyncio.create_task(engine.wait_closed()) for engine in self._engines]
+        either: list[asyncio.Future[Any]] = [serving, *stopped]
         await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
         self.should_exit = True
+        self._shut_engines_down()  # so that the other models' requests get an error too
         await asyncio.wait([serving], timeout=FLUSH_SECONDS)
         self.force_exit = True
         for connection in list(self.server_state.connections):
             connection.transport.abort()
         await serving
-        await self._service.engine.close()
-        if (death := await stopped) is not None:
+        for death in filter(None, await asyncio.gather(*stopped)):
             if not isinstance(death.__cause__, PolyrailError):  # a bug, or a device's failure
                 logger.error("The engine has died.", exc_info=death.__cause__)
             raise death
@@ -90,9 +90,13 @@ class Server(uvicorn.Server):
 
     def drain(self) -> None:
         """Takes no more connections. A second signal does not wait for the open ones."""
-        patience = 0 if self.should_exit else self._service.options.drain_timeout
-        asyncio.get_running_loop().call_later(patience, self._service.engine.shutdown)
+        patience = 0 if self.should_exit else self._state.options.drain_timeout
+        asyncio.get_running_loop().call_later(patience, self._shut_engines_down)
         self.should_exit = True
+
+    def _shut_engines_down(self) -> None:
+        for engine in self._engines:
+            engine.shutdown()
 
 
 @contextmanager

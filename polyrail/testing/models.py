@@ -79,7 +79,7 @@ def _beams(rig: Rig, result: Result) -> None:
     params = SamplingParams(max_tokens=8, num_beams=4, n=4, logprobs=0, no_repeat_ngram_size=1)
     jobs = [(length, params), (3, SamplingParams(max_tokens=4))]
     request, _ = rig.run(
-        jobs, capture=rig.loop.builder.capacity.encodes
+        jobs, capture=rig.loop.tasks.generation_builder().capacity.encodes
     )  # it has no other check of that
     errors = []
     for choice in request.choices:

@@ -87,12 +87,22 @@ class Language(NamedTuple):
     suffix_ids: Sequence[int]
 
 
+class PairLayout(NamedTuple):
+    """The special tokens around two texts that a cross-encoder reads together."""
+
+    ids: Sequence[int | None]
+    """None stands for a text."""
+    token_types: Sequence[int]
+    """One for each entry of `ids`."""
+
+
 @dataclass(frozen=True)
 class TokenizerSpec:
     vocabulary: WholeVocabulary
     prefix_ids: Sequence[int] = ()
     suffix_ids: Sequence[int] = ()
     """The special tokens that are added before and after a plain prompt."""
+    pair_layout: Callable[[], PairLayout] | None = None
     languages: Mapping[str, Language] = field(default_factory=dict)
     """A translation model's languages, by their codes."""
     eos_token_id: int | None = None

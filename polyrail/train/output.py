@@ -11,7 +11,7 @@ from typing import Any
 
 from polyrail.errors import OptionError
 from polyrail.models.files import ADAPTER_CONFIG, CONFIG
-from polyrail.models.loading.hub.files import EXTRA_TEMPLATES, SMALL_FILES
+from polyrail.models.loading.hub.files import NESTED_FILES, SMALL_FILES
 from polyrail.train.files import flush, write_json
 from polyrail.train.settings import NOT_STORED, Settings
 
@@ -22,7 +22,7 @@ RESULT = (
     "model*.safetensors*",
     "adapter_model.safetensors",
     *SMALL_FILES,
-    EXTRA_TEMPLATES,
+    *NESTED_FILES,
 )
 """The configs are deleted first and written last, so a partial result never looks like a model."""
 

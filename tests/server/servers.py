@@ -103,8 +103,8 @@ class Served:
 @contextmanager
 def in_a_process(model, *flags, **popen):
     """Gives a `Served` that also has the `process`, and its `log`."""
-    command = [sys.executable, "-m", "polyrail", "serve", "--model", model, "--port", 0]
-    command += ["--served-model-name", NAME, *flags]
+    command = [sys.executable, "-m", "polyrail", "serve", "--port", 0]
+    command += ["--model", model, "--served-model-name", NAME, *flags] if model else flags
     with (
         NamedTemporaryFile() as file,
         subprocess.Popen(
@@ -136,20 +136,22 @@ def in_a_process(model, *flags, **popen):
 
 @contextmanager
 def on_a_thread(model, engine_options=None, **options):
-    """Gives a `Served` with its `engine`, `service`, `listener`, `drain()` and future `life`."""
+    """Gives a `Served` with its `engine`, `state`, `service`, `listener`, `drain()` and `life`."""
     from polyrail import AsyncEngine
-    from polyrail.server.options import ServerOptions
+    from polyrail.server.options import ServedModel, ServerOptions
     from polyrail.server.run import Server, bound
-    from polyrail.server.service import Service
+    from polyrail.server.state import ServerState
 
     engine = AsyncEngine(model, **engine_options or {})
-    server = Server(Service(engine, NAME, ServerOptions(api_key=KEY, **options)))
+    options = ServerOptions(api_key=KEY, served_model_name=NAME, **options)
+    state = ServerState([(ServedModel(model, engine.info.options, options), engine)], options)
+    server = Server(state)
     event_loop = asyncio.new_event_loop()
     with bound("127.0.0.1", 0) as listener, ThreadPoolExecutor(1) as thread:
         listener.listen()
         served = Served(listener.getsockname()[1])
         served.engine, served.drain = engine, lambda: event_loop.call_soon_threadsafe(server.drain)
-        served.listener, served.service = listener, server._service
+        served.listener, served.state, (served.service,) = listener, state, state.services
         served.life = thread.submit(event_loop.run_until_complete, server.live(listener))
         try:
             with served.http, served.openai:

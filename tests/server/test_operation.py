@@ -169,9 +169,9 @@ def test_the_prompts_of_a_client_that_has_left_are_not_prepared(small):
     with mock.patch.object(small.engine, "prepare", side_effect=slowly) as prepared:
         with small.send({"prompt": ["a"] * 50, "user": "." * 70_000}):
             assert begun.wait(PATIENCE)
-        until(lambda: small.service._num_queued == 0)
+        until(lambda: small.state._num_queued == 0)
         go_on.set()
-        small.service._large_bodies.submit(int).result()
+        small.state._large_bodies.submit(int).result()
     assert prepared.call_count == 1
 
 

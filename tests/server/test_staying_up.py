@@ -123,7 +123,7 @@ def test_slow_schemas_and_echoes_hold_nobody_else_up(small, slow, body):
             clients.submit(small.http.post, COMPLETE, json=SHORT | body) for _ in range(count)
         ]
         assert begun.wait(PATIENCE)
-        until(lambda: count == 1 or small.service._num_queued == count)
+        until(lambda: count == 1 or small.state._num_queued == count)
         assert small.status_of(SHORT) == 200
         assert not go_on.is_set()
         go_on.set()

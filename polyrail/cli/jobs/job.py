@@ -1,34 +1,52 @@
 """A batch job from start to finish."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import chain
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from polyrail import EngineOptions, SamplingParams
-from polyrail.cli.answers import as_prompt, as_record, load
+from polyrail import EngineOptions
+from polyrail.cli.answers import load
 from polyrail.cli.jobs.results import IfPresent, Results, open_results
-from polyrail.cli.jobs.rows import Row, read_rows
+from polyrail.cli.jobs.rows import Row, RowFormat, read_rows
 from polyrail.cli.jobs.window import in_order
 from polyrail.cli.terminal import note, progress
 from polyrail.core.engine.launcher import follow_if_launched
-from polyrail.errors import PolyrailError, RequestError
+from polyrail.errors import OptionError, PolyrailError, RequestError
 from polyrail.text.lines import open_text, read_lines
 
 if TYPE_CHECKING:
-    from polyrail import Engine, Request
+    from polyrail import Engine
+    from polyrail.core.requests.request import BaseRequest
+
+
+class JobTask(NamedTuple):
+    """What a job does with each row."""
+
+    rows: RowFormat
+    prepare: Callable[["Engine", Any], "BaseRequest"]
+    sample: object
+    """A prompt that `prepare` accepts, unless the flags are wrong for every row."""
+    as_record: Callable[[Any], dict[str, Any]]
+
+
+def if_present(resume: bool, overwrite: bool, output_file: Path | None) -> IfPresent:
+    if resume and overwrite:
+        raise OptionError("Give --resume or --overwrite, not both.")
+    if (resume or overwrite) and output_file is None:
+        raise OptionError("--resume and --overwrite need --output-file.")
+    return "resume" if resume else "overwrite" if overwrite else "refuse"
 
 
 def run_job(
     model: str,
     options: EngineOptions,
-    params: SamplingParams,
+    task: JobTask,
     *,
     input_file: Path,
     output_file: Path | None,
     if_present: IfPresent,
     at_once: int,
-    raw: bool,
 ) -> None:
     awaited = follow_if_launched(model, options)  # the files are rank 0's
     with (
@@ -36,14 +54,14 @@ def run_job(
         open_results(output_file, input_file, if_present) as results,
     ):
         total = _count_rows(input_file)
-        rows = read_rows(source, input_file)
+        rows = read_rows(source, input_file, task.rows)
         if if_present == "resume":
             rows = results.skip_done(rows)
         earlier = results.rows
         # A job that is already complete needs no model.
         if first := next(rows, None):
             with load(model, options) as engine:
-                _answer(engine, chain([first], rows), results, params, raw, at_once, total)
+                _answer(engine, chain([first], rows), results, task, at_once, total)
         elif awaited:  # the other ranks leave only when an engine closes
             load(model, options).close()
     if results.failed == results.rows:
@@ -62,25 +80,24 @@ def _answer(
     engine: "Engine",
     rows: Iterator[Row],
     results: Results,
-    params: SamplingParams,
-    raw: bool,
+    task: JobTask,
     at_once: int,
     total: int | None,
 ) -> None:
-    def request(row: Row) -> "Request":
+    def request(row: Row) -> "BaseRequest":
         if isinstance(row.prompt, RequestError):
             raise row.prompt
-        return engine.prepare(as_prompt(engine, row.prompt, raw), params)
+        return task.prepare(engine, row.prompt)
 
     # Flags that no prompt could satisfy are refused once, not once for each row.
-    engine.prepare([0] if params.source_language is None else "a", params)
+    task.prepare(engine, task.sample)
     # Results that scroll by on the terminal would tear the bar.
     with progress("Rows", total, results.rows, hidden=results.file.isatty()) as advance:
         for row, outcome in in_order(engine, rows, request, at_once):
             if isinstance(outcome, PolyrailError):
                 results.write(row, {"error": str(outcome)})
             else:
-                results.write(row, as_record(outcome))
+                results.write(row, task.as_record(outcome))
             advance()
 
 

@@ -14,7 +14,11 @@ from polyrail.text.lines import LONGEST, UNDECODABLE, is_json_lines, parsed, rea
 if TYPE_CHECKING:
     from polyrail.core.requests.builder import Prompt
 
-PROMPT_KEYS = ("prompt", "src", "messages")
+RowFormat = tuple[str, ...]
+"""The keys that may hold a JSON row's prompt."""
+
+PROMPT_KEYS: RowFormat = ("prompt", "src", "messages")
+TEXT_KEYS: RowFormat = ("text", "input", "prompt")
 CHAT_KEYS = {
     "tools": "tools",
     "tool_choice": "tool_choice",
@@ -33,7 +37,7 @@ class Row:
     prompt: "Prompt | RequestError"
 
 
-def read_rows(file: TextIO, path: Path) -> Iterator[Row]:
+def read_rows(file: TextIO, path: Path, keys: RowFormat = PROMPT_KEYS) -> Iterator[Row]:
     """Reads the first line now, to refuse an empty file early. The other lines are read lazily."""
     lines = read_lines(file)
     first = next(lines, None)
@@ -41,12 +45,12 @@ def read_rows(file: TextIO, path: Path) -> Iterator[Row]:
         raise OptionError(f"{path} has no rows. Give it a prompt on each line.")
     is_json = is_json_lines(path, first[1].strip())
     return (
-        _row(place, line, text, is_json)
+        _row(place, line, text, is_json, keys)
         for place, (line, text) in enumerate(chain([first], lines), 1)
     )
 
 
-def _row(place: int, line: int, text: str, is_json: bool) -> Row:
+def _row(place: int, line: int, text: str, is_json: bool, keys: RowFormat) -> Row:
     record: dict[str, Any] = {}
     prompt: Prompt | RequestError
     try:
@@ -55,7 +59,7 @@ def _row(place: int, line: int, text: str, is_json: bool) -> Row:
         record = parsed(text) if is_json else {"prompt": text}
         if UNDECODABLE in text:
             raise RequestError("The line has invalid bytes. Save the file as UTF-8.")
-        prompt = _prompt(record)
+        prompt = _prompt(record, keys)
     except RequestError as error:
         prompt = error
     own_id = record.get("id")
@@ -63,8 +67,8 @@ def _row(place: int, line: int, text: str, is_json: bool) -> Row:
     return Row(id=place if own_id is None else own_id, line=line, checksum=checksum, prompt=prompt)
 
 
-def _prompt(record: dict[str, Any]) -> "Prompt":
-    given = [(key, record[key]) for key in PROMPT_KEYS if record.get(key) is not None]
+def _prompt(record: dict[str, Any], keys: RowFormat) -> "Prompt":
+    given = [(key, record[key]) for key in keys if record.get(key) is not None]
     match given:
         case [(key, "" | [])]:
             raise RequestError(f"The row's {key} is empty.")
@@ -83,5 +87,5 @@ def _prompt(record: dict[str, Any]) -> "Prompt":
             raise RequestError(f"The row's {key} must be a string or a list of token ids.")
     found = " and ".join(key for key, _ in given) or "none"
     raise RequestError(
-        f"A row needs exactly one of prompt, src and messages, and this has {found}."
+        f"A row needs exactly one of {', '.join(keys[:-1])} and {keys[-1]}, and this has {found}."
     )

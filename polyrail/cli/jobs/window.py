@@ -2,28 +2,30 @@
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
-from polyrail import PolyrailError, RequestError, RequestOutput
+from polyrail import PolyrailError, RequestError
 
 if TYPE_CHECKING:
-    from polyrail import Engine, Request
+    from polyrail import Engine
+    from polyrail.core.requests.request import BaseRequest
 
 Item = TypeVar("Item")
-Outcome = RequestOutput | PolyrailError
+Outcome = Any
+"""A request's result, or the `PolyrailError` that it failed with."""
 
 LOOKAHEAD = 16
 """How many batches may finish behind one long answer before new requests wait for it."""
 
 
 def in_order(
-    engine: "Engine", items: Iterable[Item], prepare: Callable[[Item], "Request"], at_once: int
+    engine: "Engine", items: Iterable[Item], prepare: Callable[[Item], "BaseRequest"], at_once: int
 ) -> Iterator[tuple[Item, Outcome]]:
     """Keeps `at_once` requests running. Only a bounded window of `items` is ever held."""
-    window: deque[tuple[Item, Request | RequestError]] = deque()
-    running: set[Request] = set()
+    window: deque[tuple[Item, BaseRequest | RequestError]] = deque()
+    running: set[BaseRequest] = set()
 
-    def requests() -> Iterator["Request | None"]:
+    def requests() -> Iterator["BaseRequest | None"]:
         for item in items:
             try:
                 request = prepare(item)
@@ -47,7 +49,7 @@ def in_order(
     yield from completed()
 
 
-def _outcome(request: "Request") -> Outcome:
+def _outcome(request: "BaseRequest") -> Outcome:
     try:
         return request.result()
     except PolyrailError as error:

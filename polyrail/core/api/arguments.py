@@ -1,7 +1,7 @@
-"""Reads the arguments of `generate`, `chat` and `stream`, which both engines take alike."""
+"""Reads the arguments of `generate`, `chat`, `stream` and `embed` for both engines."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 from polyrail.checks import is_integer
 from polyrail.core.params import Params, SamplingParams
@@ -9,16 +9,23 @@ from polyrail.core.requests.builder import Prompt, is_conversation
 from polyrail.core.requests.request import Request
 from polyrail.errors import PolyrailError, RequestError
 
+Prepared = TypeVar("Prepared")
 
-def as_prompts(one_or_many: Any) -> list[Any]:
-    items = _listed(one_or_many)
-    if any(isinstance(item, Mapping) or is_conversation(item) for item in items):
-        raise RequestError("A prompt is a string or a list of token ids. For messages, use chat.")
+
+def as_texts(one_or_many: Any) -> list[Any]:
+    items = as_list(one_or_many)
     return [items] if items and is_integer(items[0]) else items
 
 
+def as_prompts(one_or_many: Any) -> list[Any]:
+    items = as_list(one_or_many)
+    if any(isinstance(item, Mapping) or is_conversation(item) for item in items):
+        raise RequestError("A prompt is a string or a list of token ids. For messages, use chat.")
+    return as_texts(items)
+
+
 def as_conversations(one_or_many: Any) -> list[Any]:
-    items = _listed(one_or_many)
+    items = as_list(one_or_many)
     if is_conversation(items):
         items = [items]
     if not all(map(is_conversation, items)):
@@ -38,12 +45,18 @@ def prepare_all(
             f"There are {len(prompts)} prompts and {len(each)} SamplingParams. "
             "Give one for all, or one for each."
         )
+    return prepare_each(lambda pair: prepare(*pair), list(zip(prompts, each, strict=True)))
+
+
+def prepare_each(
+    prepare: Callable[[Any], Prepared], items: list[Any], noun: str = "Prompt"
+) -> list[Prepared]:
     requests = []
-    for index, (prompt, its_params) in enumerate(zip(prompts, each, strict=True)):
+    for index, item in enumerate(items):
         try:
-            requests.append(prepare(prompt, its_params))
+            requests.append(prepare(item))
         except RequestError as error:
-            raise naming_prompt(error, index, len(prompts)) from error.__cause__
+            raise naming_prompt(error, index, len(items), noun) from error.__cause__
     return requests
 
 
@@ -53,14 +66,16 @@ def streamable(request: Request) -> Request:
     return request
 
 
-def naming_prompt(error: PolyrailError, index: int, count: int) -> PolyrailError:
+def naming_prompt(
+    error: PolyrailError, index: int, count: int, noun: str = "Prompt"
+) -> PolyrailError:
     """Makes a request's error say which of `count` prompts it is about, if there are several."""
     if count > 1 and isinstance(error, RequestError):
-        return RequestError(f"Prompt {index}: {error}")
+        return RequestError(f"{noun} {index}: {error}")
     return error
 
 
-def _listed(given: Any) -> list[Any]:
+def as_list(given: Any) -> list[Any]:
     if hasattr(given, "tolist"):
         given = given.tolist()
     is_many = isinstance(given, Iterable) and not isinstance(given, str | bytes | Mapping)

@@ -9,13 +9,15 @@ from typing import Any, Self
 from polyrail.core.api import arguments
 from polyrail.core.api.base import BaseEngine
 from polyrail.core.api.engine_thread import Deltas, EngineThread
-from polyrail.core.outputs import Delta, RequestOutput, Stats
+from polyrail.core.outputs import Delta, EmbeddingOutput, RequestOutput, RerankOutput, Stats
 from polyrail.core.params import Params, SamplingParams
 from polyrail.core.requests.builder import Prompt
-from polyrail.core.requests.request import Request
+from polyrail.core.requests.pooling import best_first
+from polyrail.core.requests.request import BaseRequest, Request
 from polyrail.errors import PolyrailError
 from polyrail.text.chat import Chat
 from polyrail.text.messages import Conversation
+from polyrail.text.truncation import Side
 
 
 class AsyncEngine(BaseEngine):
@@ -43,6 +45,35 @@ class AsyncEngine(BaseEngine):
         """Answers one conversation or many, through the model's chat template."""
         return await self._run_to_end(arguments.as_conversations(conversations), params)
 
+    async def embed(
+        self,
+        texts: str | Sequence[int] | Iterable[str | Sequence[int]],
+        *,
+        prompt_name: str | None = None,
+        dimensions: int | None = None,
+        truncate: Side | None = None,
+    ) -> list[EmbeddingOutput]:
+        """As `Engine.embed`."""
+        self.check_health()
+        requests = await asyncio.to_thread(
+            self._prepare_embeddings,
+            texts,
+            prompt_name=prompt_name,
+            dimensions=dimensions,
+            truncate=truncate,
+        )
+        await self._finish(requests)
+        return await asyncio.to_thread(lambda: [request.result() for request in requests])
+
+    async def rerank(
+        self, query: str, documents: Iterable[str], *, truncate: Side | None = None
+    ) -> list[RerankOutput]:
+        """Scores each document for the query, and returns them best first."""
+        self.check_health()
+        requests = await asyncio.to_thread(self.prepare_rerank, query, documents, truncate=truncate)
+        await self._finish(requests)
+        return best_first(requests)
+
     async def stream(
         self, prompt: Prompt, params: SamplingParams | None = None
     ) -> AsyncGenerator[Delta, None]:
@@ -65,7 +96,7 @@ class AsyncEngine(BaseEngine):
         return super().prepare(prompt, self._loop.defaults.sampling(params) if sample else params)
 
     def run(
-        self, requests: Iterable[Request], stream: bool = False
+        self, requests: Iterable[BaseRequest], stream: bool = False
     ) -> AsyncGenerator[Deltas, None]:
         """Yields lists of (index of a request, delta). Closing this aborts the requests.
 
@@ -115,6 +146,9 @@ class AsyncEngine(BaseEngine):
     async def _run_to_end(self, prompts: list[Any], params: Params) -> list[RequestOutput]:
         self.check_health()
         requests = await asyncio.to_thread(arguments.prepare_all, self.prepare, prompts, params)
+        await self._finish(requests)
+        return [request.result() for request in requests]
+
+    async def _finish(self, requests: Iterable[BaseRequest]) -> None:
         async for _ in self.run(requests):
             pass
-        return [request.result() for request in requests]

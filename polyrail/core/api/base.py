@@ -2,18 +2,23 @@
 
 import os
 from abc import ABC, abstractmethod
-from typing import Unpack
+from collections.abc import Iterable, Sequence
+from functools import partial
+from typing import Any, Unpack
 from weakref import WeakSet
 
+from polyrail.core.api import arguments
 from polyrail.core.engine.launcher import follow_if_launched
 from polyrail.core.engine.loading import start_loop
 from polyrail.core.options import EngineKeywords, EngineOptions
-from polyrail.core.outputs import EngineInfo
+from polyrail.core.outputs import EngineInfo, Task
 from polyrail.core.params import SamplingParams
 from polyrail.core.requests.builder import Prompt
-from polyrail.core.requests.request import Request
+from polyrail.core.requests.pooling import EmbeddingRequest, RerankRequest
+from polyrail.core.requests.request import BaseRequest, Request
 from polyrail.errors import OptionError, RequestError
 from polyrail.text.tokenizer import Tokenizer
+from polyrail.text.truncation import Side
 
 FORKED = "An engine does not survive a fork. Make one in this process."
 
@@ -32,7 +37,7 @@ class BaseEngine(ABC):
         options = EngineOptions.named({**(vars(options) if options else {}), **overrides})
         follow_if_launched(os.fspath(model), options)
         self._loop = start_loop(os.fspath(model), options)
-        self._prepared: WeakSet[Request] = WeakSet()
+        self._prepared: WeakSet[BaseRequest] = WeakSet()
         self._start()
 
     @property
@@ -52,16 +57,48 @@ class BaseEngine(ABC):
         """
         return self._loop.max_length
 
+    def check_task(self, task: Task) -> None:
+        """Raises a `RequestError` that says why, unless the task is one of `info.tasks`."""
+        if task not in self.info.tasks:
+            raise self._loop.tasks.refusal(task)
+
     def prepare(self, prompt: Prompt, params: SamplingParams | None = None) -> Request:
         """Tokenises and validates a prompt or a conversation, for `run`. It starts nothing."""
         self._prepared.add(request := self._loop.prepare(prompt, params or SamplingParams()))
         return request
 
+    def prepare_embedding(
+        self,
+        text: str | Sequence[int],
+        *,
+        prompt_name: str | None = None,
+        dimensions: int | None = None,
+        truncate: Side | None = None,
+    ) -> EmbeddingRequest:
+        """As `prepare`, for one text of `embed`."""
+        builder = self._loop.tasks.pooling_builder("embed")
+        self._prepared.add(request := builder.embedding(text, prompt_name, dimensions, truncate))
+        return request
+
+    def prepare_rerank(
+        self, query: str, documents: Iterable[str], *, truncate: Side | None = None
+    ) -> list[RerankRequest]:
+        """As `prepare`, with a request for each document of `rerank`."""
+        builder = self._loop.tasks.pooling_builder("rerank")
+        requests = list(builder.rerank(query, arguments.as_list(documents), truncate))
+        self._prepared.update(requests)
+        return requests
+
+    def _prepare_embeddings(self, texts: object, **settings: Any) -> list[EmbeddingRequest]:
+        self.check_task("embed")  # This refusal is about no text in particular.
+        prepare = partial(self.prepare_embedding, **settings)
+        return arguments.prepare_each(prepare, arguments.as_texts(texts), "Text")
+
     @abstractmethod
     def _start(self) -> None:
         """Sets up whatever will step the loop, once the model has loaded."""
 
-    def _claim(self, request: Request) -> None:
+    def _claim(self, request: BaseRequest) -> None:
         """Takes a request out of those that this engine has prepared and not yet run."""
         if request not in self._prepared:
             raise RequestError("run takes requests from this engine's prepare, and each only once.")

@@ -5,21 +5,25 @@ import threading
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import torch
 
 from polyrail.core.api import arguments
 from polyrail.core.api.base import FORKED, BaseEngine
 from polyrail.core.engine.loop import CLOSED
-from polyrail.core.outputs import Delta, RequestOutput, Stats
+from polyrail.core.outputs import Delta, EmbeddingOutput, RequestOutput, RerankOutput, Stats
 from polyrail.core.params import Params, SamplingParams
 from polyrail.core.requests.builder import Prompt
-from polyrail.core.requests.request import Request
+from polyrail.core.requests.pooling import best_first
+from polyrail.core.requests.request import BaseRequest, Request
 from polyrail.errors import PolyrailError
 from polyrail.interrupts import deferred_interrupt
 from polyrail.text.chat import Chat
 from polyrail.text.messages import Conversation
+from polyrail.text.truncation import Side
+
+Prepared = TypeVar("Prepared", bound=BaseRequest)
 
 
 class Engine(BaseEngine):
@@ -31,8 +35,8 @@ class Engine(BaseEngine):
 
     def _start(self) -> None:
         self._lock, self._fairness_lock = threading.Lock(), threading.Lock()
-        self._abandoned: deque[Request] = deque()
-        self._inboxes: dict[Request, dict[Request, None]] = {}
+        self._abandoned: deque[BaseRequest] = deque()
+        self._inboxes: dict[BaseRequest, dict[Any, None]] = {}
         """For each request of a `run`: where to note that a step, on any thread, has served it."""
         self._closed = False
         self._process = os.getpid()
@@ -54,6 +58,32 @@ class Engine(BaseEngine):
         """
         return self._run_to_end(arguments.as_conversations(conversations), params)
 
+    def embed(
+        self,
+        texts: str | Sequence[int] | Iterable[str | Sequence[int]],
+        *,
+        prompt_name: str | None = None,
+        dimensions: int | None = None,
+        truncate: Side | None = None,
+    ) -> list[EmbeddingOutput]:
+        """Embeds one text or many. Token ids are taken as they are, with nothing added.
+
+        `prompt_name` picks one of the checkpoint's prompts, such as "query". A text that is too
+        long is refused, unless `truncate` names the side to cut.
+        """
+        requests = self._prepare_embeddings(
+            texts, prompt_name=prompt_name, dimensions=dimensions, truncate=truncate
+        )
+        self._finish(requests)
+        return [request.result() for request in requests]
+
+    def rerank(
+        self, query: str, documents: Iterable[str], *, truncate: Side | None = None
+    ) -> list[RerankOutput]:
+        """Scores each document for the query, and returns them best first."""
+        self._finish(requests := self.prepare_rerank(query, documents, truncate=truncate))
+        return best_first(requests)
+
     def stream(
         self, prompt: Prompt, params: SamplingParams | None = None
     ) -> Generator[Delta, None, None]:
@@ -61,14 +91,14 @@ class Engine(BaseEngine):
         return self._stream(arguments.streamable(self.prepare(prompt, params)))
 
     def run(
-        self, requests: Iterable[Request | None], stream: bool = False
-    ) -> Generator[dict[Request, list[Delta]], None, None]:
+        self, requests: Iterable[Prepared | None], stream: bool = False
+    ) -> Generator[dict[Prepared, list[Delta]], None, None]:
         """Runs steps until the requests have finished. Closing this aborts those that have not.
 
         After each step it yields the requests that got a token or failed, each with its new deltas
         if `stream` is set. `requests` is read lazily: a None holds the rest back for one step.
         """
-        pending, inbox, unfinished = iter(requests), dict[Request, None](), set[Request]()
+        pending, inbox, unfinished = iter(requests), dict[Prepared, None](), set[Prepared]()
         try:
             while True:
                 arrivals, is_exhausted = _take_until_none(pending)
@@ -113,6 +143,10 @@ class Engine(BaseEngine):
 
     def _run_to_end(self, prompts: list[Any], params: Params) -> list[RequestOutput]:
         requests = arguments.prepare_all(self._loop.prepare, prompts, params)
+        self._finish(requests)
+        return [request.result() for request in requests]
+
+    def _finish(self, requests: Sequence[BaseRequest]) -> None:
         try:
             with self._locked():
                 for request in requests:
@@ -124,9 +158,8 @@ class Engine(BaseEngine):
                     raise arguments.naming_prompt(request.error, index, len(requests))
         finally:
             self._abandoned.extend(request for request in requests if not request.finished)
-        return [request.result() for request in requests]
 
-    def _step_until_finished(self, request: Request) -> bool:
+    def _step_until_finished(self, request: BaseRequest) -> bool:
         """Keeps the lock over many steps, and returns False early if anything else needs it."""
         with self._locked() as interrupts, torch.inference_mode():
             while not request.finished:
@@ -143,7 +176,7 @@ class Engine(BaseEngine):
             raise request.error
 
     def _step(self) -> None:
-        served: Iterable[Request] = self._inboxes  # a step that raises fails every request
+        served: Iterable[BaseRequest] = self._inboxes  # a step that raises fails every request
         try:
             served = self._loop.step()
         finally:
@@ -168,9 +201,9 @@ class Engine(BaseEngine):
             yield interrupts
 
 
-def _take_until_none(requests: Iterator[Request | None]) -> tuple[list[Request], bool]:
+def _take_until_none(requests: Iterator[Prepared | None]) -> tuple[list[Prepared], bool]:
     """Returns the requests before the next None, and whether the iterator is exhausted."""
-    taken: list[Request] = []
+    taken: list[Prepared] = []
     for request in requests:
         if request is None:
             return taken, False

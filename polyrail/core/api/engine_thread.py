@@ -15,7 +15,7 @@ from polyrail.core.api.base import FORKED
 from polyrail.core.engine.loading import Loop
 from polyrail.core.engine.loop import CLOSED
 from polyrail.core.outputs import Delta
-from polyrail.core.requests.request import Request
+from polyrail.core.requests.request import BaseRequest
 from polyrail.errors import PolyrailError, first_line
 
 IDLE_SECONDS = 0.25
@@ -30,7 +30,7 @@ Deltas = list[tuple[int, Delta]]
 class Job:
     """Requests that were submitted together, and the task that waits for them."""
 
-    def __init__(self, requests: list[Request], stream: bool) -> None:
+    def __init__(self, requests: list[BaseRequest], stream: bool) -> None:
         self.requests, self.stream = requests, stream
         self.unfinished = len(requests)
         self.deltas: deque[tuple[int, Delta]] = deque()
@@ -55,8 +55,8 @@ class EngineThread:
         self._fatal_error: BaseException | None = None
         self._commands: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
         self._jobs: set[Job] = set()
-        self._job_of: dict[Request, tuple[Job, int]] = {}
-        self._served_at: dict[Request, float] = {}
+        self._job_of: dict[BaseRequest, tuple[Job, int]] = {}
+        self._served_at: dict[BaseRequest, float] = {}
         self._thread = threading.Thread(target=self._main, name="polyrail-engine", daemon=True)
         self._thread.start()
 
@@ -70,7 +70,7 @@ class EngineThread:
         if not self._thread.is_alive():
             raise PolyrailError(FORKED)
 
-    async def run(self, requests: list[Request], stream: bool) -> AsyncGenerator[Deltas, None]:
+    async def run(self, requests: list[BaseRequest], stream: bool) -> AsyncGenerator[Deltas, None]:
         """Unless `stream`, each output comes in one delta. Leaving early aborts the requests."""
         self._jobs.add(job := Job(requests, stream))
         try:
@@ -149,7 +149,7 @@ class EngineThread:
             self.loop.abort(request)
             self._forget(request)
 
-    def _collect(self, request: Request, now: float) -> Job | None:
+    def _collect(self, request: BaseRequest, now: float) -> Job | None:
         """Takes what a step gave a request. Returns its job if that task should be woken."""
         job, index = self._job_of[request]
         before = self._served_at.get(request)
@@ -166,7 +166,7 @@ class EngineThread:
         job.unfinished -= finished  # last, since a reader leaves when it sees 0 and no deltas
         return job
 
-    def _forget(self, request: Request) -> None:
+    def _forget(self, request: BaseRequest) -> None:
         self._job_of.pop(request, None)
         self._served_at.pop(request, None)
 

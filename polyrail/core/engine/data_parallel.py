@@ -15,11 +15,13 @@ from weakref import WeakKeyDictionary
 from polyrail.core.distributed.link import Link
 from polyrail.core.distributed.world import World
 from polyrail.core.engine.loop import EngineLoop
-from polyrail.core.engine.relay import Update, apply_update, serialize_request
+from polyrail.core.engine.relay import Update, apply_update, serialize_pooling, serialize_request
 from polyrail.core.outputs import Stats
 from polyrail.core.params import SamplingParams
 from polyrail.core.requests.builder import Prompt
-from polyrail.core.requests.request import Request
+from polyrail.core.requests.pooling import PoolingRequest
+from polyrail.core.requests.request import BaseRequest, Request
+from polyrail.core.requests.tasks import Tasks
 from polyrail.errors import PolyrailError, RequestError
 
 POLL_SECONDS = 0.02
@@ -30,7 +32,7 @@ POLL_SECONDS = 0.02
 class RemoteReplica:
     link: Link
     stats: Stats
-    requests: dict[int, Request] = field(default_factory=dict)
+    requests: dict[int, BaseRequest] = field(default_factory=dict)
     num_groups: int = 0
     updates: deque[Update] = field(default_factory=deque)
     last_heard: float = 0
@@ -53,21 +55,25 @@ class DataParallelRouter:
         leaders = world.topology.leaders[1:]
         self._remotes = [RemoteReplica(world.links[rank], local.stats()) for rank in leaders]
         self._request_ids = count()
-        self._serialized: WeakKeyDictionary[Request, str] = WeakKeyDictionary()
-        self._sent: dict[Request, tuple[RemoteReplica, int]] = {}
+        self._serialized: WeakKeyDictionary[BaseRequest, str] = WeakKeyDictionary()
+        self._sent: dict[BaseRequest, tuple[RemoteReplica, int]] = {}
 
     @property
     def busy(self) -> bool:
         return self.local.busy or bool(self._sent)
+
+    @property
+    def tasks(self) -> Tasks:
+        return self.local.tasks
 
     def prepare(self, prompt: Prompt, params: SamplingParams) -> Request:
         request = self.local.prepare(prompt, params)
         self._serialized[request] = serialize_request(request, prompt, params)
         return request
 
-    def submit(self, request: Request) -> None:
+    def submit(self, request: BaseRequest) -> None:
         self.check_health()
-        serialized = self._serialized.pop(request)
+        serialized = self._serialized.pop(request, None)
         remote = min(self._remotes, key=lambda remote: remote.num_groups)
         if self.local.num_groups <= remote.num_groups:
             self.local.submit(request)
@@ -77,15 +83,17 @@ class DataParallelRouter:
         request_id = next(self._request_ids)
         remote.requests[request_id], self._sent[request] = request, (remote, request_id)
         remote.num_groups += len(request.groups)
+        if isinstance(request, PoolingRequest):
+            serialized = serialize_pooling(request)
         remote.link.send(f"[{request_id}, {serialized}]".encode())
 
-    def abort(self, request: Request) -> None:
+    def abort(self, request: BaseRequest) -> None:
         if request in self._sent:
             remote, request_id = self._forget(request)
             remote.link.send(f"[{request_id}, null]".encode())
         self.local.abort(request)
 
-    def step(self) -> list[Request]:
+    def step(self) -> list[BaseRequest]:
         try:
             if self._sent and not self.local.busy and not any(r.updates for r in self._remotes):
                 wait([remote.link.fileno() for remote in self._remotes], POLL_SECONDS)
@@ -108,7 +116,7 @@ class DataParallelRouter:
         self._fail_remote(RequestError("The engine was closed."))
         self.local.close()
 
-    def _apply_updates(self) -> list[Request]:
+    def _apply_updates(self) -> list[BaseRequest]:
         served, timeout = [], self.info.options.rank_timeout
         for index, remote in enumerate(self._remotes, 1):
             remote.receive()
@@ -124,7 +132,7 @@ class DataParallelRouter:
                 self._monitor.check()
         return served
 
-    def _forget(self, request: Request) -> tuple[RemoteReplica, int]:
+    def _forget(self, request: BaseRequest) -> tuple[RemoteReplica, int]:
         remote, request_id = self._sent.pop(request)
         del remote.requests[request_id]
         remote.num_groups -= len(request.groups)

@@ -25,6 +25,8 @@ from polyrail.core.requests.builder import RequestBuilder
 from polyrail.core.requests.capacity import Capacity
 from polyrail.core.requests.constraints import ConstraintBuilder
 from polyrail.core.requests.defaults import GenerationDefaults
+from polyrail.core.requests.pooling_builder import PoolingBuilder
+from polyrail.core.requests.tasks import Tasks
 from polyrail.core.sampling.sampler import Sampler
 from polyrail.core.sampling.speculation.draft_model import DraftModel, check_draft, load_draft_model
 from polyrail.core.sampling.speculation.drafter import Drafter
@@ -107,7 +109,13 @@ def load_loop(model: str, options: EngineOptions, world: World | None = None) ->
     capacity = Capacity(runner.context_length, runner.cache_config, max_num_seqs, encodes)
     constraints = ConstraintBuilder(tokenizer, runner.model.vocab_size)
     builder = RequestBuilder(tokenizer, defaults, runner.model, capacity, constraints)
-    return EngineLoop(executor, builder, _describe(runners), new_drafter)
+    pooling = None
+    if config := source.pooling:
+        pooling = PoolingBuilder(
+            config, tokenizer, runner.model, capacity, runner.pools_whole_texts
+        )
+    tasks = Tasks(builder if source.generates else None, pooling, source.why_no_pooling)
+    return EngineLoop(executor, builder, tasks, _describe(runners, tasks), new_drafter)
 
 
 @torch.inference_mode()
@@ -130,8 +138,18 @@ def run_worker(world: World, job: dict[str, Any]) -> None:
 
 def _open_source(model: str, options: EngineOptions) -> ModelSource:
     source = ModelSource(
-        model, options.hub, options.model_format, options.lora, options.revision, options.model_impl
+        model,
+        options.hub,
+        options.model_format,
+        options.lora,
+        options.revision,
+        options.model_impl,
+        may_pool=True,
     )
+    if source.pooling and (options.speculate or options.draft_model):
+        if not source.generates:
+            raise OptionError(f"{model} generates no text. Leave out speculate and draft_model.")
+        source.pooling, source.why_no_pooling = None, "speculative decoding is on"
     if isinstance(source.model, GeneralDecoder) and options.tp * options.pp > 1:
         raise OptionError(
             f"{model} needs the general backend, which cannot divide a model among ranks. "
@@ -174,7 +192,7 @@ def _load_tokenizer(folder: Path, options: EngineOptions) -> Tokenizer | None:
         return None
 
 
-def _describe(runners: list[ModelRunner]) -> EngineInfo:
+def _describe(runners: list[ModelRunner], tasks: Tasks) -> EngineInfo:
     runner = runners[0]
     return EngineInfo(
         options=runner.options,
@@ -189,4 +207,5 @@ def _describe(runners: list[ModelRunner]) -> EngineInfo:
         weight_bytes=runner.weight_bytes,
         kv_bytes_per_token=runner.kv_bytes_per_token,
         kv_cache_bytes=sum(one.cache.nbytes + one.states.nbytes for one in runners),
+        tasks=tasks.names,
     )

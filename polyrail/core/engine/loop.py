@@ -15,13 +15,15 @@ from polyrail.core.execution.records import ModelInput, OutputFuture
 from polyrail.core.outputs import EngineInfo, Stats
 from polyrail.core.params import SamplingParams
 from polyrail.core.requests.builder import Prompt, RequestBuilder
-from polyrail.core.requests.request import Request
+from polyrail.core.requests.request import BaseRequest, Request
+from polyrail.core.requests.tasks import Tasks
 from polyrail.core.sampling.speculation.drafter import Draft, Drafter
 from polyrail.core.sampling.speculation.speculator import Speculator
 from polyrail.core.scheduling.cache_manager import CacheManager
 from polyrail.core.scheduling.scheduler import Scheduler
 from polyrail.core.scheduling.sequence import ScheduledStep, SequenceGroup
 from polyrail.errors import DeviceError, PolyrailError, RequestError, first_line, is_out_of_memory
+from polyrail.models.decoder import Encoder
 from polyrail.models.prompt_inputs import PromptInputs
 
 logger = logging.getLogger(__name__)
@@ -50,12 +52,15 @@ class EngineLoop:
         self,
         executor: Executor,
         builder: RequestBuilder,
+        tasks: Tasks,
         info: EngineInfo,
         new_drafter: Callable[[], Drafter] | None,
     ) -> None:
-        self.executor, self.builder, self._new_drafter = executor, builder, new_drafter
+        self.executor, self._tasks, self._new_drafter = executor, tasks, new_drafter
         self.info, self.tokenizer, self.defaults = info, builder.tokenizer, builder.defaults
         self.max_length = builder.capacity.max_length
+        if tasks.pooling and not tasks.generation:
+            self.max_length = min(self.max_length, tasks.pooling.max_length)
         self._speculator: Speculator | None = None
         self._is_closed = False
         self._reset()
@@ -76,26 +81,30 @@ class EngineLoop:
         if (failure := self.executor.failure) is not None:
             raise failure.with_traceback(None)
 
-    def prepare(self, prompt: Prompt, params: SamplingParams) -> Request:
-        """Tokenises and validates. Any thread may call it."""
+    @property
+    def tasks(self) -> Tasks:
+        """Any thread may use these to prepare requests."""
         self.check_health()
-        return self.builder.build(prompt, params)
+        return self._tasks
 
-    def submit(self, request: Request) -> None:
+    def prepare(self, prompt: Prompt, params: SamplingParams) -> Request:
+        return self.tasks.generation_builder().build(prompt, params)
+
+    def submit(self, request: BaseRequest) -> None:
         self.check_health()
         for group in request.groups:
             self._requests[group] = request
             self.scheduler.add(group)
 
-    def abort(self, request: Request) -> None:
+    def abort(self, request: BaseRequest) -> None:
         if not request.finished:
             request.error = RequestError("The request was aborted.")
         for group in request.groups:
             if self._requests.pop(group, None) and group.sequences:
                 self.scheduler.remove(group)
 
-    def step(self) -> list[Request]:
-        """Finishes one step, and returns the requests that got a token in it or failed."""
+    def step(self) -> list[BaseRequest]:
+        """Finishes one step, and returns the requests that advanced in it or failed."""
         try:
             # A caller that runs many steps may have entered inference mode once for all of them.
             mode = nullcontext() if torch.is_inference_mode_enabled() else torch.inference_mode()
@@ -128,7 +137,7 @@ class EngineLoop:
         if not self._is_closed:
             self._is_closed, executor = True, self.executor
             self._fail_all(None, "The engine was closed.")
-            del self.executor, self.builder
+            del self.executor, self._tasks
             self._new_drafter = self._speculator = None
             executor.close()
 
@@ -149,7 +158,7 @@ class EngineLoop:
             return False
         return True
 
-    def _fail_for_memory(self, step: ScheduledStep) -> list[Request]:
+    def _fail_for_memory(self, step: ScheduledStep) -> list[BaseRequest]:
         """Fails the requests of a step that could not run. All others go on."""
         served = [request for earlier in self._in_flight for request in self._finish(earlier)]
         self._in_flight.clear()
@@ -176,7 +185,7 @@ class EngineLoop:
         needs_sync = self._async_scheduling and not add_placeholders(owners)
         return InFlightStep(step, model_input, owners, drafts, output, needs_sync)
 
-    def _finish(self, step: InFlightStep) -> list[Request]:
+    def _finish(self, step: InFlightStep) -> list[BaseRequest]:
         output = step.output.result()
         self.scheduler.commit(step.scheduled)
         served, ending = self._outputs.process(step.owners, output)
@@ -202,6 +211,7 @@ class EngineLoop:
         if request.finished:
             self.abort(request)
             return
+        assert isinstance(request, Request)  # Any other ends with its only sequence.
         going = [one for one in group.sequences if not request.choice_of[one].finish_reason]
         if not self.scheduler.fork_sequences(group, going):
             del self._requests[group]
@@ -214,10 +224,12 @@ class EngineLoop:
 
     def _reset(self) -> None:
         executor, runner, options = self.executor, self.executor.runner, self.info.options
-        cache = CacheManager(runner.cache_config, options.prefix_caching)
+        cache = CacheManager(
+            runner.cache_config, options.prefix_caching and not isinstance(runner.model, Encoder)
+        )
         limits = options.max_batch_size, runner.max_batch_tokens, executor.num_stages
         self.scheduler = Scheduler(cache, *limits)
-        self._requests: dict[SequenceGroup, Request] = {}
+        self._requests: dict[SequenceGroup, BaseRequest] = {}
         self._in_flight: deque[InFlightStep] = deque()
         self._steps = StepBuilder(runner.cache_config, self._requests)
         self._outputs = OutputProcessor(self.scheduler, self._requests)

@@ -1,11 +1,12 @@
-"""Applies a `ModelOutput` to the requests: their tokens, log-probabilities, text and beams."""
+"""Applies a `ModelOutput` to the requests: their tokens, log-probabilities, beams and vectors."""
 
 from collections.abc import Mapping
 from functools import partial
 
 from polyrail.core.engine.step_builder import OutputRowMap
 from polyrail.core.execution.records import Logprobs, ModelOutput
-from polyrail.core.requests.request import Request
+from polyrail.core.requests.pooling import PoolingRequest
+from polyrail.core.requests.request import BaseRequest, Request
 from polyrail.core.sampling.beam_search import Ranking
 from polyrail.core.scheduling.scheduler import Scheduler
 from polyrail.core.scheduling.sequence import SequenceGroup
@@ -15,19 +16,19 @@ from polyrail.errors import RequestError
 class OutputProcessor:
     """Skips the rows of any group that left `requests` while the step was in flight."""
 
-    def __init__(self, scheduler: Scheduler, requests: Mapping[SequenceGroup, Request]) -> None:
+    def __init__(self, scheduler: Scheduler, requests: Mapping[SequenceGroup, BaseRequest]) -> None:
         self._scheduler, self._requests = scheduler, requests
 
     def process(
         self, owners: OutputRowMap, output: ModelOutput
-    ) -> tuple[list[Request], list[SequenceGroup]]:
+    ) -> tuple[list[BaseRequest], list[SequenceGroup]]:
         """Returns the requests that advanced, and the groups in which something ended or failed."""
         if output.prompt_logprobs:
             self._add_prompt_logprobs(owners, output.prompt_logprobs)
         served, ending = self._add_tokens(owners, output)
         first_row = 0
         for group, num_beams in owners.searches:
-            if request := self._requests.get(group):
+            if isinstance(request := self._requests.get(group), Request):
                 served[request] = None
                 try:
                     self._advance_search(request, output, range(first_row, first_row + num_beams))
@@ -36,12 +37,17 @@ class OutputProcessor:
                 if request.finished:
                     ending.append(group)
             first_row += num_beams
+        for group, pooled in zip(owners.pooled, output.pooled, strict=True):
+            if isinstance(request := self._requests.get(group), PoolingRequest):
+                request.finish(pooled)
+                served[request] = None
+                ending.append(group)
         return list(served), ending
 
     def _add_tokens(
         self, owners: OutputRowMap, output: ModelOutput
-    ) -> tuple[dict[Request, None], list[SequenceGroup]]:
-        served: dict[Request, None] = {}
+    ) -> tuple[dict[BaseRequest, None], list[SequenceGroup]]:
+        served: dict[BaseRequest, None] = {}
         ending: list[SequenceGroup] = []
         tokens, logprobs, is_valid = output.token_ids, output.logprobs, True
         rows = zip(owners.sampled, owners.sampled_groups, strict=True)
@@ -85,7 +91,8 @@ class OutputProcessor:
         end = 0
         for group, num_rows in owners.scored:
             rows, end = range(end, end + num_rows), end + num_rows
-            if (request := self._requests.get(group)) and request.prompt_logprobs is not None:
+            request = self._requests.get(group)
+            if isinstance(request, Request) and request.prompt_logprobs is not None:
                 request.prompt_logprobs += logprobs.chosen[rows.start : end]
                 if request.prompt_top_logprobs is not None:
                     count = request.params.asked.logprobs or 0

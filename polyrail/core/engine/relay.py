@@ -14,7 +14,8 @@ from polyrail.core.distributed.link import Link
 from polyrail.core.engine.loop import EngineLoop
 from polyrail.core.params import SamplingParams
 from polyrail.core.requests.builder import Prompt
-from polyrail.core.requests.request import Request
+from polyrail.core.requests.pooling import PoolingRequest
+from polyrail.core.requests.request import BaseRequest, Request
 from polyrail.errors import DeviceError, RequestError
 from polyrail.text.chat import Chat
 from polyrail.text.spec import Encoded
@@ -34,11 +35,15 @@ def serialize_request(request: Request, prompt: Prompt, params: SamplingParams) 
         raise RequestError(f"With dp, tools must hold only what JSON can ({error}).") from None
 
 
+def serialize_pooling(request: PoolingRequest) -> str:
+    return json.dumps({"encoded": vars(request.encoded), "first_pooled": request.first_pooled})
+
+
 def serve_replica(loop: EngineLoop, link: Link) -> None:
     """Runs rank 0's requests, until the link ends. A report follows each step."""
     # Both are weak: the loop holds a request for as long as it is unfinished.
-    requests: WeakValueDictionary[int, Request] = WeakValueDictionary()
-    request_ids: WeakKeyDictionary[Request, int] = WeakKeyDictionary()
+    requests: WeakValueDictionary[int, BaseRequest] = WeakValueDictionary()
+    request_ids: WeakKeyDictionary[BaseRequest, int] = WeakKeyDictionary()
     while True:
         updates: list[Update] = []
         for request_id, serialized in _messages(link, wait=not loop.busy):
@@ -57,11 +62,15 @@ def serve_replica(loop: EngineLoop, link: Link) -> None:
         link.send(json.dumps({"updates": updates, "stats": vars(loop.stats())}).encode())
 
 
-def apply_update(request: Request, update: Update) -> None:
+def apply_update(request: BaseRequest, update: Update) -> None:
     if "error" in update:
         request.error = (DeviceError if update.get("is_device") else RequestError)(update["error"])
         return
     request.num_cached_tokens, request.queue_seconds = update["cached"], update["queued"]
+    if isinstance(request, PoolingRequest):
+        request.finish(update["pooled"])
+        return
+    assert isinstance(request, Request)
     if "prompt_logprobs" in update:
         request.prompt_logprobs = update["prompt_logprobs"]
         if (best := update["prompt_top_logprobs"]) is not None:
@@ -85,18 +94,24 @@ def _messages(link: Link, wait: bool) -> list[Any]:
     return list(map(json.loads, messages))
 
 
-def _prepare(loop: EngineLoop, serialized: dict[str, Any]) -> Request:
+def _prepare(loop: EngineLoop, serialized: dict[str, Any]) -> BaseRequest:
     encoded = Encoded(**serialized["encoded"])
+    if "first_pooled" in serialized and (pooling := loop.tasks.pooling):
+        return PoolingRequest(encoded, pooling.layout(encoded), serialized["first_pooled"])
     prompt = Chat(**serialized["chat"]) if "chat" in serialized else encoded.ids
-    return loop.builder.build(prompt, SamplingParams(**serialized["params"]), encoded)
+    params = SamplingParams(**serialized["params"])
+    return loop.tasks.generation_builder().build(prompt, params, encoded)
 
 
-def _take_update(request: Request) -> Update:
+def _take_update(request: BaseRequest) -> Update:
     if request.error is not None:
         return {"error": str(request.error), "is_device": isinstance(request.error, DeviceError)}
+    update: Update = {"cached": request.num_cached_tokens, "queued": request.queue_seconds}
+    if isinstance(request, PoolingRequest):
+        return update | {"pooled": request.result().tolist()}
+    assert isinstance(request, Request)
     deltas = request.take_deltas()
-    update: Update = {"deltas": list(map(vars, deltas)), "outputs": len(request.choices)}
-    update |= {"cached": request.num_cached_tokens, "queued": request.queue_seconds}
+    update |= {"deltas": list(map(vars, deltas)), "outputs": len(request.choices)}
     if deltas and request.prompt_logprobs:  # they are complete by now, and are sent only once
         update["prompt_logprobs"], request.prompt_logprobs = request.prompt_logprobs, None
         update["prompt_top_logprobs"] = request.prompt_top_logprobs

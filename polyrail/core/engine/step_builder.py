@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 
 from polyrail.core.execution.flatten import flatten_step
 from polyrail.core.execution.records import ModelInput
-from polyrail.core.requests.request import Choice, Request
+from polyrail.core.requests.pooling import PoolingRequest
+from polyrail.core.requests.request import BaseRequest, Choice, Request
 from polyrail.core.sampling.inputs import SamplingInputBuilder
 from polyrail.core.sampling.speculation.drafter import Draft
 from polyrail.core.sampling.state import Row
@@ -24,10 +25,13 @@ class OutputRowMap:
     """The groups that are beam searches, each with its number of beams."""
     scored: list[tuple[SequenceGroup, int]] = field(default_factory=list)
     """The groups that want prompt log-probabilities, each with its number of rows."""
+    pooled: list[SequenceGroup] = field(default_factory=list)
 
 
 class StepBuilder:
-    def __init__(self, config: KVCacheConfig, requests: Mapping[SequenceGroup, Request]) -> None:
+    def __init__(
+        self, config: KVCacheConfig, requests: Mapping[SequenceGroup, BaseRequest]
+    ) -> None:
         self._config, self._requests = config, requests
         self._sampling = SamplingInputBuilder()
 
@@ -35,7 +39,11 @@ class StepBuilder:
         """One for each output that the step samples."""
         for group, sequence, _, end in step.chunks:
             request = self._requests[group]
-            if request.search is None and end == len(sequence.tokens):
+            if (
+                isinstance(request, Request)
+                and request.search is None
+                and end == len(sequence.tokens)
+            ):
                 yield Draft(group, request.choice_of[sequence], request.encoded)
 
     def build(self, step: ScheduledStep) -> tuple[ModelInput, OutputRowMap]:
@@ -46,6 +54,14 @@ class StepBuilder:
         for chunk, first_row in zip(step.chunks, model_input.query_starts, strict=False):
             group, sequence, start, end = chunk
             request = self._requests[group]
+            if not isinstance(request, Request):
+                assert isinstance(request, PoolingRequest)
+                if end == len(sequence.tokens):
+                    first = max(start, request.first_pooled)
+                    rows = first_row + first - start, first_row + end - start
+                    model_input.pooled_rows.append((*rows, first))
+                    owners.pooled.append(group)
+                continue
             if group.logits_from is not None:
                 _score_prompt(chunk, first_row, request, model_input, owners)
             if end < len(sequence.tokens):

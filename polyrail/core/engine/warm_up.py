@@ -17,7 +17,7 @@ from polyrail.core.execution.model_runner import CacheSize, ModelRunner
 from polyrail.core.execution.records import MAX_SCORED_ROWS, ModelInput, PenaltyInput
 from polyrail.core.sampling.sampler import Sampler
 from polyrail.errors import DeviceError, RequestError, is_out_of_memory
-from polyrail.models.decoder import EncoderDecoder
+from polyrail.models.decoder import Encoder, EncoderDecoder
 
 logger = logging.getLogger(__name__)
 
@@ -45,6 +45,8 @@ def prepare_runners(runners: list[ModelRunner]) -> None:
 
 
 def _takes_dummy_tokens(runner: ModelRunner) -> bool:
+    if isinstance(runner.model, Encoder):  # Dummy steps decode, and it has no KV cache to size.
+        return False
     try:
         runner.model.layout([0], {})
     except RequestError:  # a plugin's family may insist on a certain form of prompt

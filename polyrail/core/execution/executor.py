@@ -9,6 +9,7 @@ from torch import Tensor
 
 from polyrail.core.execution.graphs import Forwarded
 from polyrail.core.execution.model_runner import ModelRunner
+from polyrail.core.execution.pooler import with_pooled
 from polyrail.core.execution.records import ModelInput, OutputFuture
 from polyrail.errors import PolyrailError
 
@@ -55,4 +56,7 @@ class Executor:
 
     def _sample(self, step: ModelInput, forwarded: Forwarded) -> OutputFuture:
         self.last_hidden = forwarded.hidden
-        return self.sampler(step, partial(self.runner.logits, forwarded), forwarded.tokens)
+        output = self.sampler(step, partial(self.runner.logits, forwarded), forwarded.tokens)
+        if step.pooled_rows:
+            return with_pooled(output, self.runner, step, forwarded.hidden)
+        return output

@@ -22,7 +22,7 @@ from polyrail.devices import Device, Recorder
 from polyrail.devices.checking.checker import KernelChecker
 from polyrail.errors import DeviceError, OptionError
 from polyrail.models.batch import Batch
-from polyrail.models.decoder import Decoder, EncoderDecoder
+from polyrail.models.decoder import Decoder, Encoder, EncoderDecoder
 from polyrail.models.general.decoder import GeneralDecoder
 from polyrail.models.loading.loader import ModelSource, bind_ops, load, sizes
 from polyrail.models.quantized.swap import swap_ops
@@ -59,7 +59,7 @@ class ModelRunner:
     def __init__(self, source: ModelSource, device: Device, options: EngineOptions) -> None:
         """Loads the weights. It can run once `allocate_cache` has given it blocks."""
         self.device, self.options = device, options
-        self.context_length = context_length(source.model, options)
+        self.context_length, self.pooling = context_length(source.model, options), source.pooling
         largest_useful = max(self.context_length, device.block_size)
         self.block_size = min(options.block_size or device.block_size, largest_useful)
         self.model = model = source.model
@@ -100,13 +100,18 @@ class ModelRunner:
 
         self.max_batch_tokens = options.max_batch_tokens or self._default_batch_tokens()
         self.options = replace(options, max_batch_tokens=self.max_batch_tokens)
-        self.graphs = self._new_graphs(
-            device.recorder if options.graphs and not (reference or general) else None
-        )
+        captures = options.graphs and not (reference or general or isinstance(model, Encoder))
+        self.graphs = self._new_graphs(device.recorder if captures else None)
         self.cache = KVCache(model, groups, self.block_size, device, self.graphs.max_padding > 0)
         self.states = StateCache(model, device)
         self.kv_bytes_per_token = self.cache.bytes_per_token
         self._gather_rows = self.registry.bind(ops.Embed())
+
+    @property
+    def pools_whole_texts(self) -> bool:
+        """Whether a text to embed or rerank cannot be chunked."""
+        pooling = self.pooling
+        return bool(pooling and (pooling.needs_whole_text or isinstance(self.model, Encoder)))
 
     def least_of_ranks(self, value: int) -> int:
         return int(min(self._gather(value)))
@@ -122,7 +127,7 @@ class ModelRunner:
         )
         # No step can hold more than the cache does, whatever the options allow.
         num_blocks, num_states = steps_as_for or wanted
-        overrun = self.context_length if cache.is_prefix_lm else 0
+        overrun = self.context_length if cache.is_prefix_lm or self.pools_whole_texts else 0
         tokens = min(self.max_batch_tokens + overrun, num_blocks * size)
         seqs = min(self.options.max_batch_size, tokens, num_blocks)
         seqs = min(seqs, num_states // 2) if self.is_recurrent else seqs

@@ -88,6 +88,8 @@ class ModelInput:
     """The rows of `sampling`, then those of `beams`."""
     sampling: SamplingInput | None = None
     beams: SamplingInput | None = None
+    pooled_rows: list[tuple[int, int, int]] = field(default_factory=list)
+    """For each text that is pooled: its first row, the end of its rows, and its first position."""
 
     @property
     def decodes(self) -> bool:
@@ -135,6 +137,8 @@ class ModelOutput:
     candidate_scores: list[list[float]] = field(default_factory=list)
     beam_logprobs: Logprobs | None = None
     prompt_logprobs: Logprobs | None = None
+    pooled: list[list[float]] = field(default_factory=list)
+    """For each entry of `pooled_rows`, its vector, or a cross-encoder's one score."""
 
 
 class OutputFuture(NamedTuple):

@@ -37,6 +37,22 @@ def is_conversation(prompt: object) -> bool:
     return isinstance(prompt, list | tuple) and any(isinstance(turn, Mapping) for turn in prompt)
 
 
+def as_token_ids(prompt: Any) -> list[int]:
+    ids = prompt.tolist() if hasattr(prompt, "tolist") else prompt
+    if not isinstance(ids, list | tuple | range) or not all(map(is_integer, ids)):
+        raise RequestError(f"A prompt is a string or a list of token ids, not {prompt!r:.60}.")
+    return list(map(int, ids))
+
+
+def check_token_ids(where: str, ids: Iterable[int | None], vocab_size: int) -> None:
+    for token in ids:
+        if token is not None and not 0 <= token < vocab_size:
+            raise RequestError(
+                f"{where} has the token id {token}, which is outside the vocabulary "
+                f"(0 to {vocab_size - 1})."
+            )
+
+
 def _text_in(prompt: Any) -> str:
     """Leaves out the assistant's messages, from which a template may cut long thoughts."""
     if not is_conversation(prompt):
@@ -93,13 +109,7 @@ class RequestBuilder:
             self._tokenizer_for("bad_words needs")
 
     def _check_ids(self, where: str, ids: Iterable[int | None]) -> None:
-        size = self.model.vocab_size
-        for token in ids:
-            if token is not None and not 0 <= token < size:
-                raise RequestError(
-                    f"{where} has the token id {token}, which is outside the vocabulary "
-                    f"(0 to {size - 1})."
-                )
+        check_token_ids(where, ids, self.model.vocab_size)
 
     def _tokenizer_for(self, what_needs: str) -> Tokenizer:
         if self.tokenizer is None:
@@ -215,8 +225,6 @@ class RequestBuilder:
             if isinstance(prompt, str):
                 return self.tokenizer.encode(prompt, limit, side, language=language)
             return self.tokenizer.encode_chat(prompt, limit, side)
-        ids = prompt.tolist() if hasattr(prompt, "tolist") else prompt
-        if not isinstance(ids, list | tuple | range) or not all(map(is_integer, ids)):
-            raise RequestError(f"A prompt is a string or a list of token ids, not {prompt!r:.60}.")
+        ids = as_token_ids(prompt)
         kept = ids[-limit:] if limit and side == "left" else ids[:limit]
-        return Encoded(list(map(int, kept)), len(kept) < len(ids))
+        return Encoded(kept, len(kept) < len(ids))

@@ -1,6 +1,7 @@
 """A request while it runs: its outputs so far, and when each of them ends."""
 
 import time
+from abc import ABC, abstractmethod
 
 from polyrail.core.outputs import Delta, FinishReason, Output, RequestOutput
 from polyrail.core.sampling.beam_search import BeamSearch, Hypothesis
@@ -15,7 +16,46 @@ from polyrail.text.stream import TextStream
 from polyrail.text.tokenizer import Tokenizer
 
 
-class Request:
+class BaseRequest(ABC):
+    """What the engine loop needs of a request, whatever its task."""
+
+    groups: list[SequenceGroup]
+
+    def __init__(self, encoded: Encoded, inputs: PromptInputs) -> None:
+        self.encoded, self.inputs, self.prompt_token_ids = encoded, inputs, encoded.ids
+        self.error: PolyrailError | None = None
+        self.num_cached_tokens = 0
+        """The prompt's tokens that were found in the prefix cache."""
+        self.queue_seconds: float | None = None
+        """The time from `prepare` until the scheduler first admitted the request."""
+        self._prepared_at = time.perf_counter()
+
+    def admit(self, num_cached_tokens: int) -> None:
+        """Only the first admission counts. A later one follows a preemption."""
+        if self.queue_seconds is None:
+            self.queue_seconds = time.perf_counter() - self._prepared_at
+            self.num_cached_tokens = min(num_cached_tokens, len(self.prompt_token_ids))
+
+    @property
+    @abstractmethod
+    def finished(self) -> bool:
+        """Whether the result is complete, or the request has failed."""
+
+    @abstractmethod
+    def result(self) -> object:
+        """Raises the request's error, if it has failed."""
+
+    def take_deltas(self) -> list[Delta]:
+        return []
+
+    def _check_succeeded(self) -> None:
+        if self.error is not None:
+            raise self.error
+        if not self.finished:
+            raise RequestError("The request has not finished: it was not run to its end.")
+
+
+class Request(BaseRequest):
     """What `prepare` returns and `run` takes. It can be run once.
 
     `prompt_token_ids`, `max_output`, `finished`, `num_cached_tokens`, `queue_seconds` and
@@ -31,8 +71,8 @@ class Request:
         max_parallel: int,
     ) -> None:
         """If `n` exceeds `max_parallel`, the outputs are divided among several groups."""
-        self.encoded, self.inputs, self.params = encoded, inputs, params
-        self.prompt_token_ids, self.max_output = encoded.ids, params.max_output
+        super().__init__(encoded, inputs)
+        self.params, self.max_output = params, params.max_output
         asked, priority = params.asked, params.asked.priority or 0
         self.choices = [Choice(params, inputs.tokens, index, tokenizer) for index in range(asked.n)]
         self.choice_of = {choice.sequence: choice for choice in self.choices}
@@ -55,30 +95,13 @@ class Request:
         if asked.prompt_logprobs:
             self.prompt_logprobs, self.groups[0].logits_from = [None], 0
             self.prompt_top_logprobs = None if asked.logprobs is None else [None]
-        self.error: PolyrailError | None = None
-        self.num_cached_tokens = 0
-        """The prompt's tokens that were found in the prefix cache."""
-        self.queue_seconds: float | None = None
-        """The time from `prepare` until the scheduler first admitted the request."""
-        self._prepared_at = time.perf_counter()
-
-    def admit(self, num_cached_tokens: int) -> None:
-        """Only the first admission counts. A later one follows a preemption."""
-        if self.queue_seconds is None:
-            self.queue_seconds = time.perf_counter() - self._prepared_at
-            self.num_cached_tokens = min(num_cached_tokens, len(self.prompt_token_ids))
 
     @property
     def finished(self) -> bool:
-        """Whether every output has ended, or the request has failed."""
         return self.error is not None or all(choice.finish_reason for choice in self.choices)
 
     def result(self) -> RequestOutput:
-        """Raises the request's error, if it has failed."""
-        if self.error is not None:
-            raise self.error
-        if not self.finished:
-            raise RequestError("The request has not finished: it was not run to its end.")
+        self._check_succeeded()
         return RequestOutput(
             prompt_token_ids=self.prompt_token_ids,
             outputs=[choice.output() for choice in self.choices],

@@ -257,7 +257,7 @@ def _plan_chunks(group: SequenceGroup, budget: int) -> list[Chunk]:
     chunks = []
     for sequence, goal in goals:
         start = sequence.num_scheduled
-        end = min(goal, max(start + budget, group.prompt.bidirectional))
+        end = max(min(goal, start + budget), group.prompt.bidirectional)
         if end > start and budget > 0:
             chunks.append(Chunk(group, sequence, start, end))
             budget -= end - start

@@ -1,8 +1,9 @@
 """One short file for each family: wiring over shared layers, and the names of its weights."""
 
-from polyrail.models.decoder import Decoder
+from polyrail.models.decoder import Decoder, Encoder
 from polyrail.models.families.baichuan import Baichuan
 from polyrail.models.families.bart import Bart, MBart
+from polyrail.models.families.bert import Bert, Roberta
 from polyrail.models.families.bloom import Bloom
 from polyrail.models.families.chatglm import ChatGlm
 from polyrail.models.families.deepseek import DeepseekV2, DeepseekV3, Glm4Moe, Glm4MoeLite
@@ -82,3 +83,6 @@ FAMILIES: dict[str, type[Decoder]] = {
     "unified_transformer": UnifiedTransformer,
     "unimo": Unimo,
 }
+
+ENCODERS: dict[str, type[Encoder]] = {"bert": Bert, "roberta": Roberta, "xlm-roberta": Roberta}
+"""These embed or rerank, and so cannot be trained or calibrated."""

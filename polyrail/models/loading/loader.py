@@ -14,8 +14,8 @@ from polyrail.errors import ModelError, OptionError
 from polyrail.models.checkpoints.checkpoint import Checkpoint
 from polyrail.models.checkpoints.paddle_config import flattened
 from polyrail.models.config import Config
-from polyrail.models.decoder import Decoder
-from polyrail.models.files import config_path, read_json
+from polyrail.models.decoder import Decoder, Encoder, EncoderDecoder
+from polyrail.models.files import MODULES, config_path, read_json
 from polyrail.models.general.decoder import GeneralDecoder
 from polyrail.models.layers.basic import Layer
 from polyrail.models.loading.adapter import Adapter
@@ -26,8 +26,10 @@ from polyrail.models.loading.weights import (
     RandomWeights,
     StoredWeights,
     Weights,
+    stores_a_head,
     stores_its_own_head,
 )
+from polyrail.models.pooling import PoolingConfig, read_pooling
 from polyrail.models.quantized.checkpoint import QuantizedCheckpoint
 from polyrail.models.quantized.detection import detect
 from polyrail.models.quantized.rounding import rounded, scheme
@@ -52,13 +54,21 @@ class ModelSource:
         lora: str | None = None,
         revision: str | None = None,
         model_impl: str = "native",
+        may_pool: bool = False,
     ) -> None:
+        """With `may_pool`, the model may be an embedder or a reranker."""
         self.name, self.hub = name, hub
         self._files = open_model(name, hub, revision)
         self.folder = self._files.folder
         path = config_path(self.folder)
         self.config = Config(flattened(read_json(path)), str(path))
-        self.model = skeleton(self.config, model_impl)
+        self.model = skeleton(self.config, model_impl, may_pool)
+        self.generates = not isinstance(self.model, Encoder)
+        """An embedder that is a decoder does too, unless `stored_weights` finds no head."""
+        self.pooling: PoolingConfig | None = None
+        self.why_no_pooling = f"it has no {MODULES} of sentence-transformers"
+        if may_pool:
+            self._read_pooling()
         self.format = detect(self.folder, self.config, model_format)
         if isinstance(self.model, GeneralDecoder) and (self.format or lora):
             why = f"it is quantised with {self.format.name}" if self.format else "lora is set"
@@ -68,6 +78,17 @@ class ModelSource:
                 "quantization int8 or int4 rounds them at load."
             )
         self._adapter = Adapter(fetch_adapter(lora, hub)) if lora else None
+
+    def _read_pooling(self) -> None:
+        if isinstance(self.model, Encoder):
+            self.pooling = read_pooling(self.folder, self.config, self.model)
+        elif isinstance(self.model, GeneralDecoder | EncoderDecoder):
+            self.why_no_pooling = "it is an encoder-decoder, or runs on the general backend"
+        elif (self.folder / MODULES).exists():
+            try:
+                self.pooling = read_pooling(self.folder, self.config, self.model)
+            except ModelError as error:  # The model can still generate.
+                self.why_no_pooling = str(error).removesuffix(".")
 
     def with_model(self, model: Decoder) -> Self:
         """The source of another model whose weights are in the same files, without any adapter."""
@@ -98,6 +119,12 @@ class ModelSource:
     def stored_weights(self) -> tuple[StoredWeights, torch.dtype]:
         checkpoint = self.checkpoint()
         self.model.names = self.model.names.for_checkpoint(checkpoint.shapes)
+        if (
+            self.pooling
+            and self.model.embedding
+            and not stores_a_head(self.model.names, checkpoint)
+        ):
+            self.model.embedding, self.generates = None, False  # The head's place holds the table.
         if self._adapter:
             self._adapter.merge_into(checkpoint, self.model)
         if self.model.embedding is None and stores_its_own_head(self.model.names, checkpoint):

@@ -140,8 +140,13 @@ class StoredWeights:
             if not (is_used or self._is_ignored(name)):
                 raise ModelError(
                     f"The checkpoint holds a tensor {name}, which config.json has no place for. "
-                    "Check that the two belong together, and that the model generates text."
+                    "Check that the two belong together, and that the model generates text, embeds "
+                    "or reranks."
                 )
+
+
+def stores_a_head(names: WeightNames, checkpoint: Checkpoint) -> bool:
+    return bool(_embeddings_and_head(names, checkpoint)[1])
 
 
 def stores_its_own_head(names: WeightNames, checkpoint: Checkpoint) -> bool:

@@ -21,7 +21,8 @@ async function request(path, key, options = {}) {
 
 export async function modelName(key) {
   const response = await request("v1/models", key);
-  return (await response.json()).data[0].id;
+  const models = (await response.json()).data;
+  return (models.find((model) => model.tasks.includes("generate")) ?? models[0]).id;
 }
 
 /** Yields the chunks of a chat completion. The last one has the usage. */

@@ -52,6 +52,7 @@ def load(folder: Path) -> TokenizerSpec | None:
     spec = TokenizerSpec(
         vocabulary,
         *vocabulary.special_ids_around_text(),
+        pair_layout=vocabulary.pair_layout,
         eos_token_id=backend.token_to_id(eos) if eos else None,
         special_tokens_map=special_tokens,
     )

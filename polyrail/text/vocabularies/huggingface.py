@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 
 import tokenizers
 
-from polyrail.text.spec import REPLACEMENT, AddedToken, EncodePieces
+from polyrail.text.spec import REPLACEMENT, AddedToken, EncodePieces, PairLayout
 
 BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
@@ -36,10 +36,16 @@ class HuggingFaceVocabulary:
 
     def special_ids_around_text(self) -> tuple[list[int], list[int]]:
         """Return the ids that the post-processor puts before a text, and after it."""
-        one_token = tokenizers.Tokenizer(tokenizers.models.WordLevel({"a": 0})).encode("a")
-        processed = self._backend.post_process(one_token)
+        processed = self._backend.post_process(_one_token())
         place = processed.special_tokens_mask.index(0)
         return processed.ids[:place], processed.ids[place + 1 :]
+
+    def pair_layout(self) -> PairLayout:
+        processed = self._backend.post_process(_one_token(), _one_token())
+        marked = zip(processed.ids, processed.special_tokens_mask, strict=True)
+        return PairLayout(
+            [id_ if is_added else None for id_, is_added in marked], processed.type_ids
+        )
 
     def encode(self, text: str) -> list[int]:
         # Unlike `encode`, this lets other threads run while it works through a long prompt.
@@ -98,6 +104,10 @@ class AliasedTokenizer:
         if text == getattr(model, "unk_token", "<unk>"):  # It stands for an unknown character.
             return [token]
         return [piece.id for character in text for piece in model.tokenize(character)]
+
+
+def _one_token() -> tokenizers.Encoding:
+    return tokenizers.Tokenizer(tokenizers.models.WordLevel({"a": 0})).encode("a")
 
 
 def _renamed(token: tokenizers.AddedToken, name: str) -> tokenizers.AddedToken:

@@ -5,7 +5,16 @@ from pathlib import Path, PureWindowsPath
 
 from polyrail.errors import ModelError
 from polyrail.models.checkpoints.weight_files import entry_file, weight_files
-from polyrail.models.files import ADAPTER_CONFIG, CONFIG, CONFIGS, QUANTIZATION_CONFIGS
+from polyrail.models.files import (
+    ADAPTER_CONFIG,
+    CONFIG,
+    CONFIGS,
+    ENCODING_CONFIG,
+    MODULES,
+    POOLING_CONFIGS,
+    PROMPTS_CONFIG,
+    QUANTIZATION_CONFIGS,
+)
 
 VOCABULARIES = (
     "tokenizer.json",
@@ -18,7 +27,8 @@ VOCABULARIES = (
     "spm.model",
     "*.tiktoken",
 )
-EXTRA_TEMPLATES = "additional_chat_templates/*.jinja"
+NESTED_FILES = ("additional_chat_templates/*.jinja", POOLING_CONFIGS)
+"""The small files that have folders of their own."""
 SMALL_FILES = (
     *VOCABULARIES,
     "merges.txt",
@@ -29,6 +39,9 @@ SMALL_FILES = (
     "chat_template.json",
     "generation_config.json",
     *QUANTIZATION_CONFIGS,
+    MODULES,
+    ENCODING_CONFIG,
+    PROMPTS_CONFIG,
 )
 
 
@@ -40,11 +53,11 @@ def small_files(where: str, names: list[str]) -> list[str]:
     return [*_matching(names, SMALL_FILES), config]
 
 
-def extra_chat_templates(names: list[str]) -> list[str]:
-    """Picks the named chat templates, such as `tool_use`, which have a folder of their own."""
-    prefix = "additional_chat_templates/"
-    inside = [name.removeprefix(prefix) for name in names if name.startswith(prefix)]
-    return [prefix + name for name in _matching(inside, ("*.jinja",))]
+def nested_files(names: list[str]) -> list[str]:
+    """Picks `NESTED_FILES`. No name that it returns can lead out of the model's folder."""
+    inside = [name for name in names if len(PureWindowsPath(name).parts) == 2]
+    plain = [name for name in inside if not PureWindowsPath(name).anchor]
+    return [name for pattern in NESTED_FILES for name in plain if fnmatchcase(name, pattern)]
 
 
 def is_complete(folder: Path) -> bool:

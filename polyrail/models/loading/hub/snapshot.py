@@ -6,10 +6,10 @@ from polyrail.errors import ModelError
 from polyrail.models.checkpoints.weight_files import entry_file, no_weights, weight_files
 from polyrail.models.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from polyrail.models.loading.hub.files import (
-    extra_chat_templates,
     has_config,
     has_weights,
     is_complete,
+    nested_files,
     small_files,
 )
 from polyrail.models.loading.hub.repository import Repository
@@ -31,7 +31,7 @@ class HubModel:
         try:
             self._listing = list_files(repository, has_cached_copy)
             *others, self._config = small_files(repr(repository.label), self._listing)
-            download(repository, [*others, *extra_chat_templates(self._listing)])
+            download(repository, [*others, *nested_files(self._listing)])
             # The config comes last, so that a cache which has it has the other small files too.
             download(repository, [self._config])
             self.folder = repository.folder_of(self._config)
