@@ -64,6 +64,30 @@ def _text_or_integers(hint: object, tokens: Sequence[Token]) -> str | list[int]:
     return _integers(hint, tokens) if re.fullmatch(r"\[\d+(, ?\d+)*\]", text) else text
 
 
+def _adapters(_: object, tokens: Sequence[Token]) -> Any:
+    """Reads one adapter to merge, or any number as NAME=PATH, or a config file's map or list."""
+    given: list[Any] = []
+    for token in tokens:
+        listed = _json(_, [token]) if token.value.startswith(("{", "[")) else [token.value]
+        given += listed.items() if isinstance(listed, dict) else listed
+    if (
+        len(given) == 1
+        and isinstance(path := given[0], str)
+        and ("=" not in path or Path(path).is_dir())
+    ):
+        return path
+    named = {}
+    for adapter in given:
+        pair = adapter if isinstance(adapter, tuple) else str(adapter).split("=", 1)
+        if len(pair) < 2 or pair[0] in named:
+            raise OptionError(
+                "Each of several adapters needs a name of its own, as in --lora NAME=PATH, "
+                f"and {pair[0]!r} has none."
+            )
+        named[pair[0]] = pair[1]
+    return named
+
+
 INTEGER = Parameter(converter=_one_integer)
 INTEGERS = Parameter(converter=_integers, metavar="INT,...", json_list=False)
 
@@ -85,15 +109,38 @@ READERS: dict[object, Parameter] = {
     ),
 }
 """How to read the types that cyclopts reads loosely or not at all."""
+MERGED_ADAPTER = {"lora": str | None}
+NAMED_ADAPTERS = {
+    "lora": Annotated[
+        list[str] | str | dict[str, Any] | None,
+        Parameter(
+            converter=_adapters,
+            metavar="PATH|NAME=PATH",
+            n_tokens=1,
+            allow_repeating=True,
+            json_list=False,
+            json_dict=False,
+            accepts_keys=False,
+        ),
+    ]
+}
+"""Only a server's requests can choose an adapter."""
+NO_CHOICE_OF_ADAPTER = {"lora": Annotated[str | None, Parameter(parse=False)]}
 
 
-def as_flags(record: Any, group: Group, make: Callable[..., Any] | None = None) -> Any:
+def as_flags(
+    record: Any,
+    group: Group,
+    make: Callable[..., Any] | None = None,
+    hints: Mapping[str, Any] | None = None,
+) -> Any:
     """Builds a parameter annotation that turns each field of the dataclass `record` into a flag.
 
     The command receives an instance of `record`. If `make` is given, the command instead receives
-    the result of calling `make` with only the flags that the user passed.
+    the result of calling `make` with only the flags that the user passed. `hints` replaces the
+    types of some fields.
     """
-    hints = get_type_hints(record)
+    hints = {**get_type_hints(record), **(hints or {})}
     flags = []
     for one in fields(record):
         hint = hints[one.name]
@@ -131,8 +178,10 @@ if TYPE_CHECKING:
     SamplingFlags = SamplingParams
     EngineFlags = EngineOptions
 else:
-    SamplingFlags = as_flags(SamplingParams, Group("Sampling", sort_key=1))
-    EngineFlags = as_flags(EngineOptions, Group("Engine", sort_key=2))
+    SamplingFlags = as_flags(
+        SamplingParams, Group("Sampling", sort_key=1), hints=NO_CHOICE_OF_ADAPTER
+    )
+    EngineFlags = as_flags(EngineOptions, Group("Engine", sort_key=2), hints=MERGED_ADAPTER)
 
 DEFAULT_SAMPLING = SamplingParams()
 DEFAULT_ENGINE = EngineOptions()

@@ -7,18 +7,21 @@ from typing import TYPE_CHECKING, Annotated
 
 from cyclopts import Group, Parameter
 
-from polyrail.cli.flags import DEFAULT_ENGINE, EngineFlags, OptionalModel, as_flags
+from polyrail import EngineOptions
+from polyrail.cli.flags import DEFAULT_ENGINE, NAMED_ADAPTERS, OptionalModel, as_flags
 from polyrail.cli.served_models import listed_models
 from polyrail.core.engine.launcher import follow_if_launched
 from polyrail.errors import OptionError
 from polyrail.gc_pause import gc_paused
 from polyrail.server.logs import announce, server_log
-from polyrail.server.options import API_KEY_VARIABLE, ServedModel, ServerOptions
+from polyrail.server.options import API_KEY_VARIABLE, ServedModel, ServerOptions, check_names_differ
 
 if TYPE_CHECKING:
     ServerFlags = ServerOptions
+    EngineFlags = EngineOptions
 else:
     ServerFlags = as_flags(ServerOptions, Group("Server", sort_key=0))
+    EngineFlags = as_flags(EngineOptions, Group("Engine", sort_key=2), hints=NAMED_ADAPTERS)
 
 DEFAULT_SERVER = ServerOptions()
 
@@ -44,6 +47,7 @@ def serve(
         served = listed_models(models, engine, server)
     else:
         raise OptionError("Give either --model, or a config file with a list of models.")
+    check_names_differ(served)
     with server_log(server) as log:
         for one in served:
             follow_if_launched(one.source, one.engine)  # the port is rank 0's

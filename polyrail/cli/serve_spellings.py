@@ -33,6 +33,7 @@ SERVE_SYNONYMS = SYNONYMS | {
     "--default-chat-template-kwargs": "--chat-template-kwargs",
     "--uvicorn-log-level": "--log-level",
     "--chat-template-file": "--chat-template",
+    "--lora-modules": "--lora",
     "--hf-repo": "--model",
     "--alias": "--served-model-name",
     "--ctx-size": "--max-model-len",
@@ -55,6 +56,9 @@ NEEDLESS = {
     "--disable-log-requests": "prompts and answers are never logged",
     "--no-enable-log-requests": "prompts and answers are never logged",
     "--disable-log-stats": "statistics go only to /metrics",
+    "--enable-lora": "adapters can always be loaded",
+    "--max-lora-rank": "an adapter may have any rank",
+    "--max-loras": "--lora-memory limits the adapters",
     "--swap-space": "a preempted request is recomputed",
     "--jinja": "the chat template is always used",
     "--metrics": "/metrics is always served",
@@ -62,6 +66,7 @@ NEEDLESS = {
     "--n-gpu-layers": "every layer runs on the device",
 }
 """Flags that ask for what Polyrail does anyway, or that have no counterpart in it."""
+FOR_FURTHER_VALUES = {"--served-model-name": "--model-aliases", "--lora-modules": "--lora"}
 LENGTH = re.compile(r"(\d+(?:\.\d+)?)([kKmM])")
 LENGTH_UNITS = {"k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20}
 
@@ -90,13 +95,13 @@ def _long_form(word: str) -> str:
 
 
 def _with_aliases(words: list[str]) -> list[str]:
-    """vLLM takes several names after --served-model-name."""
+    """vLLM takes several values after some flags, and here each gets a flag of its own."""
     flags, flag, num_values = list[str](), "", 0
     for word in words:
         if FLAG.fullmatch(word):
             flag, num_values = word.replace("_", "-"), 0
-        elif (num_values := num_values + 1) > 1 and flag == "--served-model-name":
-            flags.append("--model-aliases")
+        elif (num_values := num_values + 1) > 1 and flag in FOR_FURTHER_VALUES:
+            flags.append(FOR_FURTHER_VALUES[flag])
         flags.append(word)
     return flags
 

@@ -1,14 +1,13 @@
 """Reads the list of models in the config file of `polyrail serve`."""
 
 import json
-from collections import Counter
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from cyclopts import App, CycloptsError, Group, Parameter
 
 from polyrail import EngineOptions
-from polyrail.cli.flags import Model, as_flags
+from polyrail.cli.flags import NAMED_ADAPTERS, Model, as_flags
 from polyrail.cli.serve_spellings import flags_of
 from polyrail.cli.spellings import respell
 from polyrail.errors import OptionError
@@ -19,7 +18,7 @@ if TYPE_CHECKING:
     EngineChanges = dict[str, Any]
 else:
     ServerChanges = as_flags(ServerOptions, Group("Server"), make=dict)
-    EngineChanges = as_flags(EngineOptions, Group("Engine"), make=dict)
+    EngineChanges = as_flags(EngineOptions, Group("Engine"), make=dict, hints=NAMED_ADAPTERS)
 
 NO_CHANGES: dict[str, Any] = {}
 
@@ -40,9 +39,6 @@ def listed_models(listed: str, engine: EngineOptions, server: ServerOptions) -> 
             )
         except (OptionError, CycloptsError) as error:
             raise OptionError(f"Entry {number} of models: {error}") from None
-    for name, count in Counter(name for model in models for name in model.names).items():
-        if count > 1:
-            raise OptionError(f"Two models are named {name!r}. Give each a served-model-name.")
     if sum(model.engine.ranks > 1 for model in models) > 1:
         raise OptionError("Only one of a server's models can have several ranks (tp, pp, dp).")
     return models

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any, Literal, Self, TypedDict
 
@@ -16,6 +16,7 @@ MODEL_FORMATS = ("awq", "gptq", "compressed-tensors")
 UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12}
 UNITS |= {"ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
 MAX_THREADS = 4096
+DEFAULT_LORA_BYTES, LONGEST_ADAPTER_NAME = 2**30, 200
 A_WEEK = 7 * 24 * 3600
 
 check = Checks(OptionError)
@@ -33,8 +34,11 @@ class EngineOptions:
     """Refuse a checkpoint that is not in this format: awq, gptq or compressed-tensors."""
     model_impl: Literal["auto", "native", "transformers"] = "auto"
     """native insists on a family of Polyrail's own, and transformers on the general backend."""
-    lora: str | None = None
-    """A LoRA adapter in PEFT's format, a hub name or a folder, to merge into the weights."""
+    lora: str | Mapping[str, str] | None = None
+    """A LoRA adapter in PEFT's format, a hub name or a folder, to merge into the weights. Adapters
+    that are given names stay apart, and each request chooses one."""
+    lora_memory: int | str | None = None
+    """The budget of the named adapters: bytes, 512MiB, 4GB. By default, 1GiB."""
     chat_template: str | None = None
     """A Jinja chat template, or the path of one, to use in place of the checkpoint's."""
     parse_control_tokens: bool = False
@@ -117,10 +121,10 @@ class EngineOptions:
             object.__setattr__(self, "quantization", None)
         check.choice("quantization", self.quantization, ("int8", "int4"))
         self._check_source("draft_model")
-        self._check_source("lora")
+        self._check_adapters()
         self._check_source("chat_template", "Jinja or the path of a file")
         check.number("memory_utilization", self.memory_utilization, 0.001, 1)
-        if self.lora and self.random_weights:
+        if self.merged_lora and self.random_weights:
             raise OptionError("Give lora or random_weights, not both.")
         check.choice("speculate", self.speculate, ("ngram", "mtp"))
         if self.speculate and self.draft_model:
@@ -152,6 +156,16 @@ class EngineOptions:
             raise OptionError(f"{name} must be {wanted}, not {source!r:.60}.")
         object.__setattr__(self, name, os.fspath(source))
 
+    def _check_adapters(self) -> None:
+        if isinstance(self.lora, Mapping):
+            for name, path in self.lora.items():
+                check_adapter_name(name, path)
+            paths = {name: os.fspath(path) for name, path in self.lora.items()}
+            object.__setattr__(self, "lora", paths)
+        else:
+            self._check_source("lora")
+        _bytes_in("lora_memory", self.lora_memory)
+
     def _check_ranks(self) -> None:
         for name in ("tp", "pp", "dp"):
             check.integer(name, getattr(self, name), low=1)
@@ -170,17 +184,42 @@ class EngineOptions:
 
     @property
     def kv_cache_bytes(self) -> int | None:
-        if self.kv_cache_memory is None:
-            return None
-        if is_integer(self.kv_cache_memory) and int(self.kv_cache_memory) > 0:
-            return int(self.kv_cache_memory)
-        size = re.fullmatch(r"(\d+\.?\d*) ?([kmgt]i?|)b?", str(self.kv_cache_memory).lower())
-        if size is None or float(size[1]) == 0:
-            raise OptionError(
-                "kv_cache_memory must be a number of bytes, or a size such as 512MiB or 4GB, "
-                f"not {self.kv_cache_memory!r}."
-            )
-        return int(float(size[1]) * UNITS[size[2]])
+        return _bytes_in("kv_cache_memory", self.kv_cache_memory)
+
+    @property
+    def lora_bytes(self) -> int:
+        return _bytes_in("lora_memory", self.lora_memory) or DEFAULT_LORA_BYTES
+
+    @property
+    def merged_lora(self) -> str | None:
+        return self.lora if isinstance(self.lora, str) else None
+
+    @property
+    def named_loras(self) -> Mapping[str, str]:
+        return self.lora if isinstance(self.lora, Mapping) else {}
+
+
+def check_adapter_name(name: object, path: object) -> None:
+    if not (isinstance(name, str) and name.isprintable() and 0 < len(name) <= LONGEST_ADAPTER_NAME):
+        raise OptionError(
+            f"An adapter's name must be 1 to {LONGEST_ADAPTER_NAME} printable characters, "
+            f"not {name!r:.60}."
+        )
+    if not path or not isinstance(path, str | os.PathLike):
+        raise OptionError(f"The adapter {name!r} needs a hub name or a folder, not {path!r:.60}.")
+
+
+def _bytes_in(name: str, given: int | str | None) -> int | None:
+    if given is None:
+        return None
+    if is_integer(given) and int(given) > 0:
+        return int(given)
+    size = re.fullmatch(r"(\d+\.?\d*) ?([kmgt]i?|)b?", str(given).lower())
+    if size is None or float(size[1]) == 0:
+        raise OptionError(
+            f"{name} must be a number of bytes, or a size such as 512MiB or 4GB, not {given!r}."
+        )
+    return int(float(size[1]) * UNITS[size[2]])
 
 
 class EngineKeywords(TypedDict, total=False):
@@ -191,7 +230,8 @@ class EngineKeywords(TypedDict, total=False):
     quantization: str | None
     model_format: str | None
     model_impl: str | None
-    lora: str | os.PathLike[str] | None
+    lora: str | os.PathLike[str] | Mapping[str, str | os.PathLike[str]] | None
+    lora_memory: int | str | None
     chat_template: str | os.PathLike[str] | None
     parse_control_tokens: bool | None
     ops: str | None

@@ -105,6 +105,8 @@ class SamplingParams:
     """Cut a prompt that is too long from this side, instead of refusing it."""
     priority: int = 0
     """Requests with a lower number are scheduled first and preempted last. It may be negative."""
+    lora: str | None = None
+    """The name of a loaded adapter to answer with. By default, the base model answers."""
 
     def __post_init__(self) -> None:
         make_numbers_plain(self)
@@ -116,6 +118,8 @@ class SamplingParams:
         check.integer("top_k", self.top_k, low=-1)
         check.integer("seed", self.seed)
         check.integer("priority", self.priority)
+        if not isinstance(self.lora, str | None):
+            raise RequestError(f"lora must be the name of an adapter, not {self.lora!r:.60}.")
         check.number("temperature", self.temperature, 0, MAX_MAGNITUDE)
         check.number("top_p", self.top_p, 0, 1)
         check.number("min_p", self.min_p, 0, 1)

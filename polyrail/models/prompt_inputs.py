@@ -40,3 +40,5 @@ class PromptInputs:
     """The longest sequence that these features are right for."""
     when_longer: "PromptInputs | None" = None
     """The inputs with which a sequence is computed again, once it is longer than `valid_length`."""
+    adapter_id: int = 0
+    """The engine sets this for a request that names an adapter. An id is never used again."""

@@ -9,6 +9,7 @@ from polyrail.ops.embed import Embed
 from polyrail.ops.experts import Experts
 from polyrail.ops.latent import LatentProjection
 from polyrail.ops.linear import Linear
+from polyrail.ops.lora import SegmentedLora
 from polyrail.ops.norm import GroupedNorm, Norm
 from polyrail.ops.quantized import (
     Packed,
@@ -74,6 +75,7 @@ __all__ = [
     "Rows",
     "Sample",
     "Scale",
+    "SegmentedLora",
     "SelectiveScan",
     "TopK",
     "dtype_name",

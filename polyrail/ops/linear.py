@@ -1,4 +1,5 @@
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 from torch import Tensor
 from torch.nn import functional
@@ -23,6 +24,16 @@ class LinearBase(Op):
         if self.activation is None:
             return self.out_features
         return self.activation.output_width(self.out_features)
+
+    def __call__(self, x: Tensor, weight: Any, bias: Tensor | None) -> Tensor:
+        raise NotImplementedError
+
+    def before_activation(self, x: Tensor, weight: Any, bias: Tensor | None) -> Tensor:
+        """[tokens, in_features] -> [tokens, out_features], for an adapter to add to.
+
+        A kernel overrides it if the way that it packs its weight depends on the activation.
+        """
+        return replace(self, activation=None)(x, weight, bias)
 
 
 @dataclass(frozen=True, kw_only=True)

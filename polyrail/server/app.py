@@ -1,7 +1,7 @@
 """The routes."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from datetime import UTC, datetime
 from functools import partial
 from typing import Any
@@ -17,6 +17,12 @@ import polyrail
 from polyrail.core.outputs import Task
 from polyrail.errors import PolyrailError
 from polyrail.server import page, tokens
+from polyrail.server.adapters import (
+    LoadAdapterBody,
+    UnloadAdapterBody,
+    load_adapter,
+    unload_adapter,
+)
 from polyrail.server.answer import WholeAnswer
 from polyrail.server.anthropic.answer import MessagesAnswer, count_tokens
 from polyrail.server.anthropic.request import MessagesBody
@@ -53,6 +59,10 @@ TOKENIZING: dict[str, tuple[type[Body], Callable[[Service, Any], Json]]] = {
     "/v1/messages/count_tokens": (MessagesBody, count_tokens),
     "/tokenize": (TokenizeBody, tokens.tokenize),
     "/detokenize": (DetokenizeBody, tokens.detokenize),
+}
+MANAGING: dict[str, tuple[type[Body], Callable[[ServerState, Any], Awaitable[Json]]]] = {
+    "/v1/load_lora_adapter": (LoadAdapterBody, load_adapter),
+    "/v1/unload_lora_adapter": (UnloadAdapterBody, unload_adapter),
 }
 SCHEMAS = "#/components/schemas/{model}"
 
@@ -101,12 +111,19 @@ def _add_posts(routes: FastAPI, state: ServerState) -> None:
         with state.queue_slots(1):
             return await state.run_in_thread(lambda: json_response(work(service, body)), body)
 
+    async def manage(http: Request) -> Response:
+        kind, work = MANAGING[http.scope["route"].path]
+        body = await state.bodies.read(http, kind)
+        with state.queue_slots(1):
+            return json_response(await work(state, body))
+
     bodies = {path: kind for path, (_, kind, _) in RUNNING.items()}
     bodies |= {path: kind for path, (kind, _) in TOKENIZING.items()}
+    bodies |= {path: kind for path, (kind, _) in MANAGING.items()}
     for path, kind in bodies.items():
         content = {"application/json": {"schema": {"$ref": SCHEMAS.format(model=kind.__name__)}}}
         documented = {"requestBody": {"required": True, "content": content}}
-        route = run_model if path in RUNNING else tokenize
+        route = run_model if path in RUNNING else manage if path in MANAGING else tokenize
         routes.post(path, name=path.removeprefix("/v1")[1:], openapi_extra=documented)(route)
 
     @routes.get("/openapi.json", include_in_schema=False)
@@ -131,11 +148,12 @@ def _add_lookups(routes: FastAPI, state: ServerState) -> None:
             **for_anthropic,
             "max_model_len": service.engine.max_length,
             "tasks": service.engine.info.tasks,
+            "parent": service.adapter and service.names[0],
         }
 
     @routes.get("/v1/models")
     async def list_models() -> Response:
-        cards = [card(name, service) for service in state.services for name in service.names]
+        cards = [card(name, service) for name, service in state.by_name().items()]
         return json_response({"object": "list", "data": cards, "has_more": False})
 
     @routes.get("/v1/models/{model:path}")

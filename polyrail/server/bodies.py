@@ -120,7 +120,9 @@ class StreamOptions(Strict):
     include_usage: bool | None = None
 
 
-SAMPLING = [field.name for field in fields(SamplingParams) if field.name != "prompt_logprobs"]
+SAMPLING = [
+    field.name for field in fields(SamplingParams) if field.name not in ("prompt_logprobs", "lora")
+]
 
 if TYPE_CHECKING:
     Sampling = Body

@@ -79,7 +79,7 @@ REFUSED: dict[str, tuple[tuple[object, ...], str]] = {
     "t_max_predict_ms": ((-1,), "Use max_tokens."),
     "grammar_lazy": ((), "Use strict tools."),
     "reasoning_format": (("auto", "deepseek"), "Start the server with --reasoning false."),
-    "lora": ((), "Start the server with --lora."),
+    "lora": ((), "Give the name of an adapter as model."),
 }
 """Each with the values that ask for nothing, besides null and an empty one, and with advice."""
 MEANINGFUL_WHEN_EMPTY = ("skip_special_tokens", "web_search_options", "typical_p", "repeat_last_n")

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -61,6 +62,8 @@ class ServerOptions:
     """A key that clients must send as a bearer token. By default, $POLYRAIL_API_KEY, if set."""
     allowed_origins: Sequence[str] = ()
     """The web origins whose pages may call the server, or * for all. By default, CORS is off."""
+    allow_lora_loading: bool = False
+    """Let clients load and unload adapters, from any folder or hub that the server can reach."""
     tool_format: str | None = None
     """A written tool-call format, such as hermes. By default, it is learnt from the template."""
     reasoning: bool | None = None
@@ -130,3 +133,10 @@ class ServedModel:
         """The names that clients may send. Answers carry the first."""
         name = self.options.served_model_name or self.source
         return list(dict.fromkeys([name, *self.options.model_aliases]))
+
+
+def check_names_differ(models: Sequence[ServedModel]) -> None:
+    names = Counter(name for one in models for name in (*one.names, *one.engine.named_loras))
+    for name, count in names.items():
+        if count > 1:
+            raise OptionError(f"Two models or adapters are named {name!r}. Rename one of them.")

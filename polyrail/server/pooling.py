@@ -97,6 +97,10 @@ class PoolingAnswer(WholeAnswer):
 class Embeddings(PoolingAnswer):
     def __init__(self, service: Service, body: EmbeddingsBody) -> None:
         body.refuse_foreign_fields()
+        if service.adapter is not None:
+            raise ApiError(
+                400, "An adapter can only generate text. Ask for its base model.", "model"
+            )
         self._engine, self._model, self._body = service.engine, service.model, body
         self._texts = prepare_each(self._prepare, as_texts(body.input), "Text")
         super().__init__(self._texts)

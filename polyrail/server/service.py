@@ -3,8 +3,9 @@
 import random
 import threading
 from contextvars import ContextVar
+from copy import copy
 from dataclasses import replace
-from typing import Any
+from typing import Any, Self
 
 from polyrail import AsyncEngine, Request, SamplingParams
 from polyrail.core.api.arguments import prepare_all
@@ -27,7 +28,13 @@ class Service:
     def __init__(self, engine: AsyncEngine, model: ServedModel, responses: ResponseStore) -> None:
         self.engine, self.options, self.responses = engine, model.options, responses
         self.names, self.model = model.names, model.names[0]
+        self.adapter: str | None = None
         self._seeds = None if self.options.seed is None else random.Random(self.options.seed)
+
+    def with_adapter(self, name: str) -> Self:
+        adapted = copy(self)
+        adapted.model = adapted.adapter = name
+        return adapted
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -37,6 +44,8 @@ class Service:
 
     def prepare(self, prompts: list[Any], params: SamplingParams) -> list[Request]:
         """Call it inside `run_in_thread`."""
+        if self.adapter is not None:
+            params = replace(params, lora=self.adapter)
         if self._seeds and params.seed is None:
             params = replace(params, seed=self._seeds.getrandbits(63))
         if params.logprobs is None:

@@ -28,10 +28,19 @@ class ServerState:
         self.responses = ResponseStore(options.response_store_bytes)
         self.services = [Service(engine, model, self.responses) for model, engine in models]
         self.metrics = Metrics({service.model: service.engine for service in self.services})
+        self.adapter_lock = asyncio.Lock()
+        """One adapter is read at a time, which bounds the memory that reading takes."""
         self._num_queued = 0
         self._large_bodies = ThreadPoolExecutor(1, "polyrail-large-bodies")
         self._grammars = ThreadPoolExecutor(4, "polyrail-grammars")
         self.bodies = BodyReader(options, self._large_bodies)
+
+    def by_name(self) -> dict[str, Service]:
+        """Every name that a client may send, those of adapters included."""
+        services = {name: service for service in self.services for name in service.names}
+        for service in self.services:
+            services |= {name: service.with_adapter(name) for name in service.engine.loras}
+        return services
 
     def find(self, name: str | None, task: Task = "generate") -> Service:
         """A request that names no model gets the first that can do its task."""
@@ -39,9 +48,8 @@ class ServerState:
         default = next(able, self.services[0])
         if name is None:
             return default
-        for service in self.services:
-            if name in service.names:
-                return service
+        if service := self.by_name().get(name):
+            return service
         message = f"There is no model {name!r:.100} here. Ask for {default.model!r}."
         raise ApiError(404, message, "model", "model_not_found")
 

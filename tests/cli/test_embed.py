@@ -51,7 +51,7 @@ def test_commands_refuse_a_model_for_another_task(polyrail, model, tiny):
         ("models: []", "models must be a list"),
         ("models: a", "models must be a list"),
         ("models: [a]\nmodel: b", "Give either --model"),
-        ("models: [a, a]", "Two models are named 'a'"),
+        ("models: [a, a]", "Two models or adapters are named 'a'"),
         ("models: [a, {model: b, port: 1}]", "Entry 2 of models: port is a setting of the whole"),
         ("models: [{model: a, dtyp: x}]", "Entry 1 of models: Unknown option"),
         ("models: [{dtype: float32}]", "Entry 1 of models"),

@@ -27,7 +27,7 @@ def strict(tiny):
 def test_the_key_guards_every_route_but_health_and_the_page(small, given):
     paths = small.http.get("/openapi.json").json()["paths"]
     routes = [(method, path) for path, methods in paths.items() for method in methods]
-    assert len(routes) == 15
+    assert len(routes) == 19
     for method, path in [*routes, ("get", "/openapi.json"), ("get", "/health/../metrics")]:
         response = small.http.request(method, path, headers={"Authorization": given.encode()})
         if path == "/health":

@@ -90,7 +90,7 @@ def test_other_mistakes_have_the_same_shape(small):
     form = small.http.post(COMPLETE, data={"prompt": "Hello"})
     assert "Content-Type: application/json" in error_of(form, 400)["message"]
     error_of(small.http.get(COMPLETE), 405)
-    error_of(small.http.get("/v1/embeddings"), 404)
+    error_of(small.http.get("/v1/images"), 404)
     error_of(small.http.get("/v1/models/other"), 404)
 
 

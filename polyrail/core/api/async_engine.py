@@ -1,9 +1,11 @@
 """The engine for asyncio programs."""
 
 import asyncio
+import os
 import weakref
 from collections.abc import AsyncGenerator, Callable, Iterable, Sequence
 from contextlib import aclosing
+from functools import partial
 from typing import Any, Self
 
 from polyrail.core.api import arguments
@@ -105,6 +107,15 @@ class AsyncEngine(BaseEngine):
         for request in (requests := list(requests)):
             self._claim(request)
         return self._thread.run(requests, stream)
+
+    async def load_lora(self, name: str, path: str | os.PathLike[str]) -> None:
+        """As `Engine.load_lora`."""
+        change = await asyncio.to_thread(self._loop.adapters.read, name, path)
+        await self._thread.between_steps(partial(self._add_adapter, name, change))
+
+    async def unload_lora(self, name: str) -> None:
+        """As `Engine.unload_lora`."""
+        await self._thread.between_steps(partial(self._remove_adapter, name))
 
     def stats(self) -> Stats:
         """Returns the statistics as of the last step, without waiting for the one under way."""

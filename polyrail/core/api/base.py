@@ -3,6 +3,7 @@
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
+from contextlib import ExitStack
 from functools import partial
 from typing import Any, Unpack
 from weakref import WeakSet
@@ -10,6 +11,7 @@ from weakref import WeakSet
 from polyrail.core.api import arguments
 from polyrail.core.engine.launcher import follow_if_launched
 from polyrail.core.engine.loading import start_loop
+from polyrail.core.execution.adapters import AdapterChange
 from polyrail.core.options import EngineKeywords, EngineOptions
 from polyrail.core.outputs import EngineInfo, Task
 from polyrail.core.params import SamplingParams
@@ -38,6 +40,11 @@ class BaseEngine(ABC):
         follow_if_launched(os.fspath(model), options)
         self._loop = start_loop(os.fspath(model), options)
         self._prepared: WeakSet[BaseRequest] = WeakSet()
+        with ExitStack() as on_failure:
+            on_failure.callback(self._loop.close)
+            for name, path in options.named_loras.items():
+                self._add_adapter(name, self._loop.adapters.read(name, path))
+            on_failure.pop_all()
         self._start()
 
     @property
@@ -48,6 +55,11 @@ class BaseEngine(ABC):
     def tokenizer(self) -> Tokenizer | None:
         """For `encode(text).ids`, `encode_chat(messages).ids` and `decode(ids)`."""
         return self._loop.tokenizer
+
+    @property
+    def loras(self) -> tuple[str, ...]:
+        """The names of the adapters that a request can choose now."""
+        return self._loop.adapters.names
 
     @property
     def max_length(self) -> int:
@@ -93,6 +105,14 @@ class BaseEngine(ABC):
         self.check_task("embed")  # This refusal is about no text in particular.
         prepare = partial(self.prepare_embedding, **settings)
         return arguments.prepare_each(prepare, arguments.as_texts(texts), "Text")
+
+    def _add_adapter(self, name: str, change: AdapterChange) -> None:
+        """This and `_remove_adapter` must not run during a step."""
+        self._loop.adapters.add(name, change, self._loop.change_adapters)
+
+    def _remove_adapter(self, name: str) -> None:
+        self._loop.adapters.remove(name)
+        self._loop.adapters.free_unused(self._loop.change_adapters)
 
     @abstractmethod
     def _start(self) -> None:

@@ -121,6 +121,17 @@ class Engine(BaseEngine):
         finally:
             self._abandoned.extend(unfinished)
 
+    def load_lora(self, name: str, path: str | os.PathLike[str]) -> None:
+        """Loads an adapter from a folder or the hub, for `SamplingParams(lora=name)`."""
+        change = self._loop.adapters.read(name, path)
+        with self._locked():
+            self._add_adapter(name, change)
+
+    def unload_lora(self, name: str) -> None:
+        """Requests that already have the adapter finish with it, and then its memory is freed."""
+        with self._locked():
+            self._remove_adapter(name)
+
     def stats(self) -> Stats:
         with self._locked():
             return self._loop.stats()

@@ -9,6 +9,7 @@ from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
 from queue import Empty, SimpleQueue
+from typing import Any
 
 from polyrail.core.api.arguments import naming_prompt
 from polyrail.core.api.base import FORKED
@@ -91,6 +92,28 @@ class EngineThread:
             self._jobs.discard(job)
             if job.unfinished:
                 self._commands.put(partial(self._abort, job))
+
+    async def between_steps(self, call: Callable[[], None]) -> None:
+        """Runs `call` on the engine's thread. If it raises, so does this, but no step fails."""
+        done: Future[None] = Future()
+        done.set_running_or_notify_cancel()
+
+        def command() -> None:
+            try:
+                call()
+            except Exception as error:
+                done.set_exception(error)
+            else:
+                done.set_result(None)
+
+        self.check_health()
+        self._commands.put(command)
+        either: list[Future[Any]] = [done, self.stopped]
+        waiting = list(map(asyncio.wrap_future, either))
+        await asyncio.wait(waiting, return_when=asyncio.FIRST_COMPLETED)
+        if not done.done():
+            raise self._stopped_error()
+        await waiting[0]
 
     def stop(self, wait: bool = False) -> None:
         """Closes the loop after the step that is under way."""

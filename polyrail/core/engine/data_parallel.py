@@ -8,6 +8,7 @@ import time
 from collections import deque
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import count
 from multiprocessing.connection import wait
 from weakref import WeakKeyDictionary
@@ -16,6 +17,7 @@ from polyrail.core.distributed.link import Link
 from polyrail.core.distributed.world import World
 from polyrail.core.engine.loop import EngineLoop
 from polyrail.core.engine.relay import Update, apply_update, serialize_pooling, serialize_request
+from polyrail.core.execution.adapters import AdapterChange
 from polyrail.core.outputs import Stats
 from polyrail.core.params import SamplingParams
 from polyrail.core.requests.builder import Prompt
@@ -52,8 +54,10 @@ class DataParallelRouter:
         self.local, self._monitor = local, world.monitor
         self.info, self.tokenizer, self.defaults = local.info, local.tokenizer, local.defaults
         self.max_length, self.check_health = local.max_length, local.check_health
+        self.adapters, self.change_adapters = local.adapters, local.change_adapters
         leaders = world.topology.leaders[1:]
         self._remotes = [RemoteReplica(world.links[rank], local.stats()) for rank in leaders]
+        local.tell_replicas = partial(_send_to_all, [remote.link for remote in self._remotes])
         self._request_ids = count()
         self._serialized: WeakKeyDictionary[BaseRequest, str] = WeakKeyDictionary()
         self._sent: dict[BaseRequest, tuple[RemoteReplica, int]] = {}
@@ -134,6 +138,7 @@ class DataParallelRouter:
 
     def _forget(self, request: BaseRequest) -> tuple[RemoteReplica, int]:
         remote, request_id = self._sent.pop(request)
+        request.adapter = None
         del remote.requests[request_id]
         remote.num_groups -= len(request.groups)
         return remote, request_id
@@ -142,3 +147,9 @@ class DataParallelRouter:
         for request in list(self._sent):
             request.error = error
             self._forget(request)
+
+
+def _send_to_all(links: list[Link], change: AdapterChange) -> None:
+    message = change.to_bytes()
+    for link in links:
+        link.send(message)

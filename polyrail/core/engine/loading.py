@@ -21,6 +21,7 @@ from polyrail.core.execution.executor import Executor
 from polyrail.core.execution.model_runner import ModelRunner, context_length
 from polyrail.core.options import EngineOptions
 from polyrail.core.outputs import EngineInfo
+from polyrail.core.requests.adapters import AdapterCatalog
 from polyrail.core.requests.builder import RequestBuilder
 from polyrail.core.requests.capacity import Capacity
 from polyrail.core.requests.constraints import ConstraintBuilder
@@ -108,7 +109,8 @@ def load_loop(model: str, options: EngineOptions, world: World | None = None) ->
     encodes = isinstance(runner.model, EncoderDecoder)
     capacity = Capacity(runner.context_length, runner.cache_config, max_num_seqs, encodes)
     constraints = ConstraintBuilder(tokenizer, runner.model.vocab_size)
-    builder = RequestBuilder(tokenizer, defaults, runner.model, capacity, constraints)
+    adapters = AdapterCatalog(source, options, runner.dtype)
+    builder = RequestBuilder(tokenizer, defaults, runner.model, capacity, constraints, adapters)
     pooling = None
     if config := source.pooling:
         pooling = PoolingBuilder(
@@ -141,7 +143,7 @@ def _open_source(model: str, options: EngineOptions) -> ModelSource:
         model,
         options.hub,
         options.model_format,
-        options.lora,
+        options.merged_lora,
         options.revision,
         options.model_impl,
         may_pool=True,

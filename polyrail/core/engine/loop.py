@@ -10,6 +10,7 @@ import torch
 
 from polyrail.core.engine.output_processor import OutputProcessor
 from polyrail.core.engine.step_builder import OutputRowMap, StepBuilder, add_placeholders
+from polyrail.core.execution.adapters import AdapterChange
 from polyrail.core.execution.executor import Executor
 from polyrail.core.execution.records import ModelInput, OutputFuture
 from polyrail.core.outputs import EngineInfo, Stats
@@ -58,6 +59,8 @@ class EngineLoop:
     ) -> None:
         self.executor, self._tasks, self._new_drafter = executor, tasks, new_drafter
         self.info, self.tokenizer, self.defaults = info, builder.tokenizer, builder.defaults
+        self.adapters = builder.adapters
+        self.tell_replicas: Callable[[AdapterChange], None] = lambda change: None
         self.max_length = builder.capacity.max_length
         if tasks.pooling and not tasks.generation:
             self.max_length = min(self.max_length, tasks.pooling.max_length)
@@ -99,9 +102,15 @@ class EngineLoop:
     def abort(self, request: BaseRequest) -> None:
         if not request.finished:
             request.error = RequestError("The request was aborted.")
+        request.adapter = None
         for group in request.groups:
             if self._requests.pop(group, None) and group.sequences:
                 self.scheduler.remove(group)
+
+    def change_adapters(self, change: AdapterChange) -> None:
+        self.check_health()
+        self.executor.change_adapters(change)
+        self.tell_replicas(change)
 
     def step(self) -> list[BaseRequest]:
         """Finishes one step, and returns the requests that advanced in it or failed."""
@@ -109,6 +118,7 @@ class EngineLoop:
             # A caller that runs many steps may have entered inference mode once for all of them.
             mode = nullcontext() if torch.is_inference_mode_enabled() else torch.inference_mode()
             with self.executor.stepping(), mode:
+                self.adapters.free_unused(self.change_adapters)
                 while self._may_submit() and (step := self.scheduler.schedule()).chunks:
                     if not self._try_submit(step):
                         return self._fail_for_memory(step)
@@ -218,7 +228,7 @@ class EngineLoop:
 
     def _fail_all(self, failure: PolyrailError | None, cause: str) -> None:
         for request in self._requests.values():
-            request.error = failure or RequestError(cause)
+            request.error, request.adapter = failure or RequestError(cause), None
         self._requests.clear()
         self._in_flight.clear()
 

@@ -12,6 +12,7 @@ from weakref import WeakKeyDictionary, WeakValueDictionary
 
 from polyrail.core.distributed.link import Link
 from polyrail.core.engine.loop import EngineLoop
+from polyrail.core.execution.adapters import MESSAGE_START, AdapterChange
 from polyrail.core.params import SamplingParams
 from polyrail.core.requests.builder import Prompt
 from polyrail.core.requests.pooling import PoolingRequest
@@ -27,6 +28,8 @@ Update = dict[str, Any]
 def serialize_request(request: Request, prompt: Prompt, params: SamplingParams) -> str:
     """The prompt goes as token ids, since JSON could change what a chat template is given."""
     serialized = {"encoded": vars(request.encoded), "params": _fields(SamplingParams, params)}
+    if adapter_id := request.inputs.adapter_id:  # Its name may be another's by the time it runs.
+        serialized["params"]["lora"] = str(adapter_id)
     if isinstance(prompt, Chat):  # its tools constrain the reply
         serialized["chat"] = _fields(Chat, prompt) | {"messages": [], "template_kwargs": None}
     try:
@@ -46,7 +49,11 @@ def serve_replica(loop: EngineLoop, link: Link) -> None:
     request_ids: WeakKeyDictionary[BaseRequest, int] = WeakKeyDictionary()
     while True:
         updates: list[Update] = []
-        for request_id, serialized in _messages(link, wait=not loop.busy):
+        for message in _messages(link, wait=not loop.busy):
+            if message.startswith(MESSAGE_START):
+                _change_adapters(loop, AdapterChange.from_bytes(message))
+                continue
+            request_id, serialized = json.loads(message)
             if serialized is None:
                 if aborted := requests.get(request_id):
                     loop.abort(aborted)
@@ -87,11 +94,19 @@ def apply_update(request: BaseRequest, update: Update) -> None:
             choice.append(token)
 
 
-def _messages(link: Link, wait: bool) -> list[Any]:
+def _messages(link: Link, wait: bool) -> list[bytes]:
     messages = [link.receive()] if wait else []
     while link.has_message():
         messages.append(link.receive())
-    return list(map(json.loads, messages))
+    return messages
+
+
+def _change_adapters(loop: EngineLoop, change: AdapterChange) -> None:
+    """On this replica an adapter's name is its id."""
+    if change.updates:
+        loop.adapters.add(str(change.adapter_id), change, loop.change_adapters)
+    else:
+        loop.adapters.remove(str(change.adapter_id))
 
 
 def _prepare(loop: EngineLoop, serialized: dict[str, Any]) -> BaseRequest:

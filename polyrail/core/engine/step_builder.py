@@ -83,6 +83,8 @@ class StepBuilder:
                 sampled += [(sampled[-1][0], tuple(draft[:length])) for length in lengths]
                 owners.sampled_groups += [group] * len(draft)
         logit_rows += beam_rows
+        if any(adapter_ids := [chunk.group.prompt.adapter_id for chunk in step.chunks]):
+            model_input.adapter_ids = adapter_ids
         model_input.sampling = self._sampling.build(sampled) if sampled else None
         model_input.beams = self._sampling.build(beams, num_candidates) if beams else None
         return model_input, owners

@@ -24,6 +24,8 @@ def plan_cache_size(runners: list[ModelRunner], reserved: int = 0) -> CacheSize:
     first, options = runners[0], runners[0].options
     free = first.device.free_memory()
     budget = options.kv_cache_bytes
+    if options.lora_memory:  # Adapters are loaded after the cache is made.
+        reserved += options.lora_bytes // options.pp
     if budget is None:
         budget = int(free * first.device.cache_share)
         if share := options.memory_utilization:

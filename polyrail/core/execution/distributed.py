@@ -17,6 +17,7 @@ from torch import Tensor
 from polyrail import ops
 from polyrail.core.distributed.link import Link
 from polyrail.core.distributed.world import World
+from polyrail.core.execution.adapters import MESSAGE_START, AdapterChange
 from polyrail.core.execution.executor import Executor, StepSampler
 from polyrail.core.execution.graphs import Forwarded, Padding
 from polyrail.core.execution.model_runner import CacheSize, ModelRunner
@@ -30,7 +31,7 @@ from polyrail.models.sharding import hidden_width, shard, stream_width
 SENDER, RECEIVER, TAG = 0, 1, 0
 """Each hop of the ring is a group of two, so that no transfer queues behind another hop's."""
 FINISH = b"finish"
-"""Tells the first stage to run the output head of its oldest step. Other messages are steps."""
+"""Tells the first stage to run the output head of its oldest step."""
 
 
 class DistributedExecutor(Executor):
@@ -61,6 +62,10 @@ class DistributedExecutor(Executor):
             return self._checked(self._sample(*self.runner.receive_oldest()))
 
         return OutputFuture(finish)
+
+    def change_adapters(self, change: AdapterChange) -> None:
+        super().change_adapters(change)  # If this rank refuses it, no other has seen it.
+        _send(self._replica, change.to_bytes())
 
     @contextmanager
     def stepping(self) -> Iterator[None]:
@@ -136,6 +141,9 @@ class StageRunner(ModelRunner):
         while True:
             if (message := link.receive()) == FINISH:
                 step, forwarded = self.receive_oldest()
+            elif message.startswith(MESSAGE_START):
+                self.change_adapters(AdapterChange.from_bytes(message))
+                continue
             else:
                 forwarded = self.forward(step := ModelInput.from_bytes(message))
                 if self.topology.pp > 1:

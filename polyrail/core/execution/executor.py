@@ -7,6 +7,7 @@ from typing import Protocol
 
 from torch import Tensor
 
+from polyrail.core.execution.adapters import AdapterChange
 from polyrail.core.execution.graphs import Forwarded
 from polyrail.core.execution.model_runner import ModelRunner
 from polyrail.core.execution.pooler import with_pooled
@@ -43,6 +44,9 @@ class Executor:
 
     def submit(self, step: ModelInput) -> OutputFuture:
         return self._sample(step, self.runner.forward(step, self.sampler.last_sampled))
+
+    def change_adapters(self, change: AdapterChange) -> None:
+        self.runner.change_adapters(change)
 
     def stepping(self) -> AbstractContextManager[object]:
         """Surrounds each turn of the engine loop."""

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from polyrail import ops
+from polyrail.core.execution.adapters import AdapterChange, LoadedAdapters
 from polyrail.core.execution.buffers import resolve_placeholders
 from polyrail.core.execution.device_graphs import DeviceGraphCache
 from polyrail.core.execution.graphs import Forwarded, GraphCache, Padding
@@ -139,6 +140,7 @@ class ModelRunner:
         self._inputs = InputBuilder(
             cache, self.states, self.device, self._max_rows, seqs + padding, width
         )
+        self._adapters = LoadedAdapters(self.model, self.registry, tokens)
 
     def forward(self, step: ModelInput, last_sampled: Tensor | None = None) -> Forwarded:
         self.device.activate()
@@ -146,10 +148,25 @@ class ModelRunner:
             self.cache.copy_blocks(step.block_copies)
         if step.encoder_input:
             self._encode(self._inputs.build_sources(step.encoder_input))
-        batch = self._build_batch(step, self.graphs.padding(step))
+        graphs = self._adapter_graphs if step.adapter_ids else self.graphs
+        batch = self._build_batch(step, graphs.padding(step))
         if min(step.token_ids) < 0:
             self._fill_placeholders(batch.ids, last_sampled)
-        return self.graphs.run(step, batch)
+        if not step.adapter_ids:
+            return graphs.run(step, batch)
+        with self._adapters.in_use(step):
+            return graphs.run(step, batch)
+
+    @torch.inference_mode()
+    def change_adapters(self, change: AdapterChange) -> None:
+        self.device.activate()
+        try:
+            self._adapters.apply(change)
+        finally:
+            # Their weights have moved, so steps with adapters have graphs of their own, which are
+            # dropped here. That is cheap only for a recorder that pads nothing, such as the CPU's.
+            recorder = None if self.graphs.max_padding else self.graphs.recorder
+            self._adapter_graphs = GraphCache(self.model, recorder)
 
     def forward_to_head(self, step: ModelInput) -> Forwarded | None:
         """Runs the step through the whole pipeline. Returns None on a rank that has no head."""

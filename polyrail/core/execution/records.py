@@ -77,6 +77,8 @@ class ModelInput:
     """The family's named values for each token, such as roles, with the name of their dtype."""
     encoder_input: "ModelInput | None" = None
     """Sources to encode first. Its slots are in the cross-attention group."""
+    adapter_ids: list[int] | None = None
+    """Each sequence's adapter, or 0 for the base model. It is None if no sequence has one."""
     has_drafts: bool = False
     """Steps with draft tokens come in few sizes, so they are worth capturing."""
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from polyrail.checks import is_integer
 from polyrail.core.params import SamplingParams
+from polyrail.core.requests.adapters import AdapterCatalog
 from polyrail.core.requests.capacity import Capacity
 from polyrail.core.requests.constraints import ConstraintBuilder
 from polyrail.core.requests.defaults import GenerationDefaults
@@ -53,6 +54,11 @@ def check_token_ids(where: str, ids: Iterable[int | None], vocab_size: int) -> N
             )
 
 
+def _with_adapter(inputs: PromptInputs, adapter_id: int) -> PromptInputs:
+    when_longer = inputs.when_longer and _with_adapter(inputs.when_longer, adapter_id)
+    return replace(inputs, adapter_id=adapter_id, when_longer=when_longer)
+
+
 def _text_in(prompt: Any) -> str:
     """Leaves out the assistant's messages, from which a template may cut long thoughts."""
     if not is_conversation(prompt):
@@ -68,12 +74,14 @@ class RequestBuilder:
     model: Decoder
     capacity: Capacity
     constraints: ConstraintBuilder
+    adapters: AdapterCatalog
 
     def build(
         self, prompt: Prompt, params: SamplingParams, encoded: Encoded | None = None
     ) -> Request:
         """Any thread may call it. `encoded` is given if rank 0 has tokenised the prompt."""
         self._check_params(params)
+        adapter = None if params.lora is None else self.adapters.find(params.lora)
         chat = prompt if isinstance(prompt, Chat) else None
         if structured := is_structured(params, chat):
             self._tokenizer_for("Structured output needs")
@@ -94,7 +102,11 @@ class RequestBuilder:
         resolved = self.constraints.constrain(self._resolve(inputs, params), chat, inputs.tokens)
         tokenizer = self.tokenizer and reply_tokenizer(self.tokenizer, chat, literal=structured)
         max_parallel = self.capacity.max_parallel(inputs, resolved.max_output)
-        return Request(encoded, inputs, resolved, tokenizer, max_parallel)
+        if adapter:
+            inputs = _with_adapter(inputs, adapter.adapter_id)
+        request = Request(encoded, inputs, resolved, tokenizer, max_parallel)
+        request.adapter = adapter
+        return request
 
     def _check_params(self, params: SamplingParams) -> None:
         if not isinstance(params, SamplingParams):

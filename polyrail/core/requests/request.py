@@ -24,6 +24,8 @@ class BaseRequest(ABC):
     def __init__(self, encoded: Encoded, inputs: PromptInputs) -> None:
         self.encoded, self.inputs, self.prompt_token_ids = encoded, inputs, encoded.ids
         self.error: PolyrailError | None = None
+        self.adapter: object = None
+        """Keeps the request's adapter on the device, until the request ends."""
         self.num_cached_tokens = 0
         """The prompt's tokens that were found in the prefix cache."""
         self.queue_seconds: float | None = None

@@ -60,8 +60,10 @@ class SequenceGroup:
 
     def __post_init__(self) -> None:
         prompt = self.prompt
-        source = array("i", [prompt.bidirectional, len(prompt.source), *prompt.source]).tobytes()
-        self._root_hash = self._hash(source, prompt.tokens, 0, prompt.bidirectional)
+        context = prompt.adapter_id, prompt.bidirectional, len(prompt.source), *prompt.source
+        self._root_hash = self._hash(
+            array("i", context).tobytes(), prompt.tokens, 0, prompt.bidirectional
+        )
 
     @property
     def num_seqs(self) -> int:

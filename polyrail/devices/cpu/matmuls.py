@@ -36,8 +36,16 @@ class Linear(Matmul, ops.Linear):
         return packed_floats(self, [weight], self.gated)[0] if compact is None else compact
 
     def __call__(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        out = self.native.output(x.shape[0], self.output_width)
         kind = None if self.activation is None else self.activation.function
+        return self._multiply(x, weight, bias, kind, self.output_width)
+
+    def before_activation(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        return self._multiply(x, weight, bias, None, self.out_features)
+
+    def _multiply(
+        self, x: Tensor, weight: Tensor, bias: Tensor | None, kind: str | None, width: int
+    ) -> Tensor:
+        out = self.native.output(x.shape[0], width)
         if weight.dtype == torch.uint8:
             name, tuning = "compact_linear", self.tuner.tuning(COMPACT)
         else:
@@ -121,8 +129,16 @@ class QuantizedLinear(Matmul, ops.QuantizedLinear):
         return (packed_codes(self, self.layout, self.quantization, weight, count=1)[0],)
 
     def __call__(self, x: Tensor, weight: Packed, bias: Tensor | None) -> Tensor:
-        out = self.native.output(x.shape[0], self.output_width)
         kind = None if self.activation is None else self.activation.function
+        return self._multiply(x, weight, bias, kind, self.output_width)
+
+    def before_activation(self, x: Tensor, weight: Packed, bias: Tensor | None) -> Tensor:
+        return self._multiply(x, weight, bias, None, self.out_features)
+
+    def _multiply(
+        self, x: Tensor, weight: Packed, bias: Tensor | None, kind: str | None, width: int
+    ) -> Tensor:
+        out = self.native.output(x.shape[0], width)
         tuning = self.tuner.tuning(f"int{self.quantization.bits}")
         self.call("quantized_linear", tuning, self.layout, x, *weight, bias, kind, out)
         return out
@@ -156,4 +172,13 @@ def packed_codes(
     return packed
 
 
-MATMULS = (Linear, LatentProjection, QuantizedLinear)
+class SegmentedLora(Kernel, ops.SegmentedLora):
+    def __call__(
+        self, y: Tensor, x: Tensor, slots: Tensor, table: Tensor, weights: Tensor
+    ) -> Tensor:
+        out = self.native.output(*y.shape)
+        self.call("segmented_lora", y, x, slots, table, weights, self.splits, self.max_rank, out)
+        return out
+
+
+MATMULS = (Linear, LatentProjection, QuantizedLinear, SegmentedLora)

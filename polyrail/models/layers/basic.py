@@ -1,6 +1,6 @@
 """The layers that hold an op and its parameters. Everything else in a model is wiring."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import ClassVar, Generic, Literal, TypeVar
 
@@ -69,6 +69,8 @@ class Linear(Fused[ops.Linear]):
     """One projection, or several fused ones of the same input, with the widths `splits`."""
 
     quantizable = True
+    adapted_forward: "Callable[[Linear, Tensor], Tensor] | None" = None
+    """Takes the place of `forward` in a step whose requests name adapters."""
 
     def __init__(
         self, width: int, splits: Sequence[int], bias: bool, then: ops.Activation | None = None
@@ -79,6 +81,8 @@ class Linear(Fused[ops.Linear]):
         self.bias = parameter(sum(splits)) if bias else None
 
     def forward(self, x: Tensor) -> Tensor:
+        if self.adapted_forward is not None:
+            return self.adapted_forward(self, x)
         return self.op(x, self.weight, self.bias)
 
     def resize(self, splits: list[int]) -> None:

@@ -1,4 +1,4 @@
-"""Merges a LoRA adapter, in PEFT's format, into a checkpoint's tensors as they are read."""
+"""Reads a LoRA adapter in PEFT's format, to merge it into a checkpoint or to run it beside one."""
 
 import math
 import re
@@ -6,6 +6,7 @@ from collections import defaultdict
 from fnmatch import fnmatchcase
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,6 +16,10 @@ from polyrail.models.checkpoints.checkpoint import READERS, Checkpoint
 from polyrail.models.config import Config
 from polyrail.models.decoder import Decoder
 from polyrail.models.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, read_json
+from polyrail.models.layers.adapters import Factors
+from polyrail.models.layers.basic import Linear
+from polyrail.models.shard_spec import ShardSpec
+from polyrail.models.weight_names import Part
 
 WRAPPER = "base_model.model."
 """What PEFT puts before the names of transformers' modules."""
@@ -33,6 +38,15 @@ NOT_MERGEABLE = ("layer_replication", "alora_invocation_tokens", "target_paramet
 """The settings of LoRA variants that cannot be merged by adding a matrix to a weight."""
 CHANGES_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")
 ADVICE = "Merge it into its model with PEFT's merge_and_unload, and load the result."
+
+
+class LayerUpdate(NamedTuple):
+    """What an adapter adds to one linear layer, which may fuse several projections."""
+
+    heights: list[int]
+    """Each projection's number of outputs."""
+    factors: dict[int, Factors]
+    """For those that the adapter changes."""
 
 
 class Adapter:
@@ -84,8 +98,43 @@ class Adapter:
                 name = self._stored_name(stored_names, f"{bare}.weight")
                 self._add(checkpoint, name, module, f"{bare}.weight" in transposed)
 
-    def _add(self, checkpoint: Checkpoint, name: str, module: str, transposed: bool) -> None:
-        a, b, magnitude = map(self._modules[module].get, ("a", "b", "magnitude"))
+    def unmerged(self, model: Decoder) -> dict[str, LayerUpdate]:
+        """The adapter as factors for each of an unsharded skeleton's linear layers, by its path."""
+        names, updates = model.names, dict[str, LayerUpdate]()
+        places: dict[str, tuple[str, list[Part], int]] = {}
+        for path, layer in model.named_modules():
+            if isinstance(layer, Linear) and path.startswith("blocks."):
+                parts = names.parts(model, f"{path}.weight")
+                places |= {part.name: (path, parts, at) for at, part in enumerate(parts)}
+        for module, tensors in self._modules.items():
+            bare = names.bare(module)
+            if any(fnmatchcase(f"{bare}.", pattern) for pattern in names.ignored):
+                continue
+            if "magnitude" in tensors:
+                raise self._needs_merging("is a DoRA")
+            if "a" in tensors and f"{bare}.weight" not in places:
+                raise self._needs_merging(f"changes {module}, which is no linear layer of a block")
+            if tensors.keys() & ("weight", "bias"):
+                raise self._needs_merging(f"has trained {module} whole")
+            (a, b), (path, parts, at) = self._factors(module), places[f"{bare}.weight"]
+            part = parts[at]
+            self._check(module, (len(b), a.shape[1]), part.shape)
+            if (rows := part.stored_shard(ShardSpec.all_of(part.shape))) is None:
+                raise self._needs_merging(f"changes {module}, which is converted as it loads")
+            update = updates.setdefault(path, LayerUpdate([one.shape[0] for one in parts], {}))
+            update.factors[at] = a, b[rows.row_numbers()].float() * self._scale(module, len(a))
+        if not updates:
+            raise self._mismatch("changes no layer of the language model")
+        return updates
+
+    def _needs_merging(self, fault: str) -> ModelError:
+        return ModelError(
+            f"The adapter in {self._folder} {fault}, so requests cannot choose it. "
+            "Give it as the only lora, without a name, to have it merged into the weights."
+        )
+
+    def _factors(self, module: str) -> Factors:
+        a, b = map(self._modules[module].get, ("a", "b"))
         if a is None or b is None or not (a.ndim == b.ndim == 2 and len(a) == b.shape[1] > 0):
             raise ModelError(
                 f"The adapter in {self._folder} lacks a matching lora_A and lora_B for {module}. "
@@ -96,6 +145,10 @@ class Adapter:
                 f"The adapter in {self._folder} has values for {module} that are not finite. "
                 "Its training diverged: use an earlier one."
             )
+        return a, b
+
+    def _add(self, checkpoint: Checkpoint, name: str, module: str, transposed: bool) -> None:
+        (a, b), magnitude = self._factors(module), self._modules[module].get("magnitude")
         shape = checkpoint.shapes[name]
         self._check(module, (len(b), a.shape[1]), shape[::-1] if transposed else shape)
         if magnitude is not None:

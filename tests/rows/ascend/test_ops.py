@@ -33,6 +33,7 @@ ONLY_IN_TRITON = (
     Recurrent,
     ops.Router,
     ops.LatentProjection,
+    ops.SegmentedLora,
     ops.GroupedNorm,
     ops.Gate,
     ops.Concat,

@@ -175,6 +175,7 @@ def layer(compiler, attention, dtype, wide=True):
     quantized_calls(compiler.bind(QUANTIZED, dtype, wide), FEW_TOKENS, MANY_TOKENS)
     sample(compiler.bind(ops.Sample(), dtype, wide), 2)
     names = "causal_conv-steps gated_delta_rule-steps grouped_norm-gate-after gate-sigmoid "
+    names += "segmented_lora-one-token "
     call_cases(compiler, f"{names} concat-odd latent_projection-one-token", dtype, wide)
 
 
@@ -207,7 +208,7 @@ def test_the_variants_compile(compiler):
     quantized_calls(compiler.bind(replace(odd, in_features=777, quantization=INT8), dtype), 1)
     sample(compiler.bind(ops.Sample(), dtype), 1, vocabulary=77)
     names = "causal_conv-whole selective_scan-odd selective_scan-whole grouped_norm-weightless "
-    names += "gate-one-column concat-odd latent_projection-odd "
+    names += "gate-one-column concat-odd latent_projection-odd segmented_lora-odd "
     names += "experts-biased experts-ungated attention-sinks attention-latent attention-int8-latent"
     call_cases(compiler, names, dtype)
     router, vector = compiler.bind(CASES["router-sigmoid-groups"].op, dtype), torch.empty(60)

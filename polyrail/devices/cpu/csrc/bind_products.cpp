@@ -3,6 +3,7 @@
 #include "experts.h"
 #include "headwise_linear.h"
 #include "lookup.h"
+#include "lora.h"
 #include "multipliers.h"
 
 namespace polyrail {
@@ -13,13 +14,14 @@ Call linear_by(const Tuning& tuning, const typename Multiplier::Layout& layout, 
                Tensor packed, MaybeTensor bias, const ActivationName& activation, Tensor out) {
   auto input = matrix("x", x, kAny, layout.in_features);
   require(input.rows > 0 && input.columns > 0, "x", "is empty");
+  int64_t outputs = activation ? layout.output_width() : layout.out_features;
   return Linear<Multiplier>{.tuning = tuning,
                             .layout = layout,
                             .x = input,
                             .packed = array<Stored>("packed", packed, layout.size()),
                             .bias = bias ? array("bias", *bias, layout.out_features) : nullptr,
                             .activation = activation_named(activation),
-                            .out = matrix("out", out, input.rows, layout.output_width())};
+                            .out = matrix("out", out, input.rows, outputs)};
 }
 
 template <class Multiplier, class Stored = typename Multiplier::Stored>
@@ -87,7 +89,8 @@ Call lookup_linear(Tensor ids, Tensor packed, int64_t out_features, bool gated, 
 
 Call linear(const Tuning& tuning, Tensor x, Tensor packed, MaybeTensor bias,
             const ActivationName& activation, bool gated, Tensor out) {
-  Strips strips{matrix("x", x).columns, matrix("out", out).columns * (gated ? 2 : 1), gated};
+  Strips strips{matrix("x", x).columns, matrix("out", out).columns * (gated && activation ? 2 : 1),
+                gated};
   return with_type_of(packed, [&]<class W>(W) {
     return linear_by<ForDense<W>>(tuning, {strips}, x, packed, bias, activation, out);
   });
@@ -106,6 +109,25 @@ Call headwise_linear(const Tuning& tuning, Tensor x, Tensor packed, int64_t in_f
     return HeadwiseLinear<ForDense<W>>{
         tuning, layout, input, weights,
         matrix("out", out, input.rows, heads * out_features + copied)};
+  });
+}
+
+Call segmented_lora(Tensor y, Tensor x, Tensor slots, Tensor table, Tensor weights,
+                    const std::vector<int64_t>& splits, int64_t max_rank, Tensor out) {
+  auto input = matrix("x", x);
+  require(input.rows > 0 && max_rank > 0, "x", "is empty");
+  require(!splits.empty() && std::ranges::min(splits) > 0, "splits", "must be positive");
+  int64_t width = std::accumulate(splits.begin(), splits.end(), int64_t{0}), size = weights.size();
+  return with_type_of(weights, [&]<class W>(W) -> Call {
+    return SegmentedLora<W>{.y = matrix("y", y, input.rows, width),
+                            .x = input,
+                            .slots = array<int32_t>("slots", slots, input.rows),
+                            .table = matrix<int32_t>("table", table, kAny, 2 * splits.size()),
+                            .weights = array<W>("weights", weights, size),
+                            .num_weights = size,
+                            .max_rank = max_rank,
+                            .splits = splits,
+                            .out = matrix("out", out, input.rows, width)};
   });
 }
 
@@ -183,7 +205,8 @@ Call lookup_compact(Tensor ids, Tensor packed, int64_t out_features, bool gated,
 
 Call compact_linear(const Tuning& tuning, Tensor x, Tensor packed, MaybeTensor bias,
                     const ActivationName& activation, bool gated, Tensor out) {
-  Strips strips{matrix("x", x).columns, matrix("out", out).columns * (gated ? 2 : 1), gated};
+  Strips strips{matrix("x", x).columns, matrix("out", out).columns * (gated && activation ? 2 : 1),
+                gated};
   return linear_by<ForCompact>(tuning, layout_of(packed, strips), x, packed, bias, activation, out);
 }
 #endif
@@ -214,7 +237,7 @@ void define_products(nb::module_& module) {
 
   module.def("packed_size", packed_size).def("pack_linear", pack_linear);
   module.def("lookup_linear", lookup_linear).def("linear", linear).def("experts", experts);
-  module.def("headwise_linear", headwise_linear);
+  module.def("headwise_linear", headwise_linear).def("segmented_lora", segmented_lora);
 
   nb::class_<QuantizedLayout>(module, "QuantizedLayout").def("size", &QuantizedLayout::size);
   module.def("quantized_layout", quantized_layout).def("pack_quantized", pack_quantized);

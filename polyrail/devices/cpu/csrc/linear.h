@@ -101,6 +101,11 @@ class BlockProduct {
         Vec sum = load(sums + half * outputs + column - first);
         return bias ? sum + load(bias + half * width + column, width - column) : sum;
       };
+      if (layout_.gated && activation_ == Activation::kNone) {  // the caller will apply the gate
+        store(out_row + column, biased(0), width - column);
+        store(out_row + width + column, biased(1), width - column);
+        continue;
+      }
       Vec y = activate(activation_, biased(0));
       store(out_row + column, layout_.gated ? y * gated_value(activation_, biased(1)) : y,
             width - column);

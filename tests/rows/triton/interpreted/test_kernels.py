@@ -24,7 +24,7 @@ from tests.tiny import write_tiny
 HOST = torch.device("cpu")
 SERVED = (ops.Attention, ops.Experts, ops.Norm, ops.Rope, ops.Activation)
 SERVED += (ops.QuantizedLinear, ops.QuantizedExperts, ops.Sample, ops.Router, ops.LatentProjection)
-SERVED += (ops.GroupedNorm, ops.Gate, ops.Concat, Recurrent)
+SERVED += (ops.GroupedNorm, ops.Gate, ops.Concat, Recurrent, ops.SegmentedLora)
 ATTENTION = ops.Attention(heads=6, kv_heads=2, head_dim=64, scale=0.2, block_size=16)
 EXPERTS = ops.Experts(
     experts=3,

@@ -17,6 +17,7 @@ from polyrail.devices.kernels.triton.programs.experts import (
     multiply_groups,
 )
 from polyrail.devices.kernels.triton.programs.latent import multiply_heads
+from polyrail.devices.kernels.triton.programs.lora import expand, shrink
 from polyrail.devices.kernels.triton.programs.norm import normalise, normalise_groups
 from polyrail.devices.kernels.triton.programs.quantized import (
     look_up_quantized,
@@ -40,6 +41,7 @@ __all__ = [
     "concatenate",
     "convolve",
     "draw",
+    "expand",
     "find_maxima",
     "group_by_expert",
     "look_up_quantized",
@@ -54,6 +56,7 @@ __all__ = [
     "route",
     "scan",
     "search_cutoff",
+    "shrink",
     "sum_kept",
     "sum_splits",
     "write_int8_kv",
