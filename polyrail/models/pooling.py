@@ -3,6 +3,7 @@
 The settings are those that sentence-transformers saves beside a checkpoint, with its defaults.
 """
 
+import logging
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -18,6 +19,8 @@ from polyrail.models.files import (
     read_json,
     read_json_value,
 )
+
+logger = logging.getLogger(__name__)
 
 MODE_FLAGS = {
     "pooling_mode_cls_token": "cls",
@@ -61,7 +64,8 @@ def read_pooling(folder: Path, config: Config, model: Decoder) -> PoolingConfig:
         pooling = PoolingConfig(task="rerank", modes=("cls",), applies_sigmoid=sigmoid)
     else:
         _check_modules(folder, list(modules), allowed=[[], ["Pooling"], ["Pooling", "Normalize"]])
-        path = modules.get("Pooling")
+        if (path := modules.get("Pooling")) is None:
+            logger.warning("%s names no pooling, so embeddings are unnormalised means.", folder)
         stored = Config(read_json(path), str(path)) if path else Config({})
         pooling = PoolingConfig(
             task="embed",

@@ -93,8 +93,8 @@ def test_every_pooling_mode_leaves_out_the_prompt_if_asked(tmp_path):
     prompts = PROMPTS | {"default_prompt_name": "query"}
     pooling = {"pooling_mode": modes, "include_prompt": False}
     with Engine(write_modules(tmp_path, pooling, prompts=prompts, do_lower_case=True)) as engine:
-        (output,) = engine.embed("Blue Sky")
-        assert output.prompt_token_ids == engine.tokenizer.encode("query: blue sky").ids
+        (output,) = engine.embed("Blue [SEP] Sky")
+        assert output.prompt_token_ids == engine.tokenizer.encode("query: blue [SEP] sky").ids
     skipped = 1 + len("query:")
     rows = hidden_states(model, output.prompt_token_ids)[skipped:]
     weights = torch.arange(len(rows))[:, None] + skipped + 1

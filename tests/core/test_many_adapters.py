@@ -8,6 +8,8 @@ import torch
 
 from polyrail import AsyncEngine, Engine, ModelError, OptionError, RequestError, SamplingParams
 from tests.internals import is_idle, runner_of
+from tests.models.quantized.checkpoints import quantized_layers, write_pair
+from tests.models.quantized.packers import Gptq
 from tests.models.test_adapters import write_adapter
 from tests.support import log_probs, oracle, random_ids
 from tests.tiny import write_tiny
@@ -58,6 +60,14 @@ def test_projections_that_are_stored_fused_or_transposed(tmp_path, family):
     with Engine(model) as engine:
         engine.load_lora("one", tmp_path / "lora")
         assert_equals_peft(engine.generate([IDS], using("one"))[0], theirs)
+
+
+def test_the_weights_of_a_quantised_checkpoint_stay_quantised(tmp_path):
+    quantized, twin = write_pair(tmp_path, Gptq(), "llama")
+    theirs = write_adapter(twin, tmp_path / "lora", target_modules="all-linear")
+    with Engine(quantized, lora={"one": tmp_path / "lora"}, dtype="float32") as engine:
+        assert_equals_peft(engine.generate([IDS], using("one"))[0], theirs)
+        assert any(path.endswith("qkv") for path in quantized_layers(engine))
 
 
 @pytest.mark.parametrize("options", [{}, {"dtype": "bfloat16"}, {"quantization": "int4"}])

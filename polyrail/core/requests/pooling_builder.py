@@ -1,5 +1,6 @@
 """Turns texts into requests to embed or to rerank, or says why the model cannot."""
 
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -118,8 +119,14 @@ class PoolingBuilder:
         return len(ids) - (self._tokenizer.token_bytes(ids[-1]) is None)
 
     def _cased(self, text: str) -> str:
-        # Character by character, because a tokenizer has no rule for a sigma that ends a word.
-        return "".join(map(str.lower, text)) if self.config.lowercases else text
+        """Lowercases as a tokenizer does: not its special tokens, and with no final sigma."""
+        if not self.config.lowercases:
+            return text
+        added = self._tokenizer.spec.vocabulary.added_tokens
+        special = "|".join(re.escape(token) for token in added if added[token].is_special)
+        pieces = re.split(f"({special or '(?!)'})", text)
+        pieces[::2] = ["".join(map(str.lower, piece)) for piece in pieces[::2]]
+        return "".join(pieces)
 
     def _encode_plain(
         self, what: str, text: Any, truncate: Side | None, prompt: str = ""

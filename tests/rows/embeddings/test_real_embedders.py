@@ -37,13 +37,13 @@ def embeddings(engine, texts=TEXTS, **settings):
 )
 def test_embeddings_equal_sentence_transformers(name):
     theirs = SentenceTransformer(name, device="cpu")
-    if name.startswith("FacebookAI"):  # These are not normalised, so float32's own error shows.
-        theirs.double()
     with Engine(name) as engine:
         ours = embeddings(engine)
         assert (ours == np.concatenate([embeddings(engine, [text]) for text in TEXTS])).all()
     print(f"\n{name}: {np.abs(ours - (expected := theirs.encode(TEXTS))).max():.1e}")
-    np.testing.assert_allclose(ours, expected, atol=1e-4, rtol=0)
+    # The bound is for unit vectors, and three of these models do not normalise theirs.
+    lengths = np.linalg.norm(expected, axis=1, keepdims=True)
+    np.testing.assert_allclose(ours / lengths, expected / lengths, atol=1e-4, rtol=0)
 
 
 def test_scores_equal_sentence_transformers():
