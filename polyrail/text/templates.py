@@ -46,6 +46,8 @@ def read_given_template(given: str) -> str:
     if not is_source and not Path(given).is_file():
         raise OptionError(f"chat_template is neither Jinja nor an existing file: {given!r:.200}.")
     source = given if is_source else read_whole(Path(given))
+    if not source.strip():
+        raise OptionError(f"chat_template names an empty file: {given!r:.200}.")
     try:
         compile_template(source)
     except RequestError as error:

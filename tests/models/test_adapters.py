@@ -43,7 +43,9 @@ def write_adapter(model, folder, safe=True, **config):
         if parameter.requires_grad:
             parameter.data = parameter.data + 0.1 * torch.randn_like(parameter)
     tuned.save_pretrained(folder, safe_serialization=safe)
-    return PeftModel.from_pretrained(oracle(model, attn_implementation="eager"), folder)
+    return PeftModel.from_pretrained(
+        oracle(model, attn_implementation="eager"), folder, torch_device="cpu"
+    )
 
 
 @pytest.mark.parametrize("name", CASES)

@@ -162,6 +162,12 @@ def test_the_engine_takes_another_template_from_a_file_or_a_string(tiny, tmp_pat
     for given in (path, template()):
         with Engine(tiny, chat_template=given) as engine:
             assert bytes(engine.prepare(said("user:a")).prompt_token_ids) == b"[user]a;[assistant]"
-    for given, complaint in (("absent.jinja", "existing file"), ("{% for %}", "not valid Jinja")):
+    path.write_text("\n")
+    complaints = {
+        "absent.jinja": "existing file",
+        "{% for %}": "not valid Jinja",
+        path: "empty file",
+    }
+    for given, complaint in complaints.items():
         with pytest.raises(OptionError, match=complaint):
             Engine(tiny, chat_template=given)
