@@ -5,13 +5,13 @@ import json
 import pytest
 
 from polyrail import Engine
-from tests.embedders import write_encoder
+from tests.embedders import write_encoder, write_modules
 
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
     write_encoder(folder := tmp_path_factory.mktemp("embedder"))
-    return folder
+    return write_modules(folder, {"pooling_mode": "mean"})
 
 
 def test_a_job_that_was_cut_off_resumes_to_the_same_file(polyrail, model, tmp_path):

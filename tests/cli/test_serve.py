@@ -63,7 +63,8 @@ def serve(polyrail):
         with mock.patch("polyrail.server.run.run") as run:
             done = polyrail("serve", *shlex.split(line))
         assert done.status == 0, done.err
-        return run.call_args.args
+        (model,), options = run.call_args.args
+        return model.source, model.engine, options
 
     return started_with
 
