@@ -7,6 +7,7 @@ import argparse
 import random
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from statistics import median
 from tempfile import TemporaryDirectory
@@ -81,9 +82,7 @@ def main() -> None:
     texts = uneven_texts(given.texts)
     theirs = SentenceTransformer(given.model, device="cpu")
 
-    def with_torch(texts: list[str]) -> object:
-        return theirs.encode(texts, batch_size=BATCH)
-
+    with_torch = partial(theirs.encode, batch_size=BATCH)
     print_row(["texts/s", "Polyrail", "peer", "ratio (range)"], heading=True)
     with TemporaryDirectory() as folder:
         for quantization in (None, "int8"):

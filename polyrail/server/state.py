@@ -48,8 +48,11 @@ class ServerState:
         default = next(able, self.services[0])
         if name is None:
             return default
-        if service := self.by_name().get(name):
-            return service
+        for service in self.services:
+            if name in service.names:
+                return service
+            if name in service.engine.loras:
+                return service.with_adapter(name)
         message = f"There is no model {name!r:.100} here. Ask for {default.model!r}."
         raise ApiError(404, message, "model", "model_not_found")
 

@@ -65,7 +65,8 @@ class DistributedExecutor(Executor):
 
     def change_adapters(self, change: AdapterChange) -> None:
         super().change_adapters(change)  # If this rank refuses it, no other has seen it.
-        _send(self._replica, change.to_bytes())
+        if self._replica:
+            _send(self._replica, change.to_bytes())
 
     @contextmanager
     def stepping(self) -> Iterator[None]:

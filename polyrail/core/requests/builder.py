@@ -26,6 +26,7 @@ from polyrail.text.continuation import encode_after, reply_tokenizer
 from polyrail.text.messages import Conversation, plain_messages
 from polyrail.text.spec import Encoded
 from polyrail.text.tokenizer import Tokenizer
+from polyrail.text.truncation import Side
 
 Prompt = str | Sequence[int] | Conversation
 
@@ -38,11 +39,32 @@ def is_conversation(prompt: object) -> bool:
     return isinstance(prompt, list | tuple) and any(isinstance(turn, Mapping) for turn in prompt)
 
 
-def as_token_ids(prompt: Any) -> list[int]:
+def from_token_ids(prompt: Any, limit: int | None, side: Side | None) -> Encoded:
+    """Takes a prompt that is given as ids, and cuts it to any `limit`."""
     ids = prompt.tolist() if hasattr(prompt, "tolist") else prompt
     if not isinstance(ids, list | tuple | range) or not all(map(is_integer, ids)):
         raise RequestError(f"A prompt is a string or a list of token ids, not {prompt!r:.60}.")
-    return list(map(int, ids))
+    kept = ids[-limit:] if limit and side == "left" else ids[:limit]
+    return Encoded(list(map(int, kept)), len(kept) < len(ids))
+
+
+def overlong_end(
+    tokenizer: Tokenizer, text: str, limit: int, side: Side | None = None
+) -> tuple[str, int] | None:
+    """The end of a huge text that `side` would keep, and its tokens, if those far exceed `limit`.
+
+    Tokenising takes 150 bytes for each character, so the rest of such a text is never read.
+    """
+    length = max(HUGE_TEXT, 2 * limit)
+    if len(text) <= 2 * length:
+        return None
+    while length < len(text):
+        end = text[-length:] if side == "left" else text[:length]
+        # Twice the limit leaves room for a cut word, and for what a template may strip.
+        if (count := len(tokenizer.encode_plain(end))) > 2 * limit:
+            return end, count
+        length *= 2
+    return None
 
 
 def check_token_ids(where: str, ids: Iterable[int | None], vocab_size: int) -> None:
@@ -213,19 +235,12 @@ class RequestBuilder:
         return whole
 
     def _check_start_fits(self, prompt: Any) -> None:
-        """Tokenising takes 150 bytes for each character, so a huge text is judged by its start."""
         context = self.capacity.context_length
-        length = max(HUGE_TEXT, 2 * context)
-        if self.tokenizer is None or len(text := _text_in(prompt)) <= 2 * length:
-            return
-        while length < len(text):
-            # Twice the context leaves room for a cut word, and for what a template may strip.
-            if (count := len(self.tokenizer.encode_plain(text[:length]))) > 2 * context:
-                raise RequestError(
-                    f"The prompt is too long: it has more than {count} tokens, and the context "
-                    f"(max_model_len) holds {context}. Shorten it or set truncate."
-                )
-            length *= 2
+        if self.tokenizer and (found := overlong_end(self.tokenizer, _text_in(prompt), context)):
+            raise RequestError(
+                f"The prompt is too long: it has more than {found[1]} tokens, and the context "
+                f"(max_model_len) holds {context}. Shorten it or set truncate."
+            )
 
     def _encode(self, prompt: Any, params: SamplingParams, limit: int | None = None) -> Encoded:
         side, language = params.truncate if limit else None, params.source_language
@@ -237,6 +252,4 @@ class RequestBuilder:
             if isinstance(prompt, str):
                 return self.tokenizer.encode(prompt, limit, side, language=language)
             return self.tokenizer.encode_chat(prompt, limit, side)
-        ids = as_token_ids(prompt)
-        kept = ids[-limit:] if limit and side == "left" else ids[:limit]
-        return Encoded(kept, len(kept) < len(ids))
+        return from_token_ids(prompt, limit, side)

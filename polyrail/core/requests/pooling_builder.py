@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from polyrail.checks import Checks
-from polyrail.core.requests.builder import HUGE_TEXT, as_token_ids, check_token_ids
+from polyrail.core.requests.builder import check_token_ids, from_token_ids, overlong_end
 from polyrail.core.requests.capacity import MORE_CACHE, Capacity
 from polyrail.core.requests.pooling import EmbeddingRequest, RerankRequest
 from polyrail.errors import RequestError
@@ -136,24 +136,17 @@ class PoolingBuilder:
         return self._tokenizer.encode_plain(self._cut(self._cased(prompt + text), truncate))
 
     def _cut(self, text: str, truncate: Side | None) -> str:
-        """Tokenising takes 150 bytes for each character, so only one end of a huge text is read."""
-        length = max(HUGE_TEXT, 2 * self.max_length)
-        while 2 * length < len(text):
-            end = text[-length:] if truncate == "left" else text[:length]
-            if (count := len(self._tokenizer.encode_plain(end))) > 2 * self.max_length:
-                if truncate is None:
-                    raise self._too_long(f"more than {count}")
-                return end
-            length *= 2
-        return text
+        if (found := overlong_end(self._tokenizer, text, self.max_length, truncate)) is None:
+            return text
+        end, count = found
+        if truncate is None:
+            raise self._too_long(f"more than {count}")
+        return end
 
     def _given_ids(self, given: Any, prompt_name: str | None, truncate: Side | None) -> Encoded:
         if prompt_name is not None:
             raise RequestError("prompt_name needs text. Token ids are embedded as they are.")
-        ids, limit = as_token_ids(given), self.max_length
-        if truncate is None or len(ids) <= limit:
-            return Encoded(ids)
-        return Encoded(ids[-limit:] if truncate == "left" else ids[:limit], truncated=True)
+        return from_token_ids(given, self.max_length if truncate else None, truncate)
 
     def _too_long(self, count: str) -> RequestError:
         return RequestError(
