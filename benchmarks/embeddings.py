@@ -53,7 +53,6 @@ def onnx_int8(model: Any, folder: Path) -> Callable[[list[str]], object]:
         dynamic_axes={name: {0: "texts", 1: "tokens"} for name in ("ids", "mask")},
         dynamo=False,
     )
-    # These are the settings of its "avx2" preset.
     quantize_dynamic(
         folder / "float.onnx", folder / "int8.onnx", per_channel=True, weight_type=QuantType.QUInt8
     )

@@ -86,7 +86,7 @@ class LoadedAdapters:
             slots += [self._slot_of[one] if one else NO_ADAPTER] * (end - start)
         self._slots.of_tokens = self._buffer.upload(slots)
         try:
-            # Through `vars`, since a module's own setter would take a tenth of a small step.
+            # Through `vars`, to skip the type checks of a module's setter on every step.
             for layer, adapters in self._layers.items():
                 vars(layer)["adapted_forward"] = adapters.adapted
             yield

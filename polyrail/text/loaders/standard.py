@@ -2,6 +2,7 @@
 
 import codecs
 from collections.abc import Mapping
+from functools import cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -52,7 +53,7 @@ def load(folder: Path) -> TokenizerSpec | None:
     spec = TokenizerSpec(
         vocabulary,
         *vocabulary.special_ids_around_text(),
-        pair_layout=vocabulary.pair_layout,
+        pair_layout=cache(vocabulary.pair_layout),
         eos_token_id=backend.token_to_id(eos) if eos else None,
         special_tokens_map=special_tokens,
     )
