@@ -98,7 +98,7 @@ class Soak:
     def run(self, requests, clients):
         """Returns the metrics, once every block is back."""
         acts = [self._hang_up] * 2 + [self._talk_nonsense] + [self._ask] * 7
-        plan = acts * (requests // len(acts))
+        plan = [*acts * (requests // len(acts)), self._overfill_the_cache]
         self._draw.shuffle(plan)
 
         async def client(seed):
@@ -122,6 +122,17 @@ class Soak:
         path, body, solo = draw.choice(self._solo)
         response = await http.post(path, json=body | {"stream": draw.random() < 0.5})
         assert gist(response) == solo, json.dumps(body)
+
+    async def _overfill_the_cache(self, http, draw):
+        """The other clients cause preemptions only if their timing happens to be right.
+
+        These prompts start together in one block each, and each grows to two. That is more blocks
+        than SMALL_CACHE has, so some of them are preempted however fast the machine is.
+        """
+        prompts = [[token] * 12 for token in range(100, 116)]
+        body = {"prompt": prompts, "max_tokens": 18, "ignore_eos": True}
+        response = await http.post("/v1/completions", json=body)
+        assert response.json()["usage"]["completion_tokens"] == 16 * 18
 
     async def _talk_nonsense(self, http, draw):
         content, headers = draw.choice(MALFORMED), {"content-type": "application/json"}

@@ -17,7 +17,7 @@ def test_the_server_stays_up_and_exact():
             sizes.append(process.memory_info().rss)
             preemptions = metrics["preemptions_total"]
             print(dict(soak.done), f"{preemptions:.0f} preemptions, {sizes[-1] / 2**20:.1f} MiB")
-        assert soak.done.total() == 2000
+        assert soak.done.total() == 2004
         assert preemptions > 0
         assert sizes[-1] - sizes[0] < MOST_GROWTH  # the first round fills pools and recordings
         lines = served.log().partition(f"Serving {NAME} at {served.url}/v1\n")[2].splitlines()
