@@ -1,27 +1,28 @@
 """Embedding beside sentence-transformers, in turn. Run it on an idle machine.
 
-It needs sentence-transformers, and for int8 also onnx and onnxruntime.
+--peer-python is an interpreter with `sentence-transformers[onnx,openvino]` and `datasets`.
+Uninstall openvino-telemetry from it first.
 """
 
 import argparse
+import json
+import os
 import random
+import subprocess
 import time
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from statistics import median
-from tempfile import TemporaryDirectory
-from typing import Any
 
-import numpy as np
-import torch
-from sentence_transformers import SentenceTransformer
+from peers.home import NO_TELEMETRY
 from workloads import print_row, ratio
 
 from polyrail import Engine
 
 WORDS = "the tide comes in twice a day and small boats go out with it to fish for herring"
-BATCH = 32
+CONTESTS = {"torch": None, "onnx": "int8", "openvino": "int8"}
+"""Each of the peer's backends, with the quantisation that Polyrail has beside it."""
 
 
 def uneven_texts(count: int) -> list[str]:
@@ -31,72 +32,50 @@ def uneven_texts(count: int) -> list[str]:
     return [" ".join(draw.choices(WORDS.split(), k=length)) for length in lengths]
 
 
-def onnx_int8(model: Any, folder: Path) -> Callable[[list[str]], object]:
-    """What sentence-transformers' ONNX backend runs: sorted batches, and dynamic quantisation."""
-    import onnxruntime
-    from onnxruntime.quantization import QuantType, quantize_dynamic
+@contextmanager
+def peer(python: str, model: str, backend: str, texts: list[str]) -> Iterator[Callable[[], float]]:
+    """Gives a function that has the peer embed the texts, and returns the seconds that it took."""
+    command = python, Path(__file__).with_name("embedding_peer.py"), model, backend
+    pipe, variables = subprocess.PIPE, os.environ | NO_TELEMETRY
+    with subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True, env=variables) as process:
+        print(json.dumps(texts), file=process.stdin)
 
-    class Bare(torch.nn.Module):
-        def __init__(self) -> None:
-            super().__init__()
-            self.inner = model[0].auto_model
+        def seconds() -> float:
+            print(file=process.stdin, flush=True)
+            for line in process.stdout or ():
+                if line.startswith("seconds "):
+                    return float(line.split()[1])
+            raise SystemExit(f"sentence-transformers failed with the {backend} backend.")
 
-        def forward(self, ids: torch.Tensor, mask: torch.Tensor) -> Any:
-            return self.inner(input_ids=ids, attention_mask=mask).last_hidden_state
-
-    sample = model.tokenizer(["a", "a b"], padding=True, return_tensors="pt")
-    torch.onnx.export(
-        Bare().eval(),
-        (sample.input_ids, sample.attention_mask),
-        folder / "float.onnx",
-        input_names=["ids", "mask"],
-        dynamic_axes={name: {0: "texts", 1: "tokens"} for name in ("ids", "mask")},
-        dynamo=False,
-    )
-    quantize_dynamic(
-        folder / "float.onnx", folder / "int8.onnx", per_channel=True, weight_type=QuantType.QUInt8
-    )
-    onnxruntime.disable_telemetry_events()
-    session = onnxruntime.InferenceSession(folder / "int8.onnx")
-
-    def embed(texts: list[str]) -> object:
-        texts, vectors = sorted(texts, key=len), []
-        for start in range(0, len(texts), BATCH):
-            batch = model.tokenizer(texts[start : start + BATCH], padding=True, return_tensors="np")
-            mask = batch.attention_mask
-            (hidden,) = session.run(None, {"ids": batch.input_ids, "mask": mask})
-            sums = np.einsum("btw,bt->bw", hidden, mask.astype(np.float32))
-            vectors.append(sums / np.linalg.norm(sums, axis=1, keepdims=True))
-        return vectors
-
-    return embed
+        yield seconds
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--peer-python", required=True)
     parser.add_argument("--model", default="sentence-transformers/all-MiniLM-L6-v2")
     parser.add_argument("--texts", type=int, default=256)
     parser.add_argument("--rounds", type=int, default=5)
     given = parser.parse_args()
     texts = uneven_texts(given.texts)
-    theirs = SentenceTransformer(given.model, device="cpu")
 
-    with_torch = partial(theirs.encode, batch_size=BATCH)
     print_row(["texts/s", "Polyrail", "peer", "ratio (range)"], heading=True)
-    with TemporaryDirectory() as folder:
-        for quantization in (None, "int8"):
-            peer = onnx_int8(theirs, Path(folder)) if quantization else with_torch
-            with Engine(given.model, device="cpu", quantization=quantization) as engine:
-                rates: tuple[list[float], list[float]] = [], []
-                for _ in range(1 + given.rounds):  # The first round warms up.
-                    for embed, its_rates in zip((engine.embed, peer), rates, strict=True):
-                        time.sleep(0.3)  # Until the other's idle threads have stopped spinning.
-                        start = time.perf_counter()
-                        embed(texts)
-                        its_rates.append(len(texts) / (time.perf_counter() - start))
-                ours, others = (one[1:] for one in rates)
-                medians = [f"{median(one):.0f}" for one in (ours, others)]
-                print_row([quantization or "float32", *medians, ratio(ours, others)])
+    for backend, quantization in CONTESTS.items():
+        with (
+            peer(given.peer_python, given.model, backend, texts) as peers_seconds,
+            Engine(given.model, device="cpu", quantization=quantization) as engine,
+        ):
+            ours, theirs = list[float](), list[float]()
+            for _ in range(1 + given.rounds):  # The first round warms up.
+                theirs.append(len(texts) / peers_seconds())
+                time.sleep(0.3)  # Until the other's idle threads have stopped spinning.
+                start = time.perf_counter()
+                engine.embed(texts)
+                ours.append(len(texts) / (time.perf_counter() - start))
+                time.sleep(0.3)
+            medians = [f"{median(one[1:]):.0f}" for one in (ours, theirs)]
+            label = f"{quantization or 'float32'}, {backend}"
+            print_row([label, *medians, ratio(ours[1:], theirs[1:])])
     print(f"\nOn {engine.info.device_description}.")
 
 

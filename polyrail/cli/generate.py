@@ -21,6 +21,7 @@ from polyrail.cli.jobs.job import JobTask, if_present, run_job
 from polyrail.cli.jobs.rows import PROMPT_KEYS
 from polyrail.cli.terminal import show, show_json
 from polyrail.errors import OptionError
+from polyrail.text.image_parts import about_images
 
 if TYPE_CHECKING:
     from polyrail import Engine, Request
@@ -34,6 +35,7 @@ def generate(
     *,
     model: Model,
     prompt: str | None = None,
+    image: Annotated[list[str] | None, Parameter(metavar="PATH|URL")] = None,
     raw: Switch = False,
     batch_size: Annotated[int | None, INTEGER] = None,
     json: Switch = False,
@@ -48,6 +50,7 @@ def generate(
 
     Args:
         prompt: The text to answer. It goes through the chat template if the model has one.
+        image: An image that the prompt is about. Repeat the flag for several.
         raw: Continue the text as it is, without the chat template.
         batch_size: How many requests run at once: copies of the prompt, or rows of the file.
         json: Print each request's result as one line of JSON.
@@ -58,6 +61,10 @@ def generate(
     """
     require_positive("--batch-size", batch_size)
     existing = if_present(resume, overwrite, output_file)
+    if image and (raw or prompt is None):
+        raise OptionError(
+            "--image goes with --prompt, and without --raw. The rows of a file name their own."
+        )
     if input_file is not None and prompt is None:
 
         def prepare(loaded: "Engine", row: object) -> "Request":
@@ -84,7 +91,7 @@ def generate(
     if not json and (sampling.logprobs is not None or sampling.prompt_logprobs):
         raise OptionError("Log-probabilities are printed only with --json. Add it.")
     with load(model, engine) as loaded:
-        asked = as_prompt(loaded, prompt, raw)
+        asked = about_images(prompt, image) if image else as_prompt(loaded, prompt, raw)
         requests = [loaded.prepare(asked, sampling) for _ in range(batch_size or 1)]
         if streams := not json and len(requests) == sampling.n == 1:
             stream(loaded, requests[0])

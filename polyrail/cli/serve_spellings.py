@@ -34,6 +34,9 @@ SERVE_SYNONYMS = SYNONYMS | {
     "--uvicorn-log-level": "--log-level",
     "--chat-template-file": "--chat-template",
     "--lora-modules": "--lora",
+    "--allowed-media-domains": "--allowed-image-hosts",
+    "--allowed-local-media-path": "--allowed-image-folder",
+    "--mm-processor-kwargs": "--image-processor-kwargs",
     "--hf-repo": "--model",
     "--alias": "--served-model-name",
     "--ctx-size": "--max-model-len",
@@ -66,7 +69,11 @@ NEEDLESS = {
     "--n-gpu-layers": "every layer runs on the device",
 }
 """Flags that ask for what Polyrail does anyway, or that have no counterpart in it."""
-FOR_FURTHER_VALUES = {"--served-model-name": "--model-aliases", "--lora-modules": "--lora"}
+FOR_FURTHER_VALUES = {
+    "--served-model-name": "--model-aliases",
+    "--lora-modules": "--lora",
+    "--allowed-media-domains": "--allowed-image-hosts",
+}
 LENGTH = re.compile(r"(\d+(?:\.\d+)?)([kKmM])")
 LENGTH_UNITS = {"k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20}
 

@@ -1,8 +1,10 @@
 """The engine's options: keyword arguments of `Engine`, and flags of every command."""
 
+import json
 import os
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, fields
 from typing import Any, Literal, Self, TypedDict
 
@@ -43,6 +45,12 @@ class EngineOptions:
     """A Jinja chat template, or the path of one, to use in place of the checkpoint's."""
     parse_control_tokens: bool = False
     """Let a user's, system's or tool's text spell control tokens, and so forge a turn."""
+    max_images: int = 16
+    """The most images in a conversation. With 0, the vision tower is not loaded."""
+    max_image_pixels: int = 64_000_000
+    """The most pixels in an image's file, before the model's own resizing."""
+    image_processor_kwargs: Mapping[str, Any] | str | None = None
+    """Changes to the settings of transformers' image processor, such as its size."""
     ops: Literal["auto", "reference"] = "auto"
     """Set it to reference to run plain torch in place of the device's kernels."""
     threads: int | None = None
@@ -122,6 +130,7 @@ class EngineOptions:
         check.choice("quantization", self.quantization, ("int8", "int4"))
         self._check_source("draft_model")
         self._check_adapters()
+        self._check_images()
         self._check_source("chat_template", "Jinja or the path of a file")
         check.number("memory_utilization", self.memory_utilization, 0.001, 1)
         if self.merged_lora and self.random_weights:
@@ -166,6 +175,14 @@ class EngineOptions:
             self._check_source("lora")
         _bytes_in("lora_memory", self.lora_memory)
 
+    def _check_images(self) -> None:
+        check.integer("max_images", self.max_images, low=0)
+        check.integer("max_image_pixels", self.max_image_pixels, low=1)
+        if (given := self.image_processor_kwargs) is not None:
+            example = '{"max_pixels": 1000000}'
+            settings = json_object("image_processor_kwargs", given, example)
+            object.__setattr__(self, "image_processor_kwargs", dict(settings))
+
     def _check_ranks(self) -> None:
         for name in ("tp", "pp", "dp"):
             check.integer(name, getattr(self, name), low=1)
@@ -197,6 +214,15 @@ class EngineOptions:
     @property
     def named_loras(self) -> Mapping[str, str]:
         return self.lora if isinstance(self.lora, Mapping) else {}
+
+
+def json_object(name: str, given: object, example: str) -> Mapping[str, Any]:
+    """Reads an option that is a mapping in Python, and JSON on the command line."""
+    with suppress(ValueError):
+        given = json.loads(given) if isinstance(given, str) else given
+    if not isinstance(given, Mapping):
+        raise OptionError(f"{name} must be JSON such as {example}, not {given!r:.60}.")
+    return given
 
 
 def check_adapter_name(name: object, path: object) -> None:
@@ -234,6 +260,9 @@ class EngineKeywords(TypedDict, total=False):
     lora_memory: int | str | None
     chat_template: str | os.PathLike[str] | None
     parse_control_tokens: bool | None
+    max_images: int | None
+    max_image_pixels: int | None
+    image_processor_kwargs: Mapping[str, Any] | str | None
     ops: str | None
     threads: int | None
     tp: int | None

@@ -110,3 +110,5 @@ class EngineInfo:
     """The size of the KV cache's tensors on the first rank, a draft model's included."""
     tasks: tuple[Task, ...] = ("generate",)
     """What the model can do."""
+    reads_images: bool = False
+    """Whether a conversation may have images."""

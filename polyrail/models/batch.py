@@ -12,6 +12,25 @@ from polyrail.ops import AttentionMetadata
 
 
 @dataclass
+class ImageTokens:
+    """The tokens of a batch that stand for images. Such a batch is never captured."""
+
+    rows: Tensor
+    """Int64: their rows in the batch."""
+    features: Sequence[Tensor]
+    """Their embeddings, and then what DeepStack adds after each of the first blocks.
+
+    A pipeline stage that needs neither has none.
+    """
+    grid_offsets: Tensor
+    """[2, tokens of the batch]: a token's row and column in its image, and 0 for text."""
+    spans: AttentionMetadata
+    """Divides them by span, as sequences that each end where their span does. It has no tables."""
+    sequences: Tensor
+    """Int64: the batch's sequence that each span is in."""
+
+
+@dataclass
 class Batch:
     """A model's whole input: the tokens of many sequences, end to end, with no padding."""
 
@@ -32,6 +51,7 @@ class Batch:
     """[tokens, width]: the result of the model's `carried_inputs`, on every pipeline stage."""
     shared_kv: dict[nn.Module, tuple[Tensor, Tensor]] = field(default_factory=dict)
     """Without caches: the keys and values of each attention layer that later layers read."""
+    images: ImageTokens | None = None
 
     def metadata_for(self, layer: nn.Module) -> AttentionMetadata:
         if (paging := self.paging.get(layer)) is None:

@@ -14,6 +14,7 @@ from polyrail.models.layers.basic import Add, Attention, Concat, Embedding, Line
 from polyrail.models.layers.blocks import CrossAttention
 from polyrail.models.layers.recurrent import RecurrentLayer
 from polyrail.models.prompt_inputs import PromptInputs
+from polyrail.models.vision_tower import VisionTower
 from polyrail.models.weight_names import Stored, WeightNames, as_tuple
 
 Annotations = Mapping[str, Sequence[int]]
@@ -89,6 +90,8 @@ class Decoder(BlockStack):
         self.embedding: Embedding | None = None
         """None if the embedding is tied to the head, or is on an earlier pipeline stage."""
         self.head = Linear(width, [self.vocab_size], head_bias)
+        self.tower: VisionTower | None = None
+        """Only an engine's model has it, and only on the pipeline stages that need it."""
         if not config.flag("tie_word_embeddings"):
             self.untie()
 
@@ -116,7 +119,10 @@ class Decoder(BlockStack):
         """On a pipeline stage other than the last, returns the next stage's `batch.handed`."""
         indices = self.pipeline_block_range or range(len(self.blocks))
         if indices.start == 0:
-            state = self.input_to_first_block(embedded := self.embed(batch.ids), batch)
+            embedded = self.embed(batch.ids)
+            if batch.images:
+                embedded = embedded.index_copy(0, batch.images.rows, batch.images.features[0])
+            state = self.input_to_first_block(embedded, batch)
             if self.carried_width:
                 batch = replace(batch, carried=self.carried_inputs(embedded, batch))
         else:
@@ -126,12 +132,25 @@ class Decoder(BlockStack):
                 batch = replace(batch, carried=handed[:, -self.carried_width :])
                 handed = handed[:, : -self.carried_width]
             state = handed, None
-        x, residual = self.forward_block_range(indices, state, self.arguments_for_blocks(batch))
+        x, residual = self._forward_with_deepstack(indices, state, batch)
         if indices.stop == len(self.blocks):
             return self.output_from_last_block(x, residual)
         # The next block's norm would add the two, so only their sum has to be sent.
         x = x if residual is None else self.pipeline_output_add.forward(x, residual)
         return x if batch.carried is None else self.pipeline_output_concat.forward(x, batch.carried)
+
+    def _forward_with_deepstack(
+        self, indices: range, state: BlockState, batch: Batch
+    ) -> BlockState:
+        arguments, images = self.arguments_for_blocks(batch), batch.images
+        if images is None:
+            return self.forward_block_range(indices, state, arguments)
+        for index in indices:
+            x, residual = self.forward_block_range(range(index, index + 1), state, arguments)
+            if index + 1 < len(images.features):
+                x = x.index_add(0, images.rows, images.features[index + 1])
+            state = x, residual
+        return state
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self.head.forward(hidden)
@@ -150,7 +169,8 @@ class Decoder(BlockStack):
 
     def idle_layers(self) -> list[nn.Module]:
         """The layers of which a decode step reads few weights or none, such as embedding tables."""
-        return [layer for layer in self.modules() if isinstance(layer, Embedding)]
+        tables = [layer for layer in self.modules() if isinstance(layer, Embedding)]
+        return [*tables] if self.tower is None else [*tables, self.tower]
 
 
 class Encoder(Decoder):

@@ -16,6 +16,8 @@ QUANTIZATION_CONFIGS = ("quantize_config.json", "quant_config.json")
 MODULES, ENCODING_CONFIG = "modules.json", "sentence_bert_config.json"
 PROMPTS_CONFIG, POOLING_CONFIGS = "config_sentence_transformers.json", "*Pooling/config.json"
 """The files that sentence-transformers adds to an embedder or a reranker."""
+PROCESSOR_CONFIGS = ("preprocessor_config.json", "processor_config.json")
+"""Either may hold the settings of a model's image processor."""
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 LFS_POINTER = b"version https://git-lfs"

@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 import torch
 
+from polyrail.models.images import ImageSpan
+
 
 class TokenFeature(NamedTuple):
     """A number for each prompt token and generated token, such as a role or a RoPE factor."""
@@ -42,3 +44,7 @@ class PromptInputs:
     """The inputs with which a sequence is computed again, once it is longer than `valid_length`."""
     adapter_id: int = 0
     """The engine sets this for a request that names an adapter. An id is never used again."""
+    images: Sequence[ImageSpan] = ()
+    """In the order of their positions. Prefix caching hashes their pixels."""
+    has_bidirectional_images: bool = False
+    """Whether an image's tokens attend to one another, so that no chunk may end among them."""

@@ -50,7 +50,7 @@ def skeleton(config: Config, model_impl: str = "native", may_pool: bool = False)
         with torch.device("meta"):
             model = family(text.read_in(family.dialect))  # type: ignore[call-arg]
         if wrapper:
-            model.names = beside_towers(model.names)
+            model.names = beside_towers(model.names, wrapper)
         return model
     known = f"Polyrail has families for: {', '.join(sorted({*FAMILIES}.union(*plugins.values())))}."
     if model_impl == "native":

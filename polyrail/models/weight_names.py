@@ -46,6 +46,24 @@ class Stacked:
 
 
 @dataclass(frozen=True)
+class ConvKernel(Stacked):
+    """A convolution whose stride is its size, and which is therefore a linear layer of patches."""
+
+    height: int = 1
+    size: tuple[int, ...] = ()
+    """The stored dimensions after the outputs: the channels, and the extent of a patch."""
+
+    def stored_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        return shape[0], *self.size
+
+    def unstack(self, stored: Tensor) -> Tensor:
+        return stored.flatten(1)
+
+    def stack(self, rows: Tensor) -> Tensor:
+        return rows.reshape(len(rows), *self.size)
+
+
+@dataclass(frozen=True)
 class Part:
     """One stored tensor, which fills `shape[0]` rows of a parameter."""
 

@@ -148,6 +148,7 @@ def _add_lookups(routes: FastAPI, state: ServerState) -> None:
             **for_anthropic,
             "max_model_len": service.engine.max_length,
             "tasks": service.engine.info.tasks,
+            "reads_images": service.engine.info.reads_images,
             "parent": service.adapter and service.names[0],
         }
 

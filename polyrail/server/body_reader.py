@@ -4,7 +4,7 @@ import asyncio
 import json
 import re
 from concurrent.futures import Executor
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 from pydantic import ValidationError
@@ -12,12 +12,15 @@ from starlette.requests import ClientDisconnect, Request
 
 from polyrail.server.bodies import Body
 from polyrail.server.errors import ApiError
+from polyrail.server.images import image_bytes_in
 from polyrail.server.options import MAX_JSON_CONTAINERS, MAX_JSON_DEPTH, ServerOptions
 
 LARGE_BODY = 64 * 1024
 """A larger body is parsed and tokenised on a thread that takes one at a time."""
 MOST_BODIES = 64
 """The bodies that are arriving, or waiting for that thread, may be this many of the largest."""
+MOST_BODIES_OF_IMAGES = 8
+BASE64 = re.compile(rb'(?:base64,|"data":\s?")[A-Za-z0-9+/=\\]{256,}')
 DEPTH_CHANGES = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
 NOT_BRACKETS = bytes(set(range(256)) - set(b"[{]}"))
 NOT_AN_OBJECT = "Send a JSON object, with Content-Type: application/json."
@@ -26,8 +29,9 @@ Parsed = TypeVar("Parsed", bound=Body)
 
 
 class BodyReader:
-    def __init__(self, options: ServerOptions, large_bodies: Executor) -> None:
+    def __init__(self, options: ServerOptions, large_bodies: Executor, reads_images: bool) -> None:
         self._options, self._large_bodies = options, large_bodies
+        self._image_bytes = options.max_body_image_bytes if reads_images else 0
         self._bytes_held = 0
 
     async def read(self, request: Request, kind: type[Parsed]) -> Parsed:
@@ -39,9 +43,9 @@ class BodyReader:
             if not re.fullmatch(r"application/(.+\+)?json", media_type.lower()):
                 raise ApiError(400, NOT_AN_OBJECT)
             if len(content) <= LARGE_BODY:
-                return _parse(content, kind)
+                return self._parse(content, kind)
             event_loop = asyncio.get_running_loop()
-            return await event_loop.run_in_executor(self._large_bodies, _parse, content, kind)
+            return await event_loop.run_in_executor(self._large_bodies, self._parse, content, kind)
         finally:
             self._bytes_held -= len(content)
 
@@ -61,15 +65,35 @@ class BodyReader:
             raise ApiError(400, "The body was cut off.", code="disconnected") from None
 
     def _check_size(self, size: int) -> None:
-        if size > (limit := self._options.max_body_bytes):
-            message = f"The body is over {limit} bytes. Send less, or raise --max-body-bytes."
-            raise ApiError(413, message, code="request_too_large")
-        if size > LARGE_BODY and self._bytes_held > MOST_BODIES * limit:
+        if size > (limit := self._options.max_body_bytes) + self._image_bytes:
+            raise self._too_large()
+        most_held = MOST_BODIES * limit + MOST_BODIES_OF_IMAGES * self._image_bytes
+        if size > LARGE_BODY and self._bytes_held > most_held:
             message = "Too many large bodies are waiting to be read. Try again shortly."
             raise ApiError(429, message, code="queue_full", headers={"Retry-After": "1"})
 
+    def _too_large(self) -> ApiError:
+        limit, flags = f"{self._options.max_body_bytes} bytes", "--max-body-bytes"
+        if self._image_bytes:
+            limit += f", and {self._image_bytes} more of images"
+            flags += " or --max-body-image-bytes"
+        message = f"The body is over {limit}. Send less, or raise {flags}."
+        return ApiError(413, message, code="request_too_large")
 
-def _parse(content: bytearray, kind: type[Parsed]) -> Parsed:
+    def _parse(self, content: bytearray, kind: type[Parsed]) -> Parsed:
+        excess = len(content) - self._options.max_body_bytes
+        # Only base64 is quick to parse in such amounts.
+        if excess > 0 and excess > sum(run.end() - run.start() for run in BASE64.finditer(content)):
+            raise self._too_large()
+        given = _json_object(content)
+        if excess > 0 and excess > image_bytes_in(given):
+            raise self._too_large()
+        body = _validated(given, kind)
+        body._is_large = len(content) > LARGE_BODY
+        return body
+
+
+def _json_object(content: bytearray) -> dict[str, Any]:
     _check_shape(bytes(content))
     try:
         given = json.loads(content.decode("utf-8-sig"))
@@ -77,15 +101,17 @@ def _parse(content: bytearray, kind: type[Parsed]) -> Parsed:
         raise ApiError(400, f"The body is not JSON in UTF-8: {error}.") from None
     if not isinstance(given, dict):
         raise ApiError(400, NOT_AN_OBJECT)
+    return given
+
+
+def _validated(given: dict[str, Any], kind: type[Parsed]) -> Parsed:
     try:
-        body = kind.model_validate(given)
+        return kind.model_validate(given)
     except ValidationError as error:
         problem = error.errors(include_input=False)[0]
         steps = (f"[{step}]" if isinstance(step, int) else f".{step}" for step in problem["loc"])
         param = "".join(steps).removeprefix(".")
         raise ApiError(400, f"{param or 'The body'}: {problem['msg']}.", param or None) from None
-    body._is_large = len(content) > LARGE_BODY
-    return body
 
 
 def _check_shape(content: bytes) -> None:

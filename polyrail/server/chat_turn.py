@@ -6,6 +6,7 @@ from typing import Any
 from polyrail import Chat, Delta, SamplingParams
 from polyrail.server.bodies import ChatFields, OpenAiChatFields
 from polyrail.server.errors import ApiError
+from polyrail.server.images import with_image_files
 from polyrail.server.options import MAX_MESSAGES
 from polyrail.server.service import Service
 from polyrail.text.continuation import is_thinking, reply_tokenizer
@@ -42,7 +43,7 @@ def as_chat(
         if not (arguments["reasoning_effort"] and name in (*THINKING_ON, "reasoning_effort"))
     }
     return Chat(
-        messages,
+        with_image_files(service, messages),
         template_kwargs={**defaults, **variables, **(body.chat_template_kwargs or {})},
         **arguments,
     )

@@ -1,15 +1,14 @@
 """The server's options, which are flags of `polyrail serve`, and the limits that are fixed."""
 
-import json
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Literal
 
 from polyrail.checks import Checks
-from polyrail.core.options import EngineOptions
+from polyrail.core.options import EngineOptions, json_object
 from polyrail.errors import OptionError
 from polyrail.text.chat import TOOL_FORMATS
 
@@ -35,6 +34,7 @@ TEXTS_PER_OUTPUT = 16
 MAX_TIMEOUT = 86400
 LOG_LEVELS = ("debug", "info", "warning", "error")
 ORIGIN = re.compile(r"\*|[a-z][a-z0-9+.-]*://[^/\s]+")
+HOST = re.compile(r"([\w.-]+|\[[0-9a-fA-F:]+\])(:\d+)?")
 MODEL_SETTINGS = (
     "served_model_name",
     "model_aliases",
@@ -64,6 +64,10 @@ class ServerOptions:
     """The web origins whose pages may call the server, or * for all. By default, CORS is off."""
     allow_lora_loading: bool = False
     """Let clients load and unload adapters, from any folder or hub that the server can reach."""
+    allowed_image_hosts: Sequence[str] = ()
+    """The hosts that the server may fetch a request's images from. By default, none."""
+    allowed_image_folder: str | None = None
+    """A folder whose files a request may name as images. By default, none."""
     tool_format: str | None = None
     """A written tool-call format, such as hermes. By default, it is learnt from the template."""
     reasoning: bool | None = None
@@ -79,7 +83,9 @@ class ServerOptions:
     max_queue: int = 1024
     """The most outputs that may be running or waiting. Further requests get HTTP 429."""
     max_body_bytes: int = 4 * 2**20
-    """The largest request body, in bytes. A larger one gets HTTP 413."""
+    """The largest request body, in bytes and without its images. A larger one gets HTTP 413."""
+    max_body_image_bytes: int = 32 * 2**20
+    """How many more bytes of a body may be images in base64, if a model reads images."""
     response_store_bytes: int = 64 * 2**20
     """The memory for responses that previous_response_id can name. 0 stores none."""
     client_timeout: float = 60
@@ -93,6 +99,7 @@ class ServerOptions:
         check.choice("log_level", self.log_level.lower(), LOG_LEVELS)
         check.integer("max_queue", self.max_queue, low=1)
         check.integer("max_body_bytes", self.max_body_bytes, low=1)
+        check.integer("max_body_image_bytes", self.max_body_image_bytes, low=0)
         check.integer("response_store_bytes", self.response_store_bytes, low=0)
         check.number("client_timeout", self.client_timeout, 0.001, MAX_TIMEOUT)
         check.number("drain_timeout", self.drain_timeout, 0, MAX_TIMEOUT)
@@ -107,18 +114,23 @@ class ServerOptions:
                     "Give * or an origin such as https://example.com, with no path."
                 )
         object.__setattr__(self, "chat_template_kwargs", self.template_variables)
+        self._check_image_sources()
+
+    def _check_image_sources(self) -> None:
+        for host in self.allowed_image_hosts:
+            if not HOST.fullmatch(host):
+                raise OptionError(
+                    f"allowed_image_hosts has {host!r}. Give a name such as images.example.com, "
+                    "with or without a port."
+                )
+        folder = self.allowed_image_folder
+        if folder is not None and not (folder and Path(folder).is_dir()):
+            raise OptionError(f"allowed_image_folder is not a folder: {folder!r}.")
 
     @property
     def template_variables(self) -> Mapping[str, Any]:
-        given: object = self.chat_template_kwargs or {}
-        with suppress(ValueError):
-            given = json.loads(given) if isinstance(given, str) else given
-        if not isinstance(given, Mapping):
-            raise OptionError(
-                f'chat_template_kwargs must be JSON such as {{"enable_thinking": false}}, '
-                f"not {given!r:.60}."
-            )
-        return given
+        example = '{"enable_thinking": false}'
+        return json_object("chat_template_kwargs", self.chat_template_kwargs or {}, example)
 
 
 @dataclass(frozen=True)

@@ -33,7 +33,8 @@ class ServerState:
         self._num_queued = 0
         self._large_bodies = ThreadPoolExecutor(1, "polyrail-large-bodies")
         self._grammars = ThreadPoolExecutor(4, "polyrail-grammars")
-        self.bodies = BodyReader(options, self._large_bodies)
+        reads_images = any(engine.info.reads_images for _, engine in models)
+        self.bodies = BodyReader(options, self._large_bodies, reads_images)
 
     def by_name(self) -> dict[str, Service]:
         """Every name that a client may send, those of adapters included."""

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from itertools import groupby
 from typing import Any
 
+from polyrail.text.image_parts import image_numbers, marker, without_images
 from polyrail.text.messages import Message
 from polyrail.text.replies.format import ReplyFormat
 from polyrail.text.tools_as_text import tools_as_text
@@ -38,6 +39,20 @@ def developer_as_system(history: History) -> Iterator[Message]:
 def results_as_tool(history: History) -> Iterator[Message]:
     for message in history.messages:
         yield message | {"role": "tool"} if message["role"] in RESULT_ROLES else message
+
+
+@_of_messages
+def images_as_users(history: History) -> Iterator[Message]:
+    """The images of instructions or of tool results follow those, in a message of the user's."""
+    for role, run in groupby(history.messages, lambda message: message["role"]):
+        moved = ""
+        for message in run:
+            if role != "user" and (numbers := image_numbers(message["content"])):
+                moved += "".join(map(marker, numbers))
+                message = message | {"content": without_images(message["content"])}
+            yield message
+        if moved:
+            yield {"role": "user", "content": moved}
 
 
 @_of_messages
@@ -161,6 +176,7 @@ def _joined(messages: list[Message]) -> Message:
 GENTLEST_FIRST = (
     developer_as_system,
     results_as_tool,
+    images_as_users,
     calls_with_every_field,
     tools_with_every_field,
     one_system_message,

@@ -15,6 +15,7 @@ from polyrail.text.adaptations import (
     fewest_adaptations,
 )
 from polyrail.text.control_tokens import ControlTokens, Mask
+from polyrail.text.image_parts import image_numbers
 from polyrail.text.messages import Message, TextParts, check_characters, map_strings
 from polyrail.text.probed_template import ANSWERED, CALLED, ProbedTemplate
 from polyrail.text.replies.samples import THINKING_OFF, THINKING_ON
@@ -44,7 +45,7 @@ def with_templates(
     templates = {
         name: ProbedTemplate(source, spec.special_tokens_map, stops)
         for name, source in sources.items()
-        if name in ("default", "tool_use")
+        if name in ("default", "tool_use", "images")
     }
     chat_format = TemplateFormat(spec, templates, list(sources), parse_control_tokens)
     spec = replace(spec, chat_format=chat_format)
@@ -91,6 +92,7 @@ class TemplateFormat:
     def __call__(self, messages: list[Message], options: ChatOptions) -> Encoded:
         has_tools = options.tools or options.variables.get("tools")
         name = "tool_use" if has_tools and "tool_use" in self._templates else "default"
+        name = "images" if options.images and "images" in self._templates else name
         if name not in self._templates:
             if self._built_in:
                 return self._built_in(messages, options)
@@ -101,8 +103,11 @@ class TemplateFormat:
         prompt = Prompt(self._templates[name], messages, options)
         # The template writes the special tokens itself. Adding them would double the BOS.
         if self._control_tokens is None:
-            return Encoded(self._vocabulary.encode(prompt.render(None)))
-        return Encoded(self._control_tokens.encode(prompt.render, prompt.untrusted_text()))
+            ids = self._vocabulary.encode(prompt.render(None))
+        else:
+            ids = self._control_tokens.encode(prompt.render, prompt.untrusted_text())
+        reader = options.image_reader
+        return Encoded(ids, images=reader.find_spans(ids, prompt.images) if reader else ())
 
 
 class Prompt:
@@ -116,20 +121,25 @@ class Prompt:
         if "developer" not in template.source:  # Its model has never seen that role.
             self._history = developer_as_system(self._history)
         self._variables = {**_thinking_variables(options.reasoning_effort), **options.variables}
+        # Truncation may have dropped some. No adaptation changes the order of the others.
+        numbers = (number for one in messages for number in image_numbers(one["content"]))
+        self.images = [options.images[number] for number in numbers]
         tracers = Tracers(self._history.messages)
         traced = replace(self._history, messages=tracers.messages)
 
         def is_whole(history: History) -> bool:
             try:
-                return not tracers.missing_from(self._fill_in(history, self._variables))
+                text = self._with_images(self._fill_in(history, self._variables))
             except RequestError:
                 return False
+            return not tracers.missing_from(text)
 
         adaptations = fewest_adaptations(traced, is_whole)
         self._adaptations = adaptations or []
         if adaptations is None:
             # If the template refuses the conversation, this raises with the template's reason.
-            self._report_missing(tracers.missing_from(self._fill_in(traced, self._variables)))
+            text = self._with_images(self._fill_in(traced, self._variables))
+            self._report_missing(tracers.missing_from(text))
 
     def _report_missing(self, places: list[int]) -> None:
         """A usual message that is left out in every shape is one that the template skips."""
@@ -165,17 +175,28 @@ class Prompt:
             if self._options.starts_turn and self._options.reasoning_effort == "none":
                 text += self._closed_thought(text)
         check_characters(text)
-        return text
+        return self._with_images(text)
+
+    def _with_images(self, text: str) -> str:
+        reader = self._options.image_reader
+        return reader.expand(text, self.images) if reader else text
 
     def _masked(self, mask: Mask) -> tuple[History, Mapping[str, Any]]:
-        """The assistant's own messages are left alone: they hold its markers, such as `<think>`."""
+        """The assistant's own messages keep their markers, such as `<think>`."""
 
         def mask_markup(text: str) -> str:
             """A plain word, such as a role or a key, must reach the template as it is."""
             return text if text.isidentifier() else mask(text)
 
+        def mask_image_tokens(text: str) -> str:
+            if reader := self._options.image_reader:
+                for token in (reader.placeholder, reader.image_token):
+                    text = text.replace(token, mask(token)) if token in text else text
+            return text
+
         def masked(message: Message) -> Any:
-            return message if message["role"] == "assistant" else map_strings(message, mask_markup)
+            is_reply = message["role"] == "assistant"
+            return map_strings(message, mask_image_tokens if is_reply else mask_markup)
 
         history, variables = self._history, dict(self._variables)
         for name in set(UNTRUSTED_VARIABLES).intersection(variables):

@@ -3,10 +3,12 @@
 import json
 import reprlib
 from collections.abc import Callable, Mapping, Sequence
+from itertools import groupby
 from typing import Any
 
 from polyrail.errors import RequestError
 from polyrail.text.chat import Chat
+from polyrail.text.image_parts import MARKER, image_source, is_image, marker
 
 Conversation = Sequence[Mapping[str, Any]] | Chat
 Message = dict[str, Any]
@@ -26,7 +28,9 @@ class TextParts(str):
     def of(cls, parts: list[str]) -> str:
         if len(parts) < 2:
             return "".join(parts)
-        joined = cls("\n".join(parts))
+        # No line break is added beside an image.
+        runs = groupby(parts, lambda part: bool(MARKER.fullmatch(part)))
+        joined = cls("".join(("" if are_images else "\n").join(run) for are_images, run in runs))
         joined.parts = parts
         return joined
 
@@ -35,19 +39,18 @@ class NoContent(str):
     """Null content. It acts as an empty string, and a template that can take None is given that."""
 
 
-def plain_messages(conversation: object) -> list[Message]:
-    """Return copies of the messages, with string content and with calls' arguments as dicts."""
+def plain_messages(conversation: object, images: list[object] | None = None) -> list[Message]:
+    """Return copies of the messages, with string content and with calls' arguments as dicts.
+
+    Each image's source is added to `images`, and leaves a marker in the content. Without that
+    list, images are refused.
+    """
     if isinstance(conversation, str) or not isinstance(conversation, Sequence) or not conversation:
         raise RequestError(
             f"A conversation must be a list of one or more messages such as {EXAMPLE}, "
             f"not {_brief(conversation)}."
         )
-    messages = [_plain(message, f"messages[{index}]") for index, message in enumerate(conversation)]
-    for message in messages:
-        for value in message.values():
-            if isinstance(value, str):
-                check_characters(value)
-    return messages
+    return [_plain(one, f"messages[{index}]", images) for index, one in enumerate(conversation)]
 
 
 def map_strings(value: Any, change: Callable[[str], str]) -> Any:
@@ -77,7 +80,7 @@ def check_characters(text: str) -> None:
         ) from None
 
 
-def _plain(message: object, name: str) -> Message:
+def _plain(message: object, name: str, images: list[object] | None) -> Message:
     if not isinstance(message, Mapping):
         raise RequestError(f"{name} must look like {EXAMPLE}, not {_brief(message)}.")
     role, content = message.get("role"), message.get("content")
@@ -87,6 +90,9 @@ def _plain(message: object, name: str) -> Message:
         )
     # Clients send null for the fields that a reply lacked, but templates test only for the key.
     plain = {key: value for key, value in message.items() if value is not None}
+    for value in plain.values():
+        if isinstance(value, str):
+            check_characters(value)
     if calls := plain.pop("tool_calls", None):
         if not isinstance(calls, list | tuple):
             raise RequestError(f"The tool_calls of {name} must be a list, not {_brief(calls)}.")
@@ -97,15 +103,20 @@ def _plain(message: object, name: str) -> Message:
         thoughts = [
             part["thinking"] for part in content if role == "assistant" and _is_thought(part)
         ]
-        texts = [_text_of(part, name) for part in content if not (thoughts and _is_thought(part))]
-        content = TextParts.of(texts)
+        parts = [part for part in content if not (thoughts and _is_thought(part))]
+        if role == "assistant" and any(map(is_image, parts)):
+            raise RequestError(
+                f"{name} is the assistant's, and has an image. Send it as the user's."
+            )
+        content = TextParts.of([_text_of(part, name, images) for part in parts])
         if thoughts:
             plain["reasoning_content"] = "\n".join(thoughts)
+            check_characters(plain["reasoning_content"])
     elif content is None and role in ("assistant", "tool"):  # It only thought, called or refused.
         content = NoContent()
     if not isinstance(content, str):
         raise RequestError(
-            f"{name} needs content that is a string or a list of text parts, not {_brief(content)}."
+            f"{name} needs content that is a string or a list of parts, not {_brief(content)}."
         )
     if refusal := plain.pop("refusal", None):
         content = "\n".join(filter(None, [content, str(refusal)]))
@@ -154,15 +165,22 @@ def _is_thought(part: object) -> bool:
     )
 
 
-def _text_of(part: object, name: str) -> str:
+def _text_of(part: object, name: str, images: list[object] | None) -> str:
     if isinstance(part, str):
+        check_characters(part)
         return part
     if isinstance(part, Mapping):
+        if images is not None and is_image(part):
+            images.append(image_source(part, name))
+            return marker(len(images) - 1)
         if not isinstance(kind := part.get("type", "text"), str) or kind not in TEXT_KEYS:
+            readable = "text" if images is None else "text and images"
             raise RequestError(
-                f"{name} has a part of type {_brief(kind)}, but only text can be read. Remove it."
+                f"{name} has a part of type {_brief(kind)}, but only {readable} can be read. "
+                "Remove it."
             )
         if isinstance(text := part.get(TEXT_KEYS[kind]), str):
+            check_characters(text)
             return text
     raise RequestError(
         f'Each part of {name} must look like {{"type": "text", "text": "Hello"}}, '

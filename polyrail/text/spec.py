@@ -6,7 +6,9 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 from polyrail.errors import RequestError, suggest
+from polyrail.models.images import ImageSpan
 from polyrail.text.chat import Chat
+from polyrail.text.image_reader import ImageReader, PromptImage
 from polyrail.text.messages import Message
 from polyrail.text.replies.format import ReplyFormat
 from polyrail.text.replies.written import WRITTEN_FORMATS, with_calls_of
@@ -50,6 +52,7 @@ class Encoded:
     truncated: bool = False
     annotations: Mapping[str, Sequence[int]] = field(default_factory=dict)
     """Extra model inputs with one value for each token, such as PLATO's speaker roles."""
+    images: Sequence[ImageSpan] = ()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,6 +67,9 @@ class ChatOptions:
     """Whether the last message is left open, for the model to go on with."""
     reasoning_effort: str | None
     reply_format: ReplyFormat
+    images: Sequence[PromptImage] = ()
+    """By the numbers of their markers in the messages."""
+    image_reader: ImageReader | None = None
 
 
 ChatFormat = Callable[[list[Message], ChatOptions], Encoded]

@@ -10,6 +10,7 @@ from collections.abc import Callable, Collection
 from itertools import count
 from typing import Any
 
+from polyrail.text.image_parts import MARKER, as_parts
 from polyrail.text.messages import Message, NoContent, TextParts
 from polyrail.text.replies.format import to_json
 from polyrail.text.replies.samples import THOUGHT_FIELDS, with_thought
@@ -99,11 +100,19 @@ def with_thoughts_in(field: str, messages: list[Message]) -> list[Message]:
 
 
 def with_parts_for(roles: Collection[str], messages: list[Message]) -> list[Message]:
-    """A template that joins text parts itself does it as its model was trained."""
+    """A template that joins text parts itself does it as its model was trained.
+
+    A message with an image is given as parts, whatever its role.
+    """
+
+    def needs_parts(message: Message) -> bool:
+        if not isinstance(content := message["content"], str):
+            return False
+        is_joined = isinstance(content, TextParts) and message["role"] in roles
+        return is_joined or bool(MARKER.search(content))
+
     return [
-        message | {"content": _parts(message["content"])}
-        if isinstance(message["content"], TextParts) and message["role"] in roles
-        else message
+        message | {"content": _parts(message["content"])} if needs_parts(message) else message
         for message in messages
     ]
 
@@ -112,7 +121,7 @@ def _parts(content: Any) -> Any:
     if not isinstance(content, str):
         return content
     texts = content.parts if isinstance(content, TextParts) else [content]
-    return [{"type": "text", "text": text} for text in texts]
+    return [part for text in texts for part in as_parts(text)]
 
 
 def _with_ids(messages: list[Message], new_id: Callable[[str, str], str]) -> list[Message]:

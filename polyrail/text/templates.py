@@ -40,6 +40,11 @@ def read_stored_templates(folder: Path) -> dict[str, str]:
         return {name: str(source) for name, source in named.items()}
 
 
+def read_processor_template(folder: Path) -> str | None:
+    """Return the template that older checkpoints keep for transformers' processor."""
+    return read_optional(folder / "chat_template.json").get("chat_template") or None
+
+
 def read_given_template(given: str) -> str:
     """Return the source of the `chat_template` option, which is Jinja or the path of a file."""
     is_source = "{{" in given or "{%" in given

@@ -9,6 +9,7 @@ from polyrail.checks import Checks
 from polyrail.errors import ModelError, RequestError
 from polyrail.text.chat import Chat
 from polyrail.text.detokenizer import Detokenizer, TokenCache
+from polyrail.text.image_reader import ImageReader, NoImages
 from polyrail.text.loaders.auto import load_spec
 from polyrail.text.messages import Conversation, Message, check_characters, plain_messages
 from polyrail.text.spec import ChatOptions, Encoded, TokenizerSpec
@@ -36,6 +37,8 @@ class Tokenizer:
         """Whether the chat template has markers for a thought."""
         self.closes_prompts = bool(spec.suffix_ids)
         """Whether special tokens end a plain prompt, so that the output does not continue it."""
+        self.images: ImageReader | NoImages = NoImages("only an engine's tokenizer can")
+        """For the engine's own use, and may change in any release."""
 
     @classmethod
     def load(
@@ -94,7 +97,10 @@ class Tokenizer:
         """
         check.choice("truncate", truncate, SIDES)
         chat = conversation if isinstance(conversation, Chat) else Chat(conversation)
-        messages = plain_messages(chat.messages)
+        sources: list[object] = []
+        messages = plain_messages(chat.messages, sources)
+        self.images.check_count(len(sources))
+        reader = self.images if sources and isinstance(self.images, ImageReader) else None
         variables = template_kwargs or chat.template_kwargs or {}
         check_options(variables)
         if (chat_format := self.spec.chat_format) is None:
@@ -113,6 +119,8 @@ class Tokenizer:
             continues=continues,
             reasoning_effort=chat.reasoning_effort,
             reply_format=self.spec.format_for(chat),
+            images=reader.read(sources) if reader else (),
+            image_reader=reader,
         )
 
         def encode(messages: list[Message]) -> Encoded:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, TextIO
 
 from polyrail.errors import OptionError, RequestError
 from polyrail.text.chat import Chat
+from polyrail.text.image_parts import about_images
 from polyrail.text.lines import LONGEST, UNDECODABLE, is_json_lines, parsed, read_lines
 
 if TYPE_CHECKING:
@@ -69,9 +70,16 @@ def _row(place: int, line: int, text: str, is_json: bool, keys: RowFormat) -> Ro
 
 def _prompt(record: dict[str, Any], keys: RowFormat) -> "Prompt":
     given = [(key, record[key]) for key in keys if record.get(key) is not None]
+    images = record.get("images") or record.get("image")
     match given:
         case [(key, "" | [])]:
             raise RequestError(f"The row's {key} is empty.")
+        case [("prompt" | "src", str(text))] if images:
+            return about_images(text, images if isinstance(images, list) else [images])
+        case [_] if images:
+            raise RequestError(
+                "The row's images need a prompt of text. In messages, give them as image_url parts."
+            )
         case [("messages", list(turns))] if all(isinstance(turn, dict) for turn in turns):
             extras = {name: record[key] for key, name in CHAT_KEYS.items() if record.get(key)}
             return Chat(turns, **extras) if extras else turns

@@ -41,6 +41,7 @@ from polyrail.models.general.decoder import GeneralDecoder
 from polyrail.models.loading.loader import ModelSource
 from polyrail.models.sharding import check_layout
 from polyrail.ops import dtype_name
+from polyrail.text.image_reader import ImageReader, NoImages
 from polyrail.text.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
@@ -109,6 +110,8 @@ def load_loop(model: str, options: EngineOptions, world: World | None = None) ->
     encodes = isinstance(runner.model, EncoderDecoder)
     capacity = Capacity(runner.context_length, runner.cache_config, max_num_seqs, encodes)
     constraints = ConstraintBuilder(tokenizer, runner.model.vocab_size)
+    if tokenizer:
+        tokenizer.images = _image_reader(source, tokenizer, options)
     adapters = AdapterCatalog(source, options, runner.dtype)
     builder = RequestBuilder(tokenizer, defaults, runner.model, capacity, constraints, adapters)
     pooling = None
@@ -117,7 +120,7 @@ def load_loop(model: str, options: EngineOptions, world: World | None = None) ->
             config, tokenizer, runner.model, capacity, runner.pools_whole_texts
         )
     tasks = Tasks(builder if source.generates else None, pooling, source.why_no_pooling)
-    return EngineLoop(executor, builder, tasks, _describe(runners, tasks), new_drafter)
+    return EngineLoop(executor, builder, tasks, _describe(runners, tasks, tokenizer), new_drafter)
 
 
 @torch.inference_mode()
@@ -148,6 +151,9 @@ def _open_source(model: str, options: EngineOptions) -> ModelSource:
         options.model_impl,
         may_pool=True,
     )
+    if options.max_images:
+        assert not isinstance(options.image_processor_kwargs, str)
+        source.add_tower(options.image_processor_kwargs or {})
     if source.pooling and (options.speculate or options.draft_model):
         if not source.generates:
             raise OptionError(f"{model} generates no text. Leave out speculate and draft_model.")
@@ -194,7 +200,17 @@ def _load_tokenizer(folder: Path, options: EngineOptions) -> Tokenizer | None:
         return None
 
 
-def _describe(runners: list[ModelRunner], tasks: Tasks) -> EngineInfo:
+def _image_reader(
+    source: ModelSource, tokenizer: Tokenizer, options: EngineOptions
+) -> ImageReader | NoImages:
+    if (processor := source.image_processor) is None:
+        return NoImages(source.why_no_images)
+    if (token := tokenizer.spec.vocabulary.added_tokens.get(processor.image_token)) is None:
+        return NoImages(f"its tokenizer has no token {processor.image_token}")
+    return ImageReader(processor, token.id, options.max_images, options.max_image_pixels)
+
+
+def _describe(runners: list[ModelRunner], tasks: Tasks, tokenizer: Tokenizer | None) -> EngineInfo:
     runner = runners[0]
     return EngineInfo(
         options=runner.options,
@@ -210,4 +226,5 @@ def _describe(runners: list[ModelRunner], tasks: Tasks) -> EngineInfo:
         kv_bytes_per_token=runner.kv_bytes_per_token,
         kv_cache_bytes=sum(one.cache.nbytes + one.states.nbytes for one in runners),
         tasks=tasks.names,
+        reads_images=tokenizer is not None and isinstance(tokenizer.images, ImageReader),
     )

@@ -18,6 +18,7 @@ from polyrail.core.requests.builder import Prompt
 from polyrail.core.requests.pooling import PoolingRequest
 from polyrail.core.requests.request import BaseRequest, Request
 from polyrail.errors import DeviceError, RequestError
+from polyrail.models.images import spans_as_json, spans_from_json
 from polyrail.text.chat import Chat
 from polyrail.text.spec import Encoded
 
@@ -27,7 +28,7 @@ Update = dict[str, Any]
 
 def serialize_request(request: Request, prompt: Prompt, params: SamplingParams) -> str:
     """The prompt goes as token ids, since JSON could change what a chat template is given."""
-    serialized = {"encoded": vars(request.encoded), "params": _fields(SamplingParams, params)}
+    serialized = {"encoded": _as_json(request.encoded), "params": _fields(SamplingParams, params)}
     if adapter_id := request.inputs.adapter_id:  # Its name may be another's by the time it runs.
         serialized["params"]["lora"] = str(adapter_id)
     if isinstance(prompt, Chat):  # its tools constrain the reply
@@ -39,7 +40,7 @@ def serialize_request(request: Request, prompt: Prompt, params: SamplingParams) 
 
 
 def serialize_pooling(request: PoolingRequest) -> str:
-    return json.dumps({"encoded": vars(request.encoded), "first_pooled": request.first_pooled})
+    return json.dumps({"encoded": _as_json(request.encoded), "first_pooled": request.first_pooled})
 
 
 def serve_replica(loop: EngineLoop, link: Link) -> None:
@@ -110,7 +111,8 @@ def _change_adapters(loop: EngineLoop, change: AdapterChange) -> None:
 
 
 def _prepare(loop: EngineLoop, serialized: dict[str, Any]) -> BaseRequest:
-    encoded = Encoded(**serialized["encoded"])
+    sent = serialized["encoded"]
+    encoded = Encoded(**sent | {"images": spans_from_json(sent["images"])})
     if "first_pooled" in serialized and (pooling := loop.tasks.pooling):
         return PoolingRequest(encoded, pooling.layout(encoded), serialized["first_pooled"])
     prompt = Chat(**serialized["chat"]) if "chat" in serialized else encoded.ids
@@ -131,6 +133,10 @@ def _take_update(request: BaseRequest) -> Update:
         update["prompt_logprobs"], request.prompt_logprobs = request.prompt_logprobs, None
         update["prompt_top_logprobs"] = request.prompt_top_logprobs
     return update
+
+
+def _as_json(encoded: Encoded) -> dict[str, Any]:
+    return vars(encoded) | {"images": spans_as_json(encoded.images)}
 
 
 def _by_id(values: dict[str, float]) -> dict[int, float]:

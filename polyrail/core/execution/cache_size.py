@@ -2,6 +2,7 @@
 
 import math
 
+from polyrail.core.execution.image_encoder import IMAGE_CACHE_BYTES
 from polyrail.core.execution.model_runner import CacheSize, ModelRunner
 from polyrail.errors import DeviceError, OptionError
 from polyrail.models.decoder import EncoderDecoder
@@ -26,6 +27,8 @@ def plan_cache_size(runners: list[ModelRunner], reserved: int = 0) -> CacheSize:
     budget = options.kv_cache_bytes
     if options.lora_memory:  # Adapters are loaded after the cache is made.
         reserved += options.lora_bytes // options.pp
+    if first.images:
+        reserved += IMAGE_CACHE_BYTES
     if budget is None:
         budget = int(free * first.device.cache_share)
         if share := options.memory_utilization:

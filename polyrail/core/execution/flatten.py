@@ -6,6 +6,7 @@ from itertools import accumulate
 from polyrail.core.execution.records import ModelInput
 from polyrail.core.scheduling.cache_config import KVCacheConfig
 from polyrail.core.scheduling.sequence import ScheduledStep, Sequence, SequenceGroup
+from polyrail.models.images import spans_within
 from polyrail.ops import dtype_name
 from polyrail.ops.recurrent import NO_STATE
 
@@ -55,7 +56,17 @@ def flatten_step(step: ScheduledStep, config: KVCacheConfig) -> ModelInput:
         model_input.token_features[name] = dtype_name(feature.dtype), values
         for group, start, end in zip(groups, starts, ends, strict=True):
             values += map(group.prompt.marks[name].at, range(start, end))
+    if any(group.prompt.images for group in groups):
+        _add_images(step, model_input)
     return model_input
+
+
+def _add_images(step: ScheduledStep, model_input: ModelInput) -> None:
+    spans = []
+    for index, (group, _, start, end) in enumerate(step.chunks):
+        spans += (found := spans_within(group.prompt.images, start, end))
+        model_input.image_sequences += [index] * len(found)
+    model_input.image_spans = tuple(spans)
 
 
 def _sources(groups: list[SequenceGroup], block_size: int) -> ModelInput:

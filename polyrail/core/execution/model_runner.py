@@ -13,6 +13,7 @@ from polyrail.core.execution.adapters import AdapterChange, LoadedAdapters
 from polyrail.core.execution.buffers import resolve_placeholders
 from polyrail.core.execution.device_graphs import DeviceGraphCache
 from polyrail.core.execution.graphs import Forwarded, GraphCache, Padding
+from polyrail.core.execution.image_encoder import ImageEncoder
 from polyrail.core.execution.input_builder import InputBuilder
 from polyrail.core.execution.kv_cache import FULL, KVCache, plan_cache_groups
 from polyrail.core.execution.records import ModelInput
@@ -69,6 +70,7 @@ class ModelRunner:
         self.quantization = _describe_quantization(source, options)
         weights, self.dtype = source.open_weights(options.random_weights, self._dtype_for)
         self.is_recurrent = bool(model.recurrent_layers())  # A pipeline's stage may have none.
+        self._whole_span = model.tower.bidirectional_tokens if model.tower else 0
         swap_ops(model, options.quantization, weights.quantized)
         reference, int8_cache = options.ops == "reference", options.kv_cache_dtype == "int8"
         self.registry = device.registry(self.dtype, reference)
@@ -107,6 +109,12 @@ class ModelRunner:
         self.states = StateCache(model, device)
         self.kv_bytes_per_token = self.cache.bytes_per_token
         self._gather_rows = self.registry.bind(ops.Embed())
+        self._without_graphs = GraphCache(model, None)
+        self.images: ImageEncoder | None = None
+        if processor := source.image_processor:
+            self.images = ImageEncoder(
+                model.tower, processor, self.registry, options.max_image_pixels
+            )
 
     @property
     def pools_whole_texts(self) -> bool:
@@ -124,11 +132,15 @@ class ModelRunner:
         cache.allocate(wanted.blocks)
         self.states.allocate(num_states)
         self.cache_config = KVCacheConfig(
-            cache.groups, size, cache.num_blocks, cache.is_prefix_lm, num_states
+            cache.groups, size, cache.num_blocks, cache.is_prefix_lm, num_states, self._whole_span
         )
         # No step can hold more than the cache does, whatever the options allow.
         num_blocks, num_states = steps_as_for or wanted
-        overrun = self.context_length if cache.is_prefix_lm or self.pools_whole_texts else 0
+        overrun = (
+            self.context_length
+            if cache.is_prefix_lm or self.pools_whole_texts
+            else self._whole_span
+        )
         tokens = min(self.max_batch_tokens + overrun, num_blocks * size)
         seqs = min(self.options.max_batch_size, tokens, num_blocks)
         seqs = min(seqs, num_states // 2) if self.is_recurrent else seqs
@@ -149,7 +161,11 @@ class ModelRunner:
         if step.encoder_input:
             self._encode(self._inputs.build_sources(step.encoder_input))
         graphs = self._adapter_graphs if step.adapter_ids else self.graphs
+        graphs = self._without_graphs if step.image_spans else graphs
         batch = self._build_batch(step, graphs.padding(step))
+        if step.image_spans:
+            assert self.images is not None
+            batch.images = self.images.tokens_of(step)
         if min(step.token_ids) < 0:
             self._fill_placeholders(batch.ids, last_sampled)
         if not step.adapter_ids:

@@ -5,12 +5,14 @@ captured graph.
 """
 
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
+
+from polyrail.models.images import ImageSpan, spans_as_json, spans_from_json
 
 MAX_SCORED_ROWS = 64
 """Prompt positions whose logits are computed at once. A whole prompt's could take gigabytes."""
@@ -79,6 +81,10 @@ class ModelInput:
     """Sources to encode first. Its slots are in the cross-attention group."""
     adapter_ids: list[int] | None = None
     """Each sequence's adapter, or 0 for the base model. It is None if no sequence has one."""
+    image_spans: Sequence[ImageSpan] = ()
+    """The spans that have a token in this step, with positions in their own sequences."""
+    image_sequences: list[int] = field(default_factory=list)
+    """The sequence that each of those is in."""
     has_drafts: bool = False
     """Steps with draft tokens come in few sizes, so they are worth capturing."""
 
@@ -106,13 +112,18 @@ class ModelInput:
     def to_bytes(self) -> bytes:
         """For other ranks. Of sampling, they need only what decides which graph is replayed."""
         sampling = self.sampling and {name: getattr(self.sampling, name) for name in GRAPH_FIELDS}
-        return json.dumps(vars(self) | {"sampling": sampling, "beams": None}, default=vars).encode()
+        images = self.image_spans and spans_as_json(self.image_spans)
+        changed = {"sampling": sampling, "beams": None, "image_spans": images}
+        return json.dumps(vars(self) | changed, default=vars).encode()
 
     @classmethod
     def from_bytes(cls, message: bytes) -> Self:
         fields: dict[str, Any] = json.loads(message)
         encoder_input, sampling = fields.pop("encoder_input"), fields["sampling"]
         fields["sampling"] = sampling and SamplingInput(**sampling)
+        fields["image_spans"] = (
+            spans_from_json(fields["image_spans"]) if fields["image_spans"] else ()
+        )
         return cls(**fields, encoder_input=encoder_input and cls(**encoder_input))
 
 

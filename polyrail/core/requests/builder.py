@@ -21,8 +21,10 @@ from polyrail.core.sampling.structured_output.grammar import (
 from polyrail.errors import RequestError
 from polyrail.models.decoder import Decoder
 from polyrail.models.prompt_inputs import PromptInputs
+from polyrail.models.vision.language_model import with_images
 from polyrail.text.chat import Chat
 from polyrail.text.continuation import encode_after, reply_tokenizer
+from polyrail.text.image_parts import without_images
 from polyrail.text.messages import Conversation, plain_messages
 from polyrail.text.spec import Encoded
 from polyrail.text.tokenizer import Tokenizer
@@ -85,8 +87,10 @@ def _text_in(prompt: Any) -> str:
     """Leaves out the assistant's messages, from which a template may cut long thoughts."""
     if not is_conversation(prompt):
         return prompt if isinstance(prompt, str) else ""
-    messages = plain_messages(prompt.messages if isinstance(prompt, Chat) else prompt)
-    return "\n".join(one["content"] for one in messages if one["role"] != "assistant")
+    messages = plain_messages(prompt.messages if isinstance(prompt, Chat) else prompt, [])
+    return without_images(
+        "\n".join(one["content"] for one in messages if one["role"] != "assistant")
+    )
 
 
 @dataclass(frozen=True)
@@ -115,6 +119,9 @@ class RequestBuilder:
             raise RequestError("The prompt is empty. Give at least one token.")
         self._check_ids("The prompt", ids)
         inputs = self.model.layout(ids, encoded.annotations)
+        if encoded.images:
+            is_whole = self.capacity.cache.longest_whole_span > 0
+            inputs = with_images(inputs, encoded.images, bidirectional=is_whole)
         inputs, params = self._with_decoder_start(inputs, params)
         if params.prompt_logprobs and (inputs.source or inputs.bidirectional):
             raise RequestError(

@@ -24,6 +24,8 @@ class KVCacheConfig:
     """Whether the model is a prefix LM."""
     num_states: int = 0
     """The slots of the state cache, if the model has recurrent layers."""
+    longest_whole_span: int = 0
+    """The most tokens of an image that have to be computed in one step."""
 
     @property
     def max_num_seqs(self) -> int:
@@ -49,7 +51,7 @@ class KVCacheConfig:
         They share their first `shared` tokens and an encoder's `source`, and each computes up to
         `chunk` tokens a step.
         """
-        size = self.block_size
+        size, chunk = self.block_size, max(chunk, self.longest_whole_span)
         whole, written = ceil(length / size), 1 + ceil((chunk - 1) / size)
         unshared = whole - shared // size
         return ceil(source / size) + sum(

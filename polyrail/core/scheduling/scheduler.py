@@ -5,8 +5,8 @@ scheduled, and one token budget closes the gap, in order of priority and then of
 prefill, decoding and recomputation after preemption are all that one case.
 
 A long prompt leaves up to half of its budget to later requests that are at most half as long. It
-keeps the other half, so neither can starve the other. An encoder's source or a bidirectional prefix
-cannot be split, so the last one in a step may overrun the budget.
+keeps the other half, so neither can starve the other. An encoder's source and tokens that attend to
+one another in both directions cannot be split, so the last one in a step may overrun the budget.
 """
 
 import math
@@ -258,7 +258,17 @@ def _plan_chunks(group: SequenceGroup, budget: int) -> list[Chunk]:
     for sequence, goal in goals:
         start = sequence.num_scheduled
         end = max(min(goal, start + budget), group.prompt.bidirectional)
+        if group.prompt.has_bidirectional_images:
+            end = _outside_images(group.prompt, start, end)
         if end > start and budget > 0:
             chunks.append(Chunk(group, sequence, start, end))
             budget -= end - start
     return chunks
+
+
+def _outside_images(prompt: PromptInputs, start: int, end: int) -> int:
+    """A chunk that would end inside an image stops before it, or else takes all of it."""
+    for span in prompt.images:
+        if span.start < end < span.end:
+            return span.start if start < span.start else span.end
+    return end

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from hashlib import blake2b
 from typing import NamedTuple
 
+from polyrail.models.images import spans_within
 from polyrail.models.prompt_inputs import PromptInputs
 
 BlockTable = tuple[int, ...]
@@ -86,6 +87,8 @@ class SequenceGroup:
         digest = blake2b(parent + array("i", tokens[start:end]).tobytes(), digest_size=16)
         for feature in self.prompt.marks.values():
             digest.update(array("d", map(feature.at, range(start, end))))
+        for span in spans_within(self.prompt.images, start, end):
+            digest.update(span.key + span.start.to_bytes(4))
         return digest.digest()
 
 

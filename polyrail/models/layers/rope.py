@@ -41,7 +41,7 @@ class Rotary(nn.Module):
         if kind_key not in rope.values and (others := rope.values.keys() - SHARED_KEYS):
             raise rope.complaint("rope_type", f"given beside {', '.join(sorted(others))}")
         match rope.values.get(kind_key, "default"):
-            case "default":
+            case "default" | "mrope":  # For text, M-RoPE is ordinary RoPE.
                 factor = 1.0
             case "linear":
                 factor = rope.positive("factor")

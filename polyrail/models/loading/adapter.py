@@ -112,6 +112,12 @@ class Adapter:
                 continue
             if "magnitude" in tensors:
                 raise self._needs_merging("is a DoRA")
+            if (
+                tensors.keys() == {"a", "b"}
+                and not tensors["b"].any()
+                and f"{bare}.weight" not in places
+            ):
+                continue  # Training on text alone leaves the updates of a vision tower at zero.
             if "a" in tensors and f"{bare}.weight" not in places:
                 raise self._needs_merging(f"changes {module}, which is no linear layer of a block")
             if tensors.keys() & ("weight", "bias"):

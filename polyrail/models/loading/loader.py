@@ -1,6 +1,6 @@
 """From a hub name or a folder to a model that is ready for inference."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from copy import copy
 from dataclasses import replace
 from itertools import groupby
@@ -37,6 +37,8 @@ from polyrail.models.quantized.shards import read_shard
 from polyrail.models.quantized.swap import pack, quantization_of
 from polyrail.models.registry import skeleton
 from polyrail.models.shard_spec import ShardSpec
+from polyrail.models.vision.catalog import add_tower
+from polyrail.models.vision.processing import ImageProcessor
 
 
 class ModelSource:
@@ -69,6 +71,8 @@ class ModelSource:
         self.why_no_pooling = f"it has no {MODULES} of sentence-transformers"
         if may_pool:
             self._read_pooling()
+        self.image_processor: ImageProcessor | None = None
+        self.why_no_images = "max_images is 0"
         self.format = detect(self.folder, self.config, model_format)
         if isinstance(self.model, GeneralDecoder) and (self.format or lora):
             why = f"it is quantised with {self.format.name}" if self.format else "lora is set"
@@ -89,6 +93,15 @@ class ModelSource:
                 self.pooling = read_pooling(self.folder, self.config, self.model)
             except ModelError as error:  # The model can still generate.
                 self.why_no_pooling = str(error).removesuffix(".")
+
+    def add_tower(self, processor_changes: Mapping[str, Any]) -> None:
+        """Lets the model read images, if it can. If not, it still runs on text."""
+        try:
+            self.image_processor = add_tower(
+                self.model, self.config, self.folder, processor_changes
+            )
+        except ModelError as error:
+            self.why_no_images = str(error).removesuffix(".")
 
     def with_model(self, model: Decoder) -> Self:
         """The source of another model whose weights are in the same files, without any adapter."""
@@ -118,7 +131,11 @@ class ModelSource:
 
     def stored_weights(self) -> tuple[StoredWeights, torch.dtype]:
         checkpoint = self.checkpoint()
-        self.model.names = self.model.names.for_checkpoint(checkpoint.shapes)
+        self.model.names = names = self.model.names.for_checkpoint(checkpoint.shapes)
+        stored = names.by_bare_name(checkpoint.shapes)
+        if self.model.tower and f"{names.layers['tower.patches']}.weight" not in stored:
+            self.model.tower = self.image_processor = None
+            self.why_no_images = "its checkpoint holds no vision tower"
         if (
             self.pooling
             and self.model.embedding

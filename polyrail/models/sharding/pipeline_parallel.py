@@ -1,7 +1,7 @@
 """Pipeline parallelism: divides a model's blocks among stages, and keeps one stage's weights.
 
 The stages form a ring. The last one sends its hidden states back to the first, which has the head
-as well as the embedding, and the encoder if there is one. Other layers outside the blocks are
+as well as the embedding, and any encoder or vision tower. Other layers outside the blocks are
 small, and every stage keeps them.
 """
 
@@ -70,6 +70,8 @@ def keep_stage(model: Decoder, stage: int, stages: int) -> None:
         del model.head
         for name in model.first_stage_layers:
             delattr(model, name)
+        if model.tower and indices.start >= model.tower.num_deepstack:
+            model.tower = None
         if isinstance(model, EncoderDecoder):
             model.encoder = None
     if legacy_forward.has_own_forward(model):

@@ -99,7 +99,8 @@ def _shard_by_heads(module: nn.Module, plan: ShardByHeads, peers: ops.Peers) -> 
     groups = range(heads[0] // group, heads[-1] // group + 1)
     if isinstance(op, ops.Attention):
         slopes = op.alibi_slopes and op.alibi_slopes[heads.start : heads.stop]
-        attention.op = replace(op, heads=len(heads), kv_heads=len(groups), alibi_slopes=slopes)
+        for one in attention.modules():  # It may hold another attention over the same heads.
+            one.op = replace(one.op, heads=len(heads), kv_heads=len(groups), alibi_slopes=slopes)
     else:
         attention.op = replace(op, heads=len(heads), groups=len(groups))
     for kind, _ in list(attention.named_parameters()):

@@ -84,6 +84,9 @@ def cases() -> Iterator[Case]:
         freed = partial(paged, sequences=sequences, freed=True)
         yield Case(f"window-freed-{label}", replace(op, window=23), freed)
     both_ways = replace(op, causal=False)
+    # An image's tokens see one another, and the keys before them that are within the window.
+    images = partial(paged, sequences=[(16, 40), (64, 300), (9, 9), (1, 70)], freed=True)
+    yield Case("window-bidirectional", replace(both_ways, window=23), images)
     relative = replace(both_ways, relative_reach=21)
     yield Case("relative-bidirectional", relative, partial(paged, sequences=mixed))
     # In cross-attention the keys are another sequence's, so the queries may outnumber them.

@@ -88,7 +88,7 @@ def _messages(message: AnthropicMessage, name: str) -> Iterator[dict[str, Any]]:
             case "user", {"type": "tool_result"}:
                 has_results = True
                 yield _result(block)
-            case ("assistant", {"type": "thinking"}) | (_, {"type": "text"}):
+            case ("assistant", {"type": "thinking"}) | (_, {"type": "text" | "image"}):
                 parts.append(block)
             case _:
                 kind = f"{block.get('type')!r:.60}"

@@ -8,7 +8,7 @@ FILES = {
     "/": ("index.html", "text/html"),
     **{
         f"/page/{name}.js": (f"{name}.js", "text/javascript")
-        for name in ("app", "api", "markdown", "storage", "view")
+        for name in ("app", "api", "images", "markdown", "storage", "view")
     },
     "/page/style.css": ("style.css", "text/css"),
     "/page/icon.svg": ("icon.svg", "image/svg+xml"),
@@ -17,7 +17,7 @@ FILES = {
 HEADERS = {
     # Even if a model's output got into the page as HTML, it could run and load nothing.
     "content-security-policy": "default-src 'none'; script-src 'self'; style-src 'self'; "
-    "img-src 'self'; connect-src 'self'; base-uri 'none'; form-action 'none'; "
+    "img-src 'self' data:; connect-src 'self'; base-uri 'none'; form-action 'none'; "
     "frame-ancestors 'none'; require-trusted-types-for 'script'",
     "x-content-type-options": "nosniff",
     "referrer-policy": "no-referrer",

@@ -19,10 +19,10 @@ async function request(path, key, options = {}) {
   );
 }
 
-export async function modelName(key) {
+export async function chatModel(key) {
   const response = await request("v1/models", key);
   const models = (await response.json()).data;
-  return (models.find((model) => model.tasks.includes("generate")) ?? models[0]).id;
+  return models.find((model) => model.tasks.includes("generate")) ?? models[0];
 }
 
 /** Yields the chunks of a chat completion. The last one has the usage. */

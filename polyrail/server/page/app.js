@@ -1,6 +1,7 @@
 // The page's state and controls: the open chat, the answer under way, and the settings.
 
-import { modelName, streamChat } from "./api.js";
+import { chatModel, streamChat } from "./api.js";
+import { Attachments, contentOf } from "./images.js";
 import * as storage from "./storage.js";
 import { AnswerView, chatEntry, userMessage } from "./view.js";
 
@@ -18,6 +19,7 @@ const NEAR_THE_END = 60;
 const byId = (id) => document.getElementById(id);
 const [prompt, scroller, dialog] = ["prompt", "scroller", "settings"].map(byId);
 const settingsForm = dialog.querySelector("form");
+const attachments = new Attachments(byId("attachments"));
 
 let settings = storage.loadSettings();
 let chat;
@@ -94,8 +96,12 @@ function setRunning(controller) {
 
 function requestFields() {
   // A question whose answer failed is sent again, but the empty answer is not.
-  const said = chat.messages.filter((one) => one.content);
-  const messages = said.map(({ role, content, reasoning }) => ({ role, content, reasoning }));
+  const said = chat.messages.filter((one) => one.content || one.images?.length);
+  const messages = said.map((one) => ({
+    role: one.role,
+    content: contentOf(one),
+    reasoning: one.reasoning,
+  }));
   if (settings.system?.trim()) messages.unshift({ role: "system", content: settings.system });
   const numbers = NUMBERS.filter((name) => settings[name]).map((name) => [
     name,
@@ -165,7 +171,9 @@ function explain(error) {
 
 async function connect() {
   try {
-    byId("model").textContent = await modelName(settings.key);
+    const model = await chatModel(settings.key);
+    byId("model").textContent = model.id;
+    byId("attach").hidden = !model.reads_images;
     notify(null);
   } catch (error) {
     byId("model").textContent = "Not connected";
@@ -182,6 +190,13 @@ function showSettings(needsKey) {
   if (needsKey) settingsForm.elements.key.focus();
 }
 
+async function attach(files) {
+  if (byId("attach").hidden) return notify("This model cannot read images.");
+  for (const file of files) {
+    await attachments.add(file).catch(() => notify(`${file.name} cannot be read as an image.`));
+  }
+}
+
 function fitPrompt() {
   prompt.style.height = "auto";
   prompt.style.height = `${prompt.scrollHeight}px`;
@@ -189,8 +204,8 @@ function fitPrompt() {
 
 byId("composer").addEventListener("submit", (event) => {
   event.preventDefault();
-  if (running || !prompt.value.trim()) return;
-  chat.messages.push({ role: "user", content: prompt.value });
+  if (running || !(prompt.value.trim() || attachments.urls.length)) return;
+  chat.messages.push({ role: "user", content: prompt.value, images: attachments.take() });
   prompt.value = "";
   fitPrompt();
   answer();
@@ -204,6 +219,24 @@ prompt.addEventListener("keydown", (event) => {
   byId("composer").requestSubmit();
 });
 prompt.addEventListener("input", fitPrompt);
+byId("attach").addEventListener("click", () => byId("files").click());
+byId("files").addEventListener("change", ({ target }) => {
+  attach([...target.files]);
+  target.value = "";
+});
+prompt.addEventListener("paste", (event) => {
+  const { files, types } = event.clipboardData;
+  // Office programs copy a picture of the text along with it.
+  if (files.length && !types.includes("text/plain")) attach([...files]);
+});
+addEventListener("dragover", (event) => {
+  if (event.dataTransfer.types.includes("Files")) event.preventDefault();
+});
+addEventListener("drop", (event) => {
+  if (!event.dataTransfer.files.length) return;
+  event.preventDefault();
+  attach([...event.dataTransfer.files]);
+});
 settingsForm.addEventListener("submit", () => {
   settings = Object.fromEntries(new FormData(settingsForm));
   settings.key = settings.key.trim();

@@ -1,5 +1,6 @@
 // Draws messages and the list of chats.
 
+import { thumbnail } from "./images.js";
 import { element, renderMarkdown } from "./markdown.js";
 
 const ENDINGS = { length: "reached the token limit", stopped: "stopped" };
@@ -7,7 +8,8 @@ const ENDINGS = { length: "reached the token limit", stopped: "stopped" };
 const button = (label, properties) => element("button", { type: "button", ...properties }, [label]);
 
 export function userMessage(message) {
-  return element("article", { className: "user" }, [message.content]);
+  const images = element("div", { className: "images" }, (message.images ?? []).map(thumbnail));
+  return element("article", { className: "user" }, [images, message.content]);
 }
 
 /** An answer, which is drawn again each time that it grows. */
@@ -79,7 +81,7 @@ async function copy(text, source) {
 }
 
 export function chatEntry(chat, isCurrent, onOpen, onDelete) {
-  const title = chat.messages[0].content.slice(0, 100);
+  const title = chat.messages[0].content.slice(0, 100) || "An image";
   return element("li", { ariaCurrent: String(isCurrent) }, [
     button(title, { className: "title", title, onclick: onOpen }),
     button("×", { className: "delete", ariaLabel: `Delete: ${title}`, onclick: onDelete }),

@@ -15,7 +15,12 @@ from polyrail.text.files import read_config, read_optional
 from polyrail.text.loaders import baichuan, chatglm, cpm, qwen, standard
 from polyrail.text.loaders.unified_transformer import load_plato, load_unimo
 from polyrail.text.spec import TokenizerSpec
-from polyrail.text.templates import read_given_template, read_stored_templates, read_template_files
+from polyrail.text.templates import (
+    read_given_template,
+    read_processor_template,
+    read_stored_templates,
+    read_template_files,
+)
 
 
 class Loader(NamedTuple):
@@ -52,6 +57,8 @@ def load_spec(
         sources = read_template_files(folder)
     if not sources and spec.reads_stored_template:
         sources = read_stored_templates(folder)
+        if (for_images := read_processor_template(folder)) not in (None, sources.get("default")):
+            sources["images" if sources else "default"] = str(for_images)
     return with_templates(spec, sources, parse_control_tokens) if sources else spec
 
 

@@ -12,6 +12,7 @@ import pytest
 from polyrail import Engine
 from polyrail.errors import ModelError, RequestError
 from polyrail.models.general.decoder import GeneralDecoder
+from polyrail.models.vision.catalog import VISION_FAMILIES
 from tests.internals import runner_of
 from tests.models.oracles import assert_matches, each_length, whole
 from tests.rows.model_types.catalog import TYPES, tiny
@@ -59,7 +60,10 @@ def compared(engine, model):
     assert_matches(engine, oracle, [random_ids(n, n) for n in (1, 37, longest)], NEW_TOKENS)
     if is_general := isinstance(ours, GeneralDecoder):  # Norms and routers are left, and no tower.
         assert ours.module.num_parameters() < 0.03 * model.num_parameters()
-    notes = ["Text only"] if text is not model.config else []
+    kind = (
+        "[Reads images](images.md)" if model.config.model_type in VISION_FAMILIES else "Text only"
+    )
+    notes = [kind] if text is not model.config else []
     if longest < LONGEST_PROMPT:
         with pytest.raises(RequestError):
             engine.generate(random_ids(LONGEST_PROMPT))

@@ -1,4 +1,4 @@
-"""Embeddings, reranking and adapters, off the host."""
+"""Embeddings, reranking, adapters and images, off the host."""
 
 from dataclasses import replace
 
@@ -8,6 +8,7 @@ from polyrail import Engine
 from tests.embedders import TEXTS, write_decoder, write_encoder
 from tests.models.test_adapters import write_adapter
 from tests.rows.offhost.test_engine import GREEDY, SMALL, assert_alike
+from tests.vision import CONFIGS, asking, picture, write_vision_model
 
 ON_THE_CPU = {"device": "cpu", "dtype": "float32"}
 OFF_THE_HOST = SMALL | {"device": "captured", "max_batch_tokens": 20}
@@ -36,4 +37,14 @@ def test_steps_with_and_without_adapters_alternate(tiny, tmp_path):
     for options in (ON_THE_CPU, OFF_THE_HOST):
         with Engine(tiny, lora={"one": tmp_path}, **options) as engine:
             results.append(engine.generate(["The sky", "The sea"], params))
+    assert_alike(*results)
+
+
+@pytest.mark.parametrize("family", CONFIGS)
+def test_answers_about_images_equal_the_cpus(tmp_path, family):
+    write_vision_model(tmp_path, family)
+    chats, results = [asking(picture(0), "What?"), asking("Hi")], []
+    for options in (ON_THE_CPU, OFF_THE_HOST | {"num_blocks": 60}):
+        with Engine(tmp_path, **options) as engine:
+            results.append(engine.chat(chats, replace(GREEDY, max_tokens=3)))
     assert_alike(*results)

@@ -7,7 +7,8 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from tests.server import agent
-from tests.server.servers import KEY, NAME, held
+from tests.server.servers import KEY, NAME, held, on_a_thread
+from tests.vision import file_of, picture, write_vision_model
 
 SCREENSHOTS = Path(__file__).parents[3] / "build/screenshots"
 QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync"]
@@ -63,21 +64,22 @@ def browser():
 @pytest.fixture
 def visit(browser, served):
     """Opens the page and enters the key. No visit may fail a script or reach another origin."""
-    problems, contexts = [], []
+    problems, contexts, origins = [], [], []
 
     def check_address(route):
-        if route.request.url.startswith(served.url):
+        if route.request.url.startswith(tuple(origins)):
             route.continue_()
         else:
             problems.append(route.request.url)
             route.abort()
 
-    def open_page(**device):
+    def open_page(server=served, **device):
+        origins.append(server.url)
         contexts.append(context := browser.new_context(**device or DESKTOP))
         context.route("**/*", check_address)
         (page := context.new_page()).on("pageerror", problems.append)
         page.on("console", lambda line: "Policy" in line.text and problems.append(line.text))
-        page.goto(served.url)
+        page.goto(server.url)
         expect(page.get_by_text("needs an API key")).to_be_visible()
         page.get_by_label("API key").fill(KEY)
         page.get_by_role("button", name="Save").click()
@@ -199,3 +201,34 @@ def test_settings_and_history_are_sent_and_kept_in_the_browser(visit):
 
 def test_a_refusal_is_shown_with_its_cause(visit):
     expect(ask(visit(), "a" * 33_000, "").locator(".error")).to_contain_text("prompt is too long")
+
+
+@pytest.mark.parametrize(("name", "device"), [("desktop", DESKTOP), ("phone", PHONE)])
+def test_images_are_attached_sent_and_kept(visit, tmp_path, name, device):
+    files = [
+        {
+            "name": f"{seed}.png",
+            "mimeType": "image/png",
+            "buffer": file_of(picture(seed, 3000, 2000)),
+        }
+        for seed in range(3)
+    ]
+    expect(visit().get_by_label("Add images")).to_be_hidden()
+    with on_a_thread(write_vision_model(tmp_path, "idefics3"), {"max_model_len": 400}) as seeing:
+        page = visit(seeing, **device)
+        with page.expect_file_chooser() as chooser:
+            page.get_by_label("Add images").click()
+        chooser.value.set_files([*files, files[0] | {"name": "notes.png", "buffer": b"text"}])
+        expect(page.get_by_role("alert")).to_have_text("notes.png cannot be read as an image.")
+        page.get_by_label("Remove image 2").click()
+        with page.expect_request("**/chat/completions") as sent:
+            send(page, "What are these?")
+        [message] = sent.value.post_data_json["messages"]
+        assert [part["type"] for part in message["content"]] == ["image_url", "image_url", "text"]
+        expect(page.locator('.assistant[aria-busy="false"] .stats')).to_contain_text("token")
+        page.reload()
+        expect(page.locator(".user img")).to_have_count(2)
+        expect(page.get_by_label("Add images")).to_be_visible()
+        page.locator("#files").set_input_files(files[1])
+        expect(page.locator("#attachments img")).to_have_count(1)
+        page.screenshot(path=SCREENSHOTS / f"{name}-images.png")

@@ -12,6 +12,7 @@ from polyrail.models.files import (
     ENCODING_CONFIG,
     MODULES,
     POOLING_CONFIGS,
+    PROCESSOR_CONFIGS,
     PROMPTS_CONFIG,
     QUANTIZATION_CONFIGS,
 )
@@ -39,6 +40,7 @@ SMALL_FILES = (
     "chat_template.json",
     "generation_config.json",
     *QUANTIZATION_CONFIGS,
+    *PROCESSOR_CONFIGS,
     MODULES,
     ENCODING_CONFIG,
     PROMPTS_CONFIG,
