@@ -14,7 +14,7 @@ from polyrail.errors import OptionError
 DTYPES = ("float32", "bfloat16", "float16")
 DTYPE_SPELLINGS = {"fp32": "float32", "float": "float32", "bf16": "bfloat16"}
 DTYPE_SPELLINGS |= {"fp16": "float16", "half": "float16"}
-MODEL_FORMATS = ("awq", "gptq", "compressed-tensors")
+MODEL_FORMATS = ("awq", "gptq", "compressed-tensors", "fp8", "modelopt", "mxfp4", "gguf")
 UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12}
 UNITS |= {"ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
 MAX_THREADS = 4096
@@ -33,7 +33,7 @@ class EngineOptions:
     quantization: str | None = None
     """Quantise the weights as they load: int8 or int4."""
     model_format: str = "auto"
-    """Refuse a checkpoint that is not in this format: awq, gptq or compressed-tensors."""
+    """Refuse a checkpoint that is not in this format, such as awq, gptq, fp8 or gguf."""
     model_impl: Literal["auto", "native", "transformers"] = "auto"
     """native insists on a family of Polyrail's own, and transformers on the general backend."""
     lora: str | Mapping[str, str] | None = None

@@ -1,5 +1,6 @@
 """The base classes of every family, and the loop over a model's blocks."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, ClassVar
@@ -10,12 +11,22 @@ from torch.utils.checkpoint import checkpoint
 from polyrail.errors import ModelError
 from polyrail.models.batch import Batch
 from polyrail.models.config import Config, ConfigSchema
-from polyrail.models.layers.basic import Add, Attention, Concat, Embedding, Linear, Norm
+from polyrail.models.layers.basic import (
+    Add,
+    Attention,
+    Concat,
+    Embedding,
+    Linear,
+    Norm,
+    QuantizedEmbedding,
+)
 from polyrail.models.layers.blocks import CrossAttention
 from polyrail.models.layers.recurrent import RecurrentLayer
 from polyrail.models.prompt_inputs import PromptInputs
 from polyrail.models.vision_tower import VisionTower
 from polyrail.models.weight_names import Stored, WeightNames, as_tuple
+
+TASK_HEADS = re.compile("Classification|QuestionAnswering|MultipleChoice|Reward")
 
 Annotations = Mapping[str, Sequence[int]]
 """What a tokenizer knows of each token of a prompt beyond its id, such as its speaker."""
@@ -78,6 +89,8 @@ class Decoder(BlockStack):
     pipeline_output_add: Add
     pipeline_output_concat: Concat
     """Only a pipeline stage that has a successor has these two layers."""
+    unfused_blocks: tuple[int, ...] = ()
+    """The blocks whose query, key and value projections the loader has taken apart."""
     carried_width = 0
     """The width of `carried_inputs`, if the family has any."""
     first_stage_layers: tuple[str, ...] = ()
@@ -87,7 +100,9 @@ class Decoder(BlockStack):
         super().__init__()
         config.require("is_causal", True)
         self.vocab_size = config.size("vocab_size")
-        self.embedding: Embedding | None = None
+        self.has_task_head = bool(TASK_HEADS.search(str(config.values.get("architectures"))))
+        """Whether it was saved as a classifier, whose head would be wrong to pass over."""
+        self.embedding: Embedding | QuantizedEmbedding | None = None
         """None if the embedding is tied to the head, or is on an earlier pipeline stage."""
         self.head = Linear(width, [self.vocab_size], head_bias)
         self.tower: VisionTower | None = None
@@ -99,6 +114,13 @@ class Decoder(BlockStack):
         """Gives the embedding a table of its own, instead of sharing the head's weight."""
         with self.head.weight.device:
             self.embedding = Embedding(*self.head.weight.shape)
+
+    def resize_vocabulary(self, size: int) -> None:
+        self.vocab_size, head = size, self.head
+        with head.weight.device:
+            self.head = Linear(head.op.in_features, [size], head.bias is not None)
+        if self.embedding is not None:
+            self.untie()
 
     def layout(self, ids: list[int], annotations: Annotations) -> PromptInputs:
         """Turns a prompt into the model's inputs, with any token features that the family needs."""
@@ -169,7 +191,9 @@ class Decoder(BlockStack):
 
     def idle_layers(self) -> list[nn.Module]:
         """The layers of which a decode step reads few weights or none, such as embedding tables."""
-        tables = [layer for layer in self.modules() if isinstance(layer, Embedding)]
+        tables = [
+            layer for layer in self.modules() if isinstance(layer, Embedding | QuantizedEmbedding)
+        ]
         return [*tables] if self.tower is None else [*tables, self.tower]
 
 

@@ -13,6 +13,7 @@ CONFIGS = (CONFIG, "model_config.json")
 """The names of a config, in order of preference. Paddle's older checkpoints use the second."""
 QUANTIZATION_CONFIGS = ("quantize_config.json", "quant_config.json")
 """The files in which AutoGPTQ and AutoAWQ keep their settings."""
+MODELOPT_CONFIG = "hf_quant_config.json"
 MODULES, ENCODING_CONFIG = "modules.json", "sentence_bert_config.json"
 PROMPTS_CONFIG, POOLING_CONFIGS = "config_sentence_transformers.json", "*Pooling/config.json"
 """The files that sentence-transformers adds to an embedder or a reranker."""

@@ -2,12 +2,14 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, Self
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from polyrail.ops.base import extension
+from polyrail.ops.encodings import ENCODINGS, EncodingName
 from polyrail.ops.experts import ExpertsBase
 from polyrail.ops.linear import LinearBase
 
@@ -35,12 +37,31 @@ class QuantizedWeight(NamedTuple):
 class Quantization:
     """A quantisation scheme: all that is known about a weight before its tensors are read."""
 
-    bits: Literal[4, 8]
+    bits: Literal[4, 5, 6, 8]
+    """Only an `encoding` has 5 or 6."""
     group_size: int
     """Either a multiple of 32, where the last group may be shorter, or the number of inputs."""
     symmetric: bool
     reordered: bool = False
     scale_dtype: torch.dtype = torch.float16
+    encoding: EncodingName | None = extension(None)  # noqa: RUF009 (it returns a field)
+    """Gives the codes and the scales another meaning, as `ops/encodings.py` describes.
+
+    Such a weight is `symmetric`, in that it has no zero points, and is never reordered.
+    """
+
+    @classmethod
+    def encoded(cls, name: EncodingName, group_size: int = 0) -> Self:
+        """Only fp8 needs a `group_size`."""
+        encoding = ENCODINGS[name]
+        dtypes = {"mxfp4": torch.uint8, "fp8": torch.float32}
+        return cls(
+            bits=encoding.bits,
+            group_size=encoding.group_size or group_size,
+            symmetric=True,
+            scale_dtype=dtypes.get(name, torch.float16),
+            encoding=name,
+        )
 
     @property
     def middle(self) -> int:
@@ -52,12 +73,20 @@ class Quantization:
     def size(self, rows: int, inputs: int) -> int:
         """The weight's size in bytes, not counting any padding that a kernel's layout adds."""
         of_a_group = self.scale_dtype.itemsize + (not self.symmetric)
+        if encoding := ENCODINGS.get(self.encoding or ""):  # A multiplier takes a byte.
+            of_a_group = (of_a_group - 1) * encoding.num_floats + encoding.num_factors
         return rows * (inputs * self.bits // 8 + self.groups(inputs) * of_a_group)
 
     def expand(self, weight: QuantizedWeight) -> Tensor:
         """Dequantises `weight` to a float32 matrix."""
         codes, scales, zeros, order = weight
-        group = torch.arange(codes.shape[1], device=codes.device) // self.group_size
+        columns = torch.arange(codes.shape[1], device=codes.device)
+        if encoding := ENCODINGS.get(self.encoding or ""):
+            scales, offsets = encoding.scales_and_offsets(scales)
+            group = columns // (encoding.subgroup_size or self.group_size)
+            values = encoding.decode(codes) * scales[:, group]
+            return values if offsets is None else values + offsets[:, group]
+        group = columns // self.group_size
         centred = codes.float() - (self.middle if zeros is None else zeros.float()[:, group])
         values = centred * scales.float()[:, group]
         return values if order is None else values[:, order.argsort()]
@@ -124,11 +153,16 @@ class QuantizedExperts(ExpertsBase):
 
     up_quantization: Quantization
     down_quantization: Quantization
-    """It differs from `up_quantization` in the group size at most."""
+    """It differs from `up_quantization` in the group size at most, unless the op is `mixed`."""
+    mixed: bool = extension(False)
+    """Whether the two schemes may differ in anything. If one is fp8, both are."""
+
+    def quantization_of(self, name: str) -> Quantization:
+        return self.up_quantization if name == "up" else self.down_quantization
 
     def pack_weight(self, name: str, weight: QuantizedWeight) -> Packed:
         """`name` is up or down."""
-        return self.up_quantization.compact(weight)
+        return self.quantization_of(name).compact(weight)
 
     def __call__(self, x: Tensor, scores: Tensor, up: Packed, down: Packed) -> Tensor:
         return self.mix(x, scores, self._weights_of(up, down))

@@ -9,6 +9,7 @@ from typing import Any, Self, TypeVar
 import torch
 
 from polyrail.ops.base import Op
+from polyrail.ops.quantized import Quantization
 
 logger = logging.getLogger(__name__)
 
@@ -99,10 +100,10 @@ def _refusal(kernel: Op) -> str | None:
     return kernel.unsupported()
 
 
-def _extensions_in_use(op: Op) -> Iterator[str]:
-    """Includes those of nested ops, which a kernel may fuse instead of calling."""
+def _extensions_in_use(op: Op | Quantization) -> Iterator[str]:
+    """Includes those of a scheme, and of nested ops, which a kernel may fuse instead of calling."""
     for field in fields(op):
-        if isinstance(value := getattr(op, field.name), Op):
+        if isinstance(value := getattr(op, field.name), Op | Quantization):
             yield from _extensions_in_use(value)
         elif field.metadata.get("extension") and value != field.default:
             yield field.name

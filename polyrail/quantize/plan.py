@@ -17,8 +17,9 @@ AT_LOAD = "`--quantization int4` or `int8` quantises any model as it loads."
 
 def suitable_model(source: ModelSource) -> Llama:
     model, values = source.model, source.config.values
-    if source.format:
-        raise ModelError(f"{source.name} is already quantised. Give the original checkpoint.")
+    if source.format or source.gguf:
+        found = "a GGUF file" if source.gguf else "already quantised"
+        raise ModelError(f"{source.name} is {found}. Give the original checkpoint.")
     if not (isinstance(model, Llama) and all(map(has_scale_groups, model.blocks))):
         raise ModelError(
             f"The model_type {values.get('model_type')!r} cannot be calibrated: that needs a "

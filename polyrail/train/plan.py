@@ -29,6 +29,8 @@ def check_model(source: ModelSource, settings: Settings) -> None:
         raise ModelError(
             f"{source.name} is an encoder-decoder or a prefix LM. Only decoders can be trained."
         )
+    if source.gguf:
+        raise ModelError(f"{source.name} is a GGUF file. Train the model's safetensors release.")
     if source.format and not settings.lora_rank:
         raise ModelError(
             f"{source.name} is quantised, so its weights cannot be trained. "

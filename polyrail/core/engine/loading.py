@@ -5,7 +5,6 @@ import logging
 from collections.abc import Callable
 from contextlib import ExitStack, closing
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -73,11 +72,11 @@ def load_loop(model: str, options: EngineOptions, world: World | None = None) ->
             device = open_device(options.device, options.threads, options.device_ids)
         on_failure.callback(device.close)
         source = _open_source(model, options)
-        tokenizer = _load_tokenizer(source.folder, options)
+        tokenizer = _load_tokenizer(source, options)
         stop_ids = tokenizer.stop_token_ids if tokenizer else ()
         defaults = GenerationDefaults(source.folder, source.config.values, stop_ids)
         if draft := options.draft_model and _open_draft(options.draft_model, options):
-            check_draft(draft, _load_tokenizer(draft.folder, options), source, tokenizer)
+            check_draft(draft, _load_tokenizer(draft, options), source, tokenizer)
 
         mtp_head = open_mtp_head(source) if options.speculate == "mtp" else None
 
@@ -182,17 +181,18 @@ def _start_ranks(source: ModelSource, device: Device, world: World) -> None:
             source.checkpoint()
         else:
             source.stored_weights()  # which also downloads them once for all
-    job = {"model": str(source.folder.absolute()), "config": source.config.values}
+    job = {"model": str(source.location), "config": source.config.values}
     world.start(f"{__name__}:run_worker", job, device.name)
 
 
-def _load_tokenizer(folder: Path, options: EngineOptions) -> Tokenizer | None:
+def _load_tokenizer(source: ModelSource, options: EngineOptions) -> Tokenizer | None:
     try:
-        return Tokenizer.load(
-            folder,
-            chat_template=options.chat_template,
-            parse_control_tokens=options.parse_control_tokens,
-        )
+        with source.tokenizer_folder() as folder:
+            return Tokenizer.load(
+                folder,
+                chat_template=options.chat_template,
+                parse_control_tokens=options.parse_control_tokens,
+            )
     except ModelError as error:
         if not options.random_weights:
             raise

@@ -275,9 +275,8 @@ def context_length(model: Decoder, options: EngineOptions) -> int:
 
 
 def _describe_quantization(source: ModelSource, options: EngineOptions) -> str | None:
-    if source.format is None:
+    if (stored := source.quantization) is None:
         return options.quantization
-    stored = f"{source.format.name} ({source.format.usual_scheme})"
     return f"{stored} and int8" if options.quantization else stored
 
 

@@ -17,6 +17,7 @@ from polyrail.models.general.decoder import GeneralDecoder
 from polyrail.models.loading.adapter import Adapter
 from polyrail.models.loading.hub import fetch_adapter
 from polyrail.models.loading.loader import ModelSource
+from polyrail.models.quantized.reshaping import unfuse_attention
 from polyrail.models.registry import skeleton
 
 
@@ -33,6 +34,7 @@ class AdapterCatalog:
             source.config,
             source.model.names if _takes_adapters(source) else None,
         )
+        self._unfused_blocks = source.model.unfused_blocks
         self._options, self._dtype, self._ids = options, dtype, count(1)
         self._by_name: dict[str, AdapterHandle] = {}
         self._sizes: dict[int, int] = {}
@@ -60,6 +62,7 @@ class AdapterCatalog:
             )
         whole = skeleton(self._config)  # The engine's own model may be a shard.
         whole.names = self._names
+        unfuse_attention(whole, self._unfused_blocks)
         updates = Adapter(fetch_adapter(os.fspath(path), self._options.hub)).unmerged(whole)
         for _, factors in updates.values():
             for at, (a, b) in factors.items():

@@ -6,7 +6,13 @@ from typing import Any
 from torch import Tensor
 
 from polyrail import ops
-from polyrail.devices.cpu.matmuls import Matmul, packed_codes, packed_floats, quantized_layout
+from polyrail.devices.cpu.matmuls import (
+    Matmul,
+    packed_codes,
+    packed_floats,
+    quantized_layout,
+    tuned_as,
+)
 from polyrail.ops.experts import ExpertsBase
 from polyrail.ops.quantized import Packed, QuantizedWeight
 
@@ -31,7 +37,7 @@ class Router(Matmul, ops.Router):
 class Mixture(Matmul, ExpertsBase):
     """What float and quantised experts have in common."""
 
-    extensions = ("routed_outside", "biased", "variant")
+    extensions = ("routed_outside", "biased", "variant", "encoding", "mixed")
 
     def route(self, scores: Tensor) -> tuple[Tensor, Tensor]:
         return _route(self, self._router, scores, None, None)
@@ -85,10 +91,14 @@ class QuantizedExperts(Mixture, ops.QuantizedExperts):
         return parameter.float()
 
     def pack_weight(self, name: str, weight: QuantizedWeight) -> Packed:
-        return (packed_codes(self, self.layouts[name], self.up_quantization, weight, self.experts),)
+        return (
+            packed_codes(
+                self, self.layouts[name], self.quantization_of(name), weight, self.experts
+            ),
+        )
 
     def kernel_and_layout(self) -> tuple[Any, ...]:
-        tuning = self.tuner.tuning(f"int{self.up_quantization.bits}")
+        tuning = self.tuner.tuning(tuned_as(self.up_quantization))
         return "quantized_experts", tuning, *self.layouts.values()
 
 

@@ -11,6 +11,7 @@ from polyrail import ops
 from polyrail.devices.cpu.kernel import Kernel
 from polyrail.devices.cpu.trial_matmul import COMPACT
 from polyrail.devices.cpu.tuning import MatmulTuner
+from polyrail.ops.encodings import ENCODINGS
 from polyrail.ops.quantized import Packed, Quantization, QuantizedWeight
 
 
@@ -115,7 +116,7 @@ def packed_floats(kernel: Matmul, weights: Sequence[Tensor], gated: bool) -> Ten
 
 
 class QuantizedLinear(Matmul, ops.QuantizedLinear):
-    extensions = ("variant",)
+    extensions = ("variant", "encoding")
 
     @cached_property
     def layout(self) -> Any:
@@ -139,7 +140,7 @@ class QuantizedLinear(Matmul, ops.QuantizedLinear):
         self, x: Tensor, weight: Packed, bias: Tensor | None, kind: str | None, width: int
     ) -> Tensor:
         out = self.native.output(x.shape[0], width)
-        tuning = self.tuner.tuning(f"int{self.quantization.bits}")
+        tuning = self.tuner.tuning(tuned_as(self.quantization))
         self.call("quantized_linear", tuning, self.layout, x, *weight, bias, kind, out)
         return out
 
@@ -149,26 +150,43 @@ class QuantizedLinear(Matmul, ops.QuantizedLinear):
         return out
 
 
+def tuned_as(of: Quantization) -> str:
+    """An encoding takes the tuning of the integer weights that are nearest to it in size."""
+    return "int8" if of.bits == 8 else "int4"
+
+
 def quantized_layout(
     kernel: Matmul, of: Quantization, inputs: int, outputs: int, gated: bool
 ) -> Any:
     # An input that is split into a sum of three 8-bit terms is as precise as in float32.
     input_terms = 3 if kernel.dtype == torch.float32 else 1
+    calls, shape = kernel.native.calls, (inputs, outputs, gated)
+    if of.encoding == "fp8":
+        return calls.fp8_layout(*shape, of.group_size)
+    if of.encoding:
+        return calls.integer_layout(*shape, of.encoding, of.group_size, input_terms)
     facts = of.bits, of.group_size, of.symmetric, of.reordered, ops.dtype_name(of.scale_dtype)
-    return kernel.native.calls.quantized_layout(inputs, outputs, gated, *facts, input_terms)
+    return calls.quantized_layout(*shape, *facts, input_terms)
 
 
 def packed_codes(
     kernel: Matmul, layout: Any, of: Quantization, weight: QuantizedWeight, count: int
 ) -> Tensor:
     """Like `packed_floats`, for `count` quantised weights that are stacked by rows."""
-    kernel.tuner.prepare(f"int{of.bits}", weight.codes.numel())
-    scale_bytes = weight.scales.to(of.scale_dtype).flatten().view(torch.uint8)
-    parts = weight.codes, scale_bytes.view(len(weight.scales), -1), weight.zeros
+    kernel.tuner.prepare(tuned_as(of), weight.codes.numel())
+    floats, integers = weight.scales.to(of.scale_dtype), weight.zeros
+    if (encoding := ENCODINGS.get(of.encoding or "")) and encoding.subgroup_size:
+        integers = floats[..., encoding.num_floats :].to(torch.int8).view(torch.uint8).flatten(1)
+        floats = floats[..., : encoding.num_floats]
+    float_bytes = floats.flatten().contiguous().view(torch.uint8).view(len(floats), -1)
+    parts = weight.codes, float_bytes, integers
     pieces = [[None] * count if part is None else part.contiguous().chunk(count) for part in parts]
     packed = kernel.native.weights.zeros(count * layout.size(), torch.uint8).view(count, -1)
     for row, *piece in zip(packed, *pieces, strict=True):
-        kernel.call("pack_quantized", layout, *piece, weight.order, row)
+        if encoding:
+            kernel.call("pack_encoded", layout, *piece, row)
+        else:
+            kernel.call("pack_quantized", layout, *piece, weight.order, row)
     return packed
 
 

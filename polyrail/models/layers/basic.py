@@ -95,6 +95,13 @@ class Linear(Fused[ops.Linear]):
         return self.op.lookup(ids, self.weight)
 
 
+class QuantizedEmbedding(Linear):
+    """An embedding table that is stored quantised. Only a linear op can look up such rows."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.lookup(x)
+
+
 class GateLinear(Linear):
     """A narrow projection whose few outputs each steer many values, so it is never quantised."""
 

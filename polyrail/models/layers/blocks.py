@@ -24,6 +24,24 @@ class SelfAttention(nn.Module):
         return self.out.forward(self.attend(*self.qkv.parts(x), angles, batch))
 
 
+class UnfusedAttention(nn.Module):
+    """`SelfAttention` for a checkpoint that quantises its three projections in different ways."""
+
+    tp_plan = ShardByHeads(
+        attention="attend", column_parallel={"q": "q", "k": "k", "v": "v"}, row_parallel="out"
+    )
+
+    def __init__(self, fused: SelfAttention) -> None:
+        super().__init__()
+        width, has_bias = fused.qkv.op.in_features, fused.qkv.bias is not None
+        with fused.qkv.weight.device:
+            self.q, self.k, self.v = (Linear(width, [n], has_bias) for n in fused.qkv.splits)
+        self.attend, self.out = fused.attend, fused.out
+
+    def forward(self, x: Tensor, batch: Batch, angles: Tensor | None = None) -> Tensor:
+        return self.out.forward(self.attend(self.q(x), self.k(x), self.v(x), angles, batch))
+
+
 class ScaledQueryAttention(SelfAttention):
     """Multiplies each token's queries by its `query_scale` feature, if the batch has one."""
 

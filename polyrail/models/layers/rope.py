@@ -60,6 +60,9 @@ class Rotary(nn.Module):
                 factor = 1.0
                 frequencies = frequencies / rope.positive("factor", 1)
                 frequencies[int(rope.positive("partial_rotary_factor", 1) * rotary_dim // 2) :] = 0
+            case "factors":  # GGUF's files store the result of Llama 3's scaling.
+                factor = 1.0
+                frequencies = frequencies / _factors(rope, "factors", len(frequencies))
             case "longrope":
                 factor = 1.0  # its configs state the longer context
                 amplitude = _longrope_amplitude(rope, stated_context, original)

@@ -1,10 +1,12 @@
 """From a hub name or a folder to a model that is ready for inference."""
 
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from copy import copy
 from dataclasses import replace
 from itertools import groupby
-from typing import Any, Self
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -19,6 +21,8 @@ from polyrail.models.files import MODULES, config_path, read_json
 from polyrail.models.general.decoder import GeneralDecoder
 from polyrail.models.layers.basic import Layer
 from polyrail.models.loading.adapter import Adapter
+from polyrail.models.loading.adapter_merge import merge_adapter, vocabulary_size
+from polyrail.models.loading.adapter_tokenizer import with_adapters_tokenizer
 from polyrail.models.loading.general_weights import GeneralWeights, random_tensors, stored_tensors
 from polyrail.models.loading.hub import fetch_adapter, open_model
 from polyrail.models.loading.quantized_weights import QuantizedWeights, RandomQuantizedWeights
@@ -39,6 +43,9 @@ from polyrail.models.registry import skeleton
 from polyrail.models.shard_spec import ShardSpec
 from polyrail.models.vision.catalog import add_tower
 from polyrail.models.vision.processing import ImageProcessor
+
+if TYPE_CHECKING:
+    from polyrail.models.gguf.model import GgufModel
 
 
 class ModelSource:
@@ -61,9 +68,13 @@ class ModelSource:
         """With `may_pool`, the model may be an embedder or a reranker."""
         self.name, self.hub = name, hub
         self._files = open_model(name, hub, revision)
-        self.folder = self._files.folder
-        path = config_path(self.folder)
-        self.config = Config(flattened(read_json(path)), str(path))
+        self.folder, self.gguf = self._files.folder, None
+        if self._files.gguf:
+            self.gguf = _open_gguf(self._files.gguf, model_format, model_impl)
+            self.folder, self.config = self.gguf.folder, self.gguf.config
+        else:
+            path = config_path(self.folder)
+            self.config = Config(flattened(read_json(path)), str(path))
         self.model = skeleton(self.config, model_impl, may_pool)
         self.generates = not isinstance(self.model, Encoder)
         """An embedder that is a decoder does too, unless `stored_weights` finds no head."""
@@ -73,7 +84,7 @@ class ModelSource:
             self._read_pooling()
         self.image_processor: ImageProcessor | None = None
         self.why_no_images = "max_images is 0"
-        self.format = detect(self.folder, self.config, model_format)
+        self.format = None if self.gguf else detect(self.folder, self.config, model_format)
         if isinstance(self.model, GeneralDecoder) and (self.format or lora):
             why = f"it is quantised with {self.format.name}" if self.format else "lora is set"
             raise OptionError(
@@ -82,17 +93,42 @@ class ModelSource:
                 "quantization int8 or int4 rounds them at load."
             )
         self._adapter = Adapter(fetch_adapter(lora, hub)) if lora else None
+        if self._adapter and (size := vocabulary_size(self._adapter, self.model)):
+            self.model.resize_vocabulary(size)
+
+    @property
+    def location(self) -> Path:
+        """What another process on this host opens, to get the same model."""
+        return (self.gguf.path if self.gguf else self.folder).absolute()
+
+    @property
+    def quantization(self) -> str | None:
+        """How the stored weights are quantised, in words."""
+        if self.gguf:
+            return self.gguf.quantization
+        return f"{self.format.name} ({self.format.usual_scheme})" if self.format else None
+
+    def tokenizer_folder(self) -> AbstractContextManager[Path]:
+        """An adapter's own tokenizer and chat template take the place of the model's."""
+        return with_adapters_tokenizer(self.folder, self._adapter.folder if self._adapter else None)
 
     def _read_pooling(self) -> None:
         if isinstance(self.model, Encoder):
             self.pooling = read_pooling(self.folder, self.config, self.model)
         elif isinstance(self.model, GeneralDecoder | EncoderDecoder):
             self.why_no_pooling = "it is an encoder-decoder, or runs on the general backend"
-        elif (self.folder / MODULES).exists():
+        elif (self.folder / MODULES).exists() or self._is_headless():
             try:
                 self.pooling = read_pooling(self.folder, self.config, self.model)
             except ModelError as error:  # The model can still generate.
                 self.why_no_pooling = str(error).removesuffix(".")
+
+    def _is_headless(self) -> bool:
+        """Whether it was saved as a bare backbone, such as Qwen3Model."""
+        match self.config.values.get("architectures"):
+            case [str(name)]:
+                return name.endswith("Model") and not name.endswith(("HeadModel", "GLMModel"))
+        return False
 
     def add_tower(self, processor_changes: Mapping[str, Any]) -> None:
         """Lets the model read images, if it can. If not, it still runs on text."""
@@ -111,6 +147,8 @@ class ModelSource:
 
     def checkpoint(self) -> Checkpoint:
         """Downloads the weights, and checks their files."""
+        if self.gguf:
+            return self.gguf.checkpoint()
         self._files.fetch_weights()
         folder = self.folder
         return QuantizedCheckpoint(folder, self.format) if self.format else Checkpoint(folder)
@@ -120,6 +158,7 @@ class ModelSource:
     ) -> tuple[Weights, torch.dtype]:
         """For inference. Also returns the dtype that is chosen for the stored one."""
         if not isinstance(self.model, GeneralDecoder):
+            is_random = is_random and not self.gguf  # Its weights came with its config.
             weights, stored = self.random_weights() if is_random else self.stored_weights()
             return weights, choose_dtype(stored)
         if is_random:
@@ -143,7 +182,7 @@ class ModelSource:
         ):
             self.model.embedding, self.generates = None, False  # The head's place holds the table.
         if self._adapter:
-            self._adapter.merge_into(checkpoint, self.model)
+            merge_adapter(self._adapter, checkpoint, self.model)
         if self.model.embedding is None and stores_its_own_head(self.model.names, checkpoint):
             self.model.untie()
         if isinstance(checkpoint, QuantizedCheckpoint):
@@ -159,6 +198,18 @@ class ModelSource:
         name = self.config.values.get("dtype") or self.config.values.get("torch_dtype")
         dtype = getattr(torch, str(name), None)
         return dtype if isinstance(dtype, torch.dtype) else torch.bfloat16
+
+
+def _open_gguf(path: Path, model_format: str, model_impl: str) -> "GgufModel":
+    from polyrail.models.gguf.model import GgufModel  # Other models need not import its package.
+
+    if model_format not in ("auto", "gguf"):
+        raise OptionError(f"model_format is {model_format}, but {path} is GGUF. Leave it unset.")
+    if model_impl == "transformers":
+        raise OptionError(
+            f"The general backend cannot read GGUF, such as {path}. Leave model_impl unset."
+        )
+    return GgufModel(path)
 
 
 def load(
@@ -238,7 +289,7 @@ def _install_quantized(
         weight = ops.QuantizedWeight._make(x if x is None else x.to(on) for x in matrix.read(shard))
     else:
         # Rounding uses the unsharded matrix's groups, so the result does not depend on `tp`.
-        whole = scheme(to.bits, shard.whole[1])
+        whole = scheme(4 if to.bits == 4 else 8, shard.whole[1])
 
         def read(groups: ShardSpec) -> ops.QuantizedWeight:
             return rounded(weights.pieces(name, groups), groups.shape, whole, on)

@@ -12,6 +12,7 @@ from polyrail.models.loading.weights import RandomWeights, StoredWeights
 from polyrail.models.quantized.checkpoint import QuantizedCheckpoint
 from polyrail.models.quantized.format import ADVICE, Matrix, QuantScheme
 from polyrail.models.quantized.fusing import fused
+from polyrail.models.quantized.reshaping import fit_layers_to
 from polyrail.models.quantized.shards import read_shard
 from polyrail.models.quantized.swap import can_hold, quantizable_layers
 from polyrail.models.shard_spec import ShardSpec
@@ -26,6 +27,7 @@ class QuantizedWeights(StoredWeights):
 
     def __init__(self, model: Decoder, checkpoint: QuantizedCheckpoint) -> None:
         self._matrices = {model.names.bare(name): one for name, one in checkpoint.matrices.items()}
+        fit_layers_to(model, self._matrices)
         super().__init__(model, checkpoint)
         expanded, changed = [], set(map(model.names.bare, checkpoint.changes))
         if adapted := changed & self._matrices.keys():
@@ -56,7 +58,9 @@ class QuantizedWeights(StoredWeights):
         return fused(parts, [self._matrices.get(part.name) for part in parts])
 
     def _as_stored(self, part: Part) -> Part:
-        return replace(part, transposed=False) if part.name in self._matrices else part
+        return (
+            replace(part, transposed=False, stacked=None) if part.name in self._matrices else part
+        )
 
     def _is_ignored(self, name: str) -> bool:
         layer, _, kind = self._names.bare(name).rpartition(".")
@@ -91,7 +95,10 @@ def _random_weight(of: Quantization, shard: ShardSpec) -> QuantizedWeight:
     (rows, inputs), random = shard.whole, torch.Generator().manual_seed(0)
     # Each row is the same random sequence shifted by one, which is fast to generate.
     drawn = torch.randint(1, 2 * of.middle, [rows + inputs], generator=random, dtype=torch.uint8)
-    scales = torch.full((rows, of.groups(inputs)), 0.04 / of.middle, dtype=of.scale_dtype)
+    scale = {"mxfp4": 120, "fp8": 0.01}.get(of.encoding or "", 0.04 / of.middle)
+    if of.encoding == "fp8":
+        drawn &= 0xBF  # values below 2
+    scales = torch.full((rows, of.groups(inputs)), scale, dtype=of.scale_dtype)
     scales = shard.of(scales, 1, of.group_size)
     zeros = None if of.symmetric else torch.full_like(scales, of.middle, dtype=torch.uint8)
     return QuantizedWeight(shard.of(drawn.unfold(0, inputs, 1)).contiguous(), scales, zeros)

@@ -1,5 +1,7 @@
 """The sources of a model's parameters: a checkpoint, or random numbers for benchmarks."""
 
+import logging
+import re
 from collections.abc import Iterator
 from dataclasses import replace
 from fnmatch import fnmatchcase
@@ -15,6 +17,12 @@ from polyrail.models.quantized.format import Matrix
 from polyrail.models.shard_spec import ShardSpec
 from polyrail.models.weight_names import Part, Regrouped, WeightNames
 
+logger = logging.getLogger(__name__)
+
+NOT_WEIGHTS = re.compile(
+    r".*\.(inv_freq|(cos|sin)_cached|position_ids|masked_bias|causal_mask|_extra_state|(k|v|kv|q|prob)_scale)"
+)
+"""Buffers that older code saved, and the scales of a quantised KV cache."""
 RANDOM_PERIOD = 1_000_003
 """Random weights repeat after this many values."""
 
@@ -56,6 +64,7 @@ class StoredWeights:
 
     def __init__(self, model: Decoder, checkpoint: Checkpoint) -> None:
         self.checkpoint, self._names = checkpoint, model.names
+        self._allows_other_heads = not model.has_task_head
         self.quantized: dict[str, Matrix] = {}
         self._stored = model.names.by_bare_name(checkpoint.shapes)
         self._parts = {name: model.names.parts(model, name) for name, _ in model.named_parameters()}
@@ -96,10 +105,10 @@ class StoredWeights:
         """
         if part.name not in self._stored:
             return [torch.zeros(shard.shape)]
-        stored = self.checkpoint.read(self._stored[part.name])
+        stored, part = self.checkpoint.read(self._stored[part.name]), self._as_stored(part)
         if part.stacked:
             stored = part.stacked.unstack(stored.reshape(part.stored_shape))
-        stored = stored.T if self._as_stored(part).transposed else stored.reshape(part.shape)
+        stored = stored.T if part.transposed else stored.reshape(part.shape)
         if isinstance(part.convert, Regrouped):
             shard = part.stored_shard(shard) or shard
         elif part.convert:
@@ -134,15 +143,28 @@ class StoredWeights:
             )
 
     def _refuse_the_rest(self, used: set[str]) -> None:
+        """A tensor inside one of the model's modules shows that the config describes another."""
+        modules, leftovers = {name.partition(".")[0] for name in used}, []
         for name in self.checkpoint.shapes:
             bare = self._names.bare(name)
-            is_used = bare in used and self._stored[bare] == name
-            if not (is_used or self._is_ignored(name)):
+            if (bare in used and self._stored[bare] == name) or self._is_ignored(name):
+                continue
+            is_apart = self._allows_other_heads and bare.partition(".")[0] not in modules
+            if not (is_apart or NOT_WEIGHTS.fullmatch(bare) or self._is_zero_bias(name)):
                 raise ModelError(
                     f"The checkpoint holds a tensor {name}, which config.json has no place for. "
                     "Check that the two belong together, and that the model generates text, embeds "
                     "or reranks."
                 )
+            leftovers.append(name)
+        if leftovers:
+            logger.warning(
+                "The checkpoint holds %d tensors that the model does not use, such as %s.",
+                *(len(leftovers), leftovers[0]),
+            )
+
+    def _is_zero_bias(self, name: str) -> bool:
+        return name.endswith(".bias") and not self.checkpoint.read(name).any()
 
 
 def stores_a_head(names: WeightNames, checkpoint: Checkpoint) -> bool:

@@ -3,6 +3,7 @@
 from functools import partial
 from pathlib import Path
 
+import torch
 from torch import Tensor
 
 from polyrail.errors import ModelError
@@ -21,11 +22,11 @@ class QuantizedCheckpoint(Checkpoint):
         self.shapes, self.dtypes = dict(self._stored.shapes), dict(self._stored.dtypes)
         self.matrices: dict[str, Matrix] = {}
         self.changes = {}
-        names = (name.rpartition(".") for name in self._stored.shapes)
+        names = (name.rpartition(format.separator) for name in self._stored.shapes)
         for name in dict.fromkeys(
             layer for layer, _, kind in names if format.implies_quantized(kind)
         ):
-            self._add(StoredLayer(self._stored, name, format.scheme(name)))
+            self._add(StoredLayer(self._stored, name, format.scheme(name), format.separator))
         if not self.matrices:
             raise ModelError(
                 f"The config in {folder} names {format.name}, but no layer is stored that way. "
@@ -43,7 +44,8 @@ class QuantizedCheckpoint(Checkpoint):
         shape, order = self._format.claim(layer)
         for name in layer.claimed:
             del self.shapes[name], self.dtypes[name]
-        name, scale_dtype = f"{layer.name}.weight", layer.dtype(self._format.scales)
+        name = self._format.weight_name(layer.name)
+        scale_dtype = torch.float32 if layer.scheme.encoding else layer.dtype(self._format.scales)
         if name in self.shapes:
             raise layer.fault("weight", "is stored beside the layer's quantised codes")
         assert scale_dtype is not None

@@ -18,11 +18,12 @@ from polyrail.models.quantized.format import (
     supported,
     unsupported,
 )
+from polyrail.models.quantized.fp8 import claim_fp8, fp8_scheme, read_fp8
 from polyrail.models.quantized.unpacking import unpack_across, unpack_down, words_for
 from polyrail.models.shard_spec import ShardSpec
 from polyrail.ops import QuantizedWeight
 
-LAYOUTS = ("pack-quantized", "int-quantized", "naive-quantized")
+LAYOUTS = ("pack-quantized", "int-quantized", "naive-quantized", "float-quantized")
 
 
 class CompressedTensors(Format):
@@ -46,9 +47,9 @@ class CompressedTensors(Format):
         self.usual_scheme = self._by_name.get("Linear", schemes[0])
 
     def _add(self, group: Config) -> None:
-        _check_activations(group)
         weights = group.section("weights")
-        scheme = _scheme(weights)
+        if not (scheme := _scheme(weights)).encoding:  # Before FP8 weights, nothing is rounded.
+            _check_activations(group)
         if weights.values.get("actorder") in (True, "group", "dynamic"):
             self._reordered.add(scheme)
         targets = group.values.get("targets")
@@ -66,7 +67,9 @@ class CompressedTensors(Format):
         return kind in ("weight_packed", "weight_scale")
 
     def scheme(self, layer: str) -> QuantScheme:
-        matches = (scheme for names, scheme in self._by_pattern.items() if names.match(layer))
+        # Where several patterns match, compressed-tensors takes the first in sorted order.
+        patterns = sorted(self._by_pattern, key=lambda names: names.pattern)
+        matches = (self._by_pattern[names] for names in patterns if names.match(layer))
         if scheme := self._by_name.get(layer) or next(matches, self._by_name.get("Linear")):
             return scheme
         raise ModelError(
@@ -75,6 +78,8 @@ class CompressedTensors(Format):
         )
 
     def claim(self, layer: StoredLayer) -> tuple[tuple[int, int], Tensor | None]:
+        if layer.scheme.encoding:
+            return claim_fp8(layer)
         outputs, inputs = _claim_codes(layer)
         groups = layer.scheme.groups(inputs)
         each, for_all = (outputs, groups), [(1,), ()] if groups == 1 else []
@@ -87,6 +92,8 @@ class CompressedTensors(Format):
         return (outputs, inputs), layer.claim_order("weight_g_idx", inputs) if ordered else None
 
     def read(self, layer: StoredLayer, shard: ShardSpec) -> QuantizedWeight:
+        if layer.scheme.encoding:
+            return read_fp8(layer, shard)
         (outputs, inputs), bits = shard.whole, layer.scheme.bits
         group = layer.scheme.span(inputs)
 
@@ -109,8 +116,12 @@ class CompressedTensors(Format):
 
 
 def _scheme(weights: Config) -> QuantScheme:
-    supported(weights, "type", ["int"], "int")
     supported(weights, "dynamic", [False], False)
+    if supported(weights, "type", ["int", "float"], "int") == "float":
+        supported(weights, "num_bits", [8])
+        supported(weights, "symmetric", [True], True)
+        supported(weights, "strategy", ["channel", "tensor", "block"], "channel")
+        return fp8_scheme(weights, "block_structure")
     implied = "channel" if weights.values.get("group_size", -1) == -1 else "group"
     strategy = supported(weights, "strategy", ["group", "channel", "tensor"], implied)
     return QuantScheme(

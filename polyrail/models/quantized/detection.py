@@ -4,13 +4,17 @@ from pathlib import Path
 
 from polyrail.errors import OptionError
 from polyrail.models.config import Config
-from polyrail.models.files import QUANTIZATION_CONFIGS, list_folder, read_json
+from polyrail.models.files import MODELOPT_CONFIG, QUANTIZATION_CONFIGS, list_folder, read_json
 from polyrail.models.quantized.awq import Awq
 from polyrail.models.quantized.compressed_tensors import CompressedTensors
 from polyrail.models.quantized.format import Format, supported
+from polyrail.models.quantized.fp8 import Fp8, ModelOpt
 from polyrail.models.quantized.gptq import Gptq
+from polyrail.models.quantized.mxfp4 import Mxfp4
 
-FORMATS: dict[str, type[Format]] = {one.name: one for one in (Awq, Gptq, CompressedTensors)}
+FORMATS: dict[str, type[Format]] = {
+    one.name: one for one in (Awq, Gptq, CompressedTensors, Fp8, ModelOpt, Mxfp4)
+}
 
 
 def detect(folder: Path, config: Config, expected: str = "auto") -> Format | None:
@@ -35,6 +39,10 @@ def _settings(folder: Path, config: Config) -> Config:
     if not section.values:  # A multimodal model may describe only its language model as quantised.
         section = config.section("text_config").section("quantization_config")
     names = list_folder(folder)
+    if MODELOPT_CONFIG in names and section.values.get("quant_method", "modelopt") == "modelopt":
+        stored = Config(read_json(folder / MODELOPT_CONFIG), str(folder / MODELOPT_CONFIG))
+        settings = stored.section("quantization")
+        return (settings if settings.values else stored).changed(quant_method="modelopt")
     path = next((folder / name for name in QUANTIZATION_CONFIGS if name in names), None)
     if path is None:
         return section if section.values else Config({}, config.source)

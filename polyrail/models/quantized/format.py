@@ -28,8 +28,13 @@ class QuantScheme:
     group_size: int | None
     """None for per-channel quantisation, where each row is one group."""
     symmetric: bool
+    encoding: Literal["fp8", "mxfp4"] | None = None
+    block_rows: int = 1
+    """For FP8: how many rows share a scale."""
 
     def of(self, inputs: int, scale_dtype: torch.dtype, reordered: bool = False) -> Quantization:
+        if self.encoding:
+            return Quantization.encoded(self.encoding, min(self.span(inputs), inputs))
         return Quantization(
             bits=self.bits,
             group_size=min(self.span(inputs), inputs),
@@ -47,6 +52,8 @@ class QuantScheme:
 
     def __str__(self) -> str:
         grouping = f"in groups of {self.group_size}" if self.group_size else "per channel"
+        if self.block_rows > 1:
+            grouping = f"in blocks of {self.block_rows} x {self.group_size}"
         return f"{self.bits} bits {grouping}"
 
 
@@ -63,19 +70,22 @@ class Matrix:
 class StoredLayer:
     """One layer's tensors in a checkpoint, addressed by the last component of their names."""
 
-    def __init__(self, checkpoint: Checkpoint, name: str, scheme: QuantScheme) -> None:
+    def __init__(
+        self, checkpoint: Checkpoint, name: str, scheme: QuantScheme, separator: str = "."
+    ) -> None:
         self._checkpoint, self.name, self.scheme = checkpoint, name, scheme
+        self._prefix = name + separator
         self.claimed: set[str] = set()
         """The full names of the tensors that the format has checked and will read."""
 
     def has(self, kind: str) -> bool:
-        return f"{self.name}.{kind}" in self._checkpoint.shapes
+        return self._prefix + kind in self._checkpoint.shapes
 
     def dtype(self, kind: str) -> torch.dtype | None:
-        return self._checkpoint.dtypes[f"{self.name}.{kind}"]
+        return self._checkpoint.dtypes[self._prefix + kind]
 
     def read(self, kind: str) -> Tensor:
-        return self._checkpoint.read(f"{self.name}.{kind}")
+        return self._checkpoint.read(self._prefix + kind)
 
     def claim_codes(self, kind: str, dtype: torch.dtype) -> tuple[int, int]:
         """Claims the matrix of codes and returns its shape, which the other tensors must match."""
@@ -88,7 +98,7 @@ class StoredLayer:
         self, kind: str, dtypes: Collection[torch.dtype], *shapes: tuple[int, ...]
     ) -> tuple[int, ...]:
         """Checks a tensor's type and shape, records that it is used, and returns the shape."""
-        name = f"{self.name}.{kind}"
+        name = self._prefix + kind
         if not self.has(kind):
             raise ModelError(
                 f"The checkpoint lacks the tensor {name}. Download it again, or check that "
@@ -122,7 +132,7 @@ class StoredLayer:
 
     def fault(self, kind: str, what: str) -> ModelError:
         return ModelError(
-            f"The tensor {self.name}.{kind} {what}. Check that the quantisation's config belongs "
+            f"The tensor {self._prefix}{kind} {what}. Check that the quantisation's config belongs "
             "to these weights, or download the model again."
         )
 
@@ -134,6 +144,8 @@ class Format(ABC):
     scales: ClassVar[str]
     zeros: ClassVar[str]
     """The last components of the names of the scales and of the zero points."""
+    separator: ClassVar[str] = "."
+    """What comes before that component."""
     usual_scheme: QuantScheme
 
     @abstractmethod
@@ -142,6 +154,10 @@ class Format(ABC):
     @abstractmethod
     def implies_quantized(self, kind: str) -> bool:
         """Whether only a quantised layer has a tensor whose name ends in `kind`."""
+
+    def weight_name(self, layer: str) -> str:
+        """What a float checkpoint calls the layer's weight."""
+        return f"{layer}.weight"
 
     def scheme(self, layer: str) -> QuantScheme:
         return self.usual_scheme

@@ -42,7 +42,7 @@ def _read(parts: Sequence[Part], matrices: Sequence[Matrix], shard: ShardSpec) -
 def _stacked(weights: Iterator[QuantizedWeight], rows: int) -> QuantizedWeight:
     """Copies one weight at a time: each may keep a file open, and there can be hundreds."""
     codes, scales, zeros, order = first = next(weights)
-    codes, scales = codes.new_empty(rows, codes.shape[1]), scales.new_empty(rows, scales.shape[1])
+    codes, scales = codes.new_empty(rows, codes.shape[1]), scales.new_empty(rows, *scales.shape[1:])
     zeros = None if zeros is None else zeros.new_empty(scales.shape)
     top = 0
     for weight in chain([first], weights):

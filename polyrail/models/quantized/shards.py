@@ -8,6 +8,7 @@ import torch
 
 from polyrail.models.shard_spec import ShardSpec
 from polyrail.ops import Quantization, QuantizedWeight
+from polyrail.ops.encodings import ENCODINGS
 
 MIN_GROUP_SIZE = 32
 CODES_PER_WORD = 8
@@ -22,6 +23,8 @@ def shard_quantization(whole: Quantization, inputs: range) -> Quantization | Non
     size = whole.group_size
     if whole.reordered:
         return None
+    if (encoding := ENCODINGS.get(whole.encoding or "")) and encoding.group_size:
+        return None if inputs.start % size or inputs.stop % size else whole
     if inputs[0] // size == inputs[-1] // size:
         return replace(whole, group_size=len(inputs))
     size = math.gcd(size, inputs.start)

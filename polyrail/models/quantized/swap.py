@@ -48,7 +48,9 @@ def can_hold(layer: Layer[ops.Op], schemes: list[ops.Quantization]) -> bool:
     if isinstance(layer, Linear):
         return True
     up, down = schemes
-    return not up.reordered and up == replace(down, group_size=up.group_size)
+    return not (up.reordered or down.reordered) and (up.encoding == "fp8") == (
+        down.encoding == "fp8"
+    )
 
 
 def quantization_of(op: ops.Op, kind: str) -> ops.Quantization | None:
@@ -69,5 +71,8 @@ def _quantized_op(op: ops.Op, schemes: list[ops.Quantization]) -> ops.Op:
     facts: dict[str, Any] = {field.name: getattr(op, field.name) for field in fields(op)}
     if isinstance(op, ops.Experts):
         up, down = schemes
-        return ops.QuantizedExperts(**facts, up_quantization=up, down_quantization=down)
+        mixed = up != replace(down, group_size=up.group_size)
+        return ops.QuantizedExperts(
+            **facts, up_quantization=up, down_quantization=down, mixed=mixed
+        )
     return ops.QuantizedLinear(**facts, quantization=schemes[0])

@@ -13,6 +13,7 @@ from typing import Any
 from torch import nn
 
 from polyrail import ops
+from polyrail.errors import OptionError
 from polyrail.models.decoder import Decoder
 from polyrail.models.layers.basic import Embedding, Fused, HeadBias, Layer, Linear
 from polyrail.models.layers.parallel import (
@@ -138,7 +139,13 @@ def _shard_by_features(module: nn.Module, plan: ShardByFeatures, peers: ops.Peer
 def _shard_each_expert(module: nn.Module, plan: ShardEachExpert, peers: ops.Peers) -> None:
     layer = getattr(module, plan.experts)
     op, quantization = layer.op, quantization_of(layer.op, "down")
-    local = _divide_features(op.inner, quantization, peers)[peers.rank]
+    local = (by_rank := _divide_features(op.inner, quantization, peers))[peers.rank]
+    if quantization and not all(shard_quantization(quantization, one) for one in by_rank):
+        most = op.inner // quantization.group_size
+        raise OptionError(
+            f"tp is {peers.size}, but an expert has only {most} quantised blocks to divide among "
+            "ranks. Lower it, or use pp."
+        )
     matrices = op.experts * op.up_rows // op.inner  # A gated expert has two in `up`.
     for kind in ("up", "up_bias") if op.biased else ("up",):
         _keep(layer, kind, rows=_fused_rows([op.inner] * matrices, [local] * matrices))

@@ -10,11 +10,14 @@ from torch.nn import functional
 from polyrail.ops.activation import Activation
 from polyrail.ops.cases.experts import CLAMPED_SILU, SQUARED_RELU, call
 from polyrail.ops.conformance import Call, Case, Inputs
+from polyrail.ops.encodings import ENCODINGS, NUM_MULTIPLIERS, Encoding
 from polyrail.ops.quantized import Quantization, QuantizedExperts, QuantizedLinear, QuantizedWeight
 
 INT4 = Quantization(bits=4, group_size=32, symmetric=True)
 INT8 = Quantization(bits=8, group_size=32, symmetric=True)
 AWQ = Quantization(bits=4, group_size=128, symmetric=False)
+Q4_K, Q6_K = Quantization.encoded("q4_k"), Quantization.encoded("q6_k")
+MXFP4, FP8 = Quantization.encoded("mxfp4"), Quantization.encoded("fp8", 128)
 SILU = Activation(kind="silu", gated=True)
 
 
@@ -37,6 +40,15 @@ def cases() -> Iterator[Case]:
         ("int8-squared", INT8, 96, 80, SQUARED_RELU),
         ("int8-zeros", replace(AWQ, bits=8), 200, 70, None),
         ("int8-per-channel", per_channel, 1100, 131, None),
+        ("q4_1", Quantization.encoded("q4_1"), 96, 70, None),
+        ("q5_0", Quantization.encoded("q5_0"), 160, 2 * 37, SILU),
+        ("q5_1", Quantization.encoded("q5_1"), 64, 35, None),
+        ("q4_k", Q4_K, 768, 70, None),
+        ("q5_k", Quantization.encoded("q5_k"), 512, 2 * 37, SILU),
+        ("q6_k", Q6_K, 512, 70, None),
+        ("mxfp4", MXFP4, 96, 70, None),
+        ("fp8", FP8, 300, 70, None),
+        ("fp8-per-channel", replace(FP8, group_size=77), 77, 2 * 37, SILU),
     ):
         op = QuantizedLinear(
             in_features=inner, out_features=outer, activation=activation, quantization=quantization
@@ -64,6 +76,16 @@ def cases() -> Iterator[Case]:
     routed = replace(experts, routed_outside=True)
     yield Case("int8-ungated", replace(routed, activation=SQUARED_RELU), _mixture, True)
     yield Case("int8-biased", replace(routed, activation=CLAMPED_SILU, biased=True), _mixture, True)
+    small = replace(routed, experts=3, activation=CLAMPED_SILU, biased=True, width=256, inner=32)
+    for label, up, down, inner in (
+        ("mxfp4", MXFP4, MXFP4, 96),
+        ("fp8", FP8, FP8, 72),
+        ("q4_k-and-q6_k", Q4_K, Q6_K, 256),
+        ("q4_k-and-int8", Q4_K, INT8, 32),
+        ("int4-and-q4_1", INT4, Quantization.encoded("q4_1"), 32),
+    ):
+        schemes = {"up_quantization": up, "down_quantization": down}
+        yield Case(label, replace(small, **schemes, inner=inner, mixed=up != down), _mixture, True)  # type: ignore[arg-type]
 
 
 def random_weight(of: Quantization, rows: int, inputs: int, make: Inputs) -> QuantizedWeight:
@@ -73,12 +95,33 @@ def random_weight(of: Quantization, rows: int, inputs: int, make: Inputs) -> Qua
         return ((make.normal(rows, columns) * 1e4).long() % (2 * of.middle)).to(torch.uint8)
 
     scales = make.normal(rows, of.groups(inputs)) / (of.middle * math.sqrt(inputs))
+    stored = codes(inputs)
+    if of.encoding:
+        scales = _random_factors(ENCODINGS[of.encoding], scales, make)
+    if of.encoding == "fp8":
+        stored[stored & 127 == 127] = 0  # These two are NaN.
     return QuantizedWeight(
-        codes(inputs).to(make.device),
+        stored.to(make.device),
         scales.to(make.device, of.scale_dtype),
         None if of.symmetric else codes(of.groups(inputs)).to(make.device),
         make.ints(make.permutation(inputs)) if of.reordered else None,
     )
+
+
+def _random_factors(encoding: Encoding, scales: Tensor, make: Inputs) -> Tensor:
+    if encoding.values == "e2m1":
+        return (scales.abs().log2() + 127).clamp(min=100).round()
+    if encoding.num_factors == 1:
+        return scales
+    floats = scales[..., None]
+    if encoding.values == "offset":
+        middle = (1 << encoding.bits - 1) * (1 + make.normal(*floats.shape) / 8)
+        floats = torch.cat([floats, -floats * middle], dim=-1)
+    if not encoding.subgroup_size:
+        return floats
+    drawn = (make.normal(*scales.shape, NUM_MULTIPLIERS) * 1e4).long()
+    multipliers = drawn % 64 if encoding.values == "offset" else drawn % 256 - 128
+    return torch.cat([floats / 64, multipliers], dim=-1)
 
 
 def _roundable(of: Quantization, tokens: int, width: int, make: Inputs) -> Tensor:

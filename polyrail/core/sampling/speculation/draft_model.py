@@ -55,7 +55,7 @@ def load_draft_model(draft: ModelSource, target: ModelRunner) -> ModelRunner:
     context, options = target.context_length, target.options
     if not draft.model.extrapolates:
         context = min(context, draft.model.context_length)
-    quantization = None if draft.format else options.quantization
+    quantization = None if draft.quantization else options.quantization
     options = replace(options, max_model_len=context, quantization=quantization)
     return ModelRunner(draft, target.device, options)
 

@@ -1,4 +1,6 @@
 // The Python bindings for linear layers and experts, dense, compact or quantised.
+#include <array>
+
 #include "boundary.h"
 #include "experts.h"
 #include "headwise_linear.h"
@@ -32,10 +34,11 @@ Call lookup_by(const typename Multiplier::Layout& layout, Tensor ids, Tensor pac
                                                      array<int32_t>("ids", ids, y.rows), y};
 }
 
-template <class Multiplier, class Layout, class Stored = typename Multiplier::Stored>
-Call experts_by(const Tuning& tuning, const Layout& ups, const Layout& downs, Tensor x,
-                Tensor shares, Tensor ids, Tensor up, Tensor down, MaybeTensor up_bias,
-                MaybeTensor down_bias, const std::string& activation, Tensor out) {
+template <class Up, class Down = Up, class Stored = typename Up::Stored>
+Call experts_by(const Tuning& tuning, const typename Up::Layout& ups,
+                const typename Down::Layout& downs, Tensor x, Tensor shares, Tensor ids, Tensor up,
+                Tensor down, MaybeTensor up_bias, MaybeTensor down_bias,
+                const std::string& activation, Tensor out) {
   auto input = matrix("x", x, kAny, ups.in_features);
   auto weights = matrix("shares", shares, input.rows);
   auto choices = matrix<int32_t>("ids", ids, input.rows, weights.columns);
@@ -50,7 +53,7 @@ Call experts_by(const Tuning& tuning, const Layout& ups, const Layout& downs, Te
   require(ups.output_width() == downs.in_features && downs.output_width() == width,
           "an expert's two weights", "must fit each other");
   require(chosen > 0 && chosen <= count, "chosen", "must be from one to all of the experts");
-  return Experts<Multiplier>{
+  return Experts<Up, Down>{
       .tuning = tuning,
       .x = input,
       .chosen = chosen,
@@ -175,6 +178,57 @@ Call pack_quantized(const QuantizedLayout& layout, Tensor codes, Tensor scale_by
       .packed = array<uint8_t>("packed", packed, layout.size())};
 }
 
+EncodedLayout encoded_layout(int64_t in_features, int64_t out_features, bool gated,
+                             const std::string& name, int64_t group_size, int input_terms) {
+  constexpr std::array kNames = {"q4_1", "q5_0", "q5_1", "q4_k", "q5_k", "q6_k", "mxfp4", "fp8"};
+  auto found = std::ranges::find(kNames, name);
+  require(found != kNames.end(), name.c_str(), "is not an encoding");
+  auto encoding = Encoding(found - kNames.begin());
+  if (encoding != Encoding::kFp8)
+    require(group_size == (has_multipliers(encoding) ? 256 : 32) && in_features % group_size == 0,
+            "a row", "must be whole groups of the encoding's size");
+  EncodedLayout layout{quantized_layout(in_features, out_features, gated, 8, group_size, true,
+                                        false, "float16", input_terms),
+                       encoding};
+  layout.bits = bits_of(encoding);
+  return layout;
+}
+
+Fp8Layout fp8_layout(int64_t in_features, int64_t out_features, bool gated, int64_t group_size) {
+  return {encoded_layout(in_features, out_features, gated, "fp8", group_size, 1)};
+}
+
+EncodedLayout integer_layout(int64_t in_features, int64_t out_features, bool gated,
+                             const std::string& name, int64_t group_size, int input_terms) {
+  require(name != "fp8", "fp8", "is not an encoding of integers");
+  return encoded_layout(in_features, out_features, gated, name, group_size, input_terms);
+}
+
+template <class Layout>
+Call pack_encoded(const Layout& layout, Tensor codes, Tensor float_bytes, MaybeTensor multipliers,
+                  Tensor packed) {
+  int64_t rows = layout.out_features;
+  int64_t bytes = layout.groups() * layout.group_floats() * layout.float_bytes();
+  require(!multipliers != has_multipliers(layout.encoding), "multipliers",
+          "must be given if the encoding has them");
+  return PackEncoded{.layout = layout,
+                     .codes = matrix<uint8_t>("codes", codes, rows, layout.in_features),
+                     .floats = matrix<uint8_t>("scales", float_bytes, rows, bytes),
+                     .multipliers = multipliers ? matrix<uint8_t>("multipliers", *multipliers, rows,
+                                                                  2 * layout.steps())
+                                                : Matrix<uint8_t>{},
+                     .packed = array<uint8_t>("packed", packed, layout.size())};
+}
+
+// The functions of a quantised weight are overloaded on the type of its layout.
+template <class Multiplier, class Layout = typename Multiplier::Layout>
+void define_quantized(nb::module_& module, const char* layout_name) {
+  nb::class_<Layout>(module, layout_name).def("size", [](const Layout& one) { return one.size(); });
+  module.def("lookup_quantized", lookup_by<Multiplier>);
+  module.def("quantized_linear", linear_by<Multiplier>);
+  module.def("quantized_experts", experts_by<Multiplier>);
+}
+
 // Without bfloat16 instructions, the weights must already be widened to float32, and expanding
 // compact ones as well would slow a batch down.
 #if defined(__AVX512BF16__)
@@ -239,11 +293,14 @@ void define_products(nb::module_& module) {
   module.def("lookup_linear", lookup_linear).def("linear", linear).def("experts", experts);
   module.def("headwise_linear", headwise_linear).def("segmented_lora", segmented_lora);
 
-  nb::class_<QuantizedLayout>(module, "QuantizedLayout").def("size", &QuantizedLayout::size);
+  define_quantized<ForQuantized>(module, "QuantizedLayout");
+  define_quantized<IntegerMultiplier>(module, "IntegerLayout");
+  define_quantized<Fp8Multiplier>(module, "Fp8Layout");
+  module.def("quantized_experts", experts_by<ForQuantized, IntegerMultiplier>);
+  module.def("quantized_experts", experts_by<IntegerMultiplier, ForQuantized>);
   module.def("quantized_layout", quantized_layout).def("pack_quantized", pack_quantized);
-  module.def("lookup_quantized", lookup_by<ForQuantized>);
-  module.def("quantized_linear", linear_by<ForQuantized>);
-  module.def("quantized_experts", experts_by<ForQuantized, QuantizedLayout>);
+  module.def("integer_layout", integer_layout).def("pack_encoded", pack_encoded<EncodedLayout>);
+  module.def("fp8_layout", fp8_layout).def("pack_encoded", pack_encoded<Fp8Layout>);
 
 #if defined(__AVX512BF16__)
   module.def("compact_size", compact_size).def("pack_compact", pack_compact);

@@ -12,9 +12,10 @@
 
 namespace polyrail {
 
-template <class Multiplier>
+template <class Up, class Down = Up>
 struct Experts {
   // Each row is one expert's weight, packed as a linear layer's.
+  template <class Multiplier>
   struct Projection {
     typename Multiplier::Layout layout;
     Matrix<typename Multiplier::Stored> packed;
@@ -27,7 +28,8 @@ struct Experts {
   int64_t chosen;
   const float* shares;
   const int32_t* ids;
-  Projection up, down;
+  Projection<Up> up;
+  Projection<Down> down;
   Matrix<float> out;
 
   void operator()(Team& team) const {
@@ -104,8 +106,8 @@ struct Experts {
     return tasks;
   }
 
-  template <class InputOf>
-  void project(Team& team, const Projection& by, const Groups& groups, InputOf input_of,
+  template <class Multiplier, class InputOf>
+  void project(Team& team, const Projection<Multiplier>& by, const Groups& groups, InputOf input_of,
                Matrix<float> outputs) const {
     std::vector<Task> tasks = cut_tasks(groups, by.layout.strips());
     team.share(tasks.size(), [&](Worker& worker) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "dense.h"
+#include "encoded_product.h"
 #include "quantized_product.h"
 
 #if defined(__AMX_BF16__)

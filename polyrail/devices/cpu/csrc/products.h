@@ -61,6 +61,13 @@ constexpr bool kBoundsInputs = true;
 constexpr bool kBoundsInputs = false;
 #endif
 
+// Whether the sums of 4-bit codes have 32 bits, and not two halves of 16.
+#if defined(POLYRAIL_VNNI) || defined(__ARM_FEATURE_DOTPROD)
+constexpr bool kSumsIn32Bits = true;
+#else
+constexpr bool kSumsIn32Bits = false;
+#endif
+
 // How unsigned weight codes of `Bits` bits are multiplied by inputs from -127 to 127. Each is one
 // byte, and a lane sums four products at a time. For 32 inputs, begin with `start` of their sum and
 // call `add` eight times. `total` is then exactly the sum of `(code - middle code) * input`.

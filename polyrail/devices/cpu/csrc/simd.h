@@ -39,6 +39,7 @@ using Bytes = uint8_t __attribute__((vector_size(kLanes)));
 
 enum class BFloat16 : uint16_t {};
 enum class Float16 : uint16_t {};
+enum class Float8 : uint8_t {};  // E4M3, without NaN
 
 // An integer from -127 to 127, which enters a product as a W. Every W holds it exactly.
 template <class W>
@@ -179,6 +180,22 @@ inline Vec load(const Float16* source) {
 #endif
 }
 
+// Moves the bits into a float16, whose exponent has a larger bias. The result is therefore too
+// small by kFloat8Factor, which the caller folds into a scale.
+constexpr float kFloat8Factor = 256;
+inline Vec load(const Float8* source) {
+#if defined(__AVX512BW__)
+  auto wide = Halves(_mm256_cvtepi8_epi16(load_bits<__m128i>(source)));
+#elif defined(__AVX2__) && !defined(__AVX512F__)
+  auto wide = Halves(_mm_cvtepi8_epi16(_mm_cvtsi64_si128(load_bits<int64_t>(source))));
+#else
+  using SignedBytes = int8_t __attribute__((vector_size(kLanes)));
+  auto wide = __builtin_convertvector(load_bits<SignedBytes>(source), Halves);
+#endif
+  Halves bits = wide << 7 & 0xbfff;
+  return load(reinterpret_cast<const Float16*>(&bits));
+}
+
 inline Vec load(const uint8_t* source) {
 #if defined(__AVX512F__)
   return to_floats(Ints(_mm512_cvtepu8_epi32(load_bits<__m128i>(source))));
@@ -204,6 +221,23 @@ Vec load(const Int8<W>* source) {
 #else
   uint32_t bits = load_bits<uint32_t>(source);
   return to_floats(Ints(Words{bits << 24, bits << 16, bits << 8, bits}) >> 24);
+#endif
+}
+
+// Replaces each byte, which is below 16, with that entry of the table.
+inline Words look_up_bytes(const uint8_t (&table)[16], Words x) {
+#if defined(__AVX512BW__)
+  return Words(_mm512_shuffle_epi8(_mm512_broadcast_i32x4(load_bits<__m128i>(table)), __m512i(x)));
+#elif defined(__AVX2__) && !defined(__AVX512F__)
+  auto entries = _mm256_broadcastsi128_si256(load_bits<__m128i>(table));
+  return Words(_mm256_shuffle_epi8(entries, __m256i(x)));
+#elif defined(__aarch64__)
+  return Words(vqtbl1q_u8(vld1q_u8(table), uint8x16_t(x)));
+#else
+  uint8_t bytes[sizeof x];
+  std::memcpy(bytes, &x, sizeof x);
+  for (uint8_t& byte : bytes) byte = table[byte];
+  return load_bits<Words>(bytes);
 #endif
 }
 

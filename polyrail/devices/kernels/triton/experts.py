@@ -7,6 +7,7 @@ from torch import Tensor
 
 from polyrail import ops
 from polyrail.devices.kernels import packed_layout
+from polyrail.devices.kernels.triton import encodings
 from polyrail.devices.kernels.triton.kernel import (
     INT32_LIMIT,
     SMALLEST_TILE,
@@ -14,7 +15,7 @@ from polyrail.devices.kernels.triton.kernel import (
     padded,
     tiles,
 )
-from polyrail.devices.kernels.triton.quantized import has_packed_math, layout
+from polyrail.devices.kernels.triton.quantized import has_packed_math
 from polyrail.ops.experts import ExpertsBase
 
 ROW_TILE = 1024
@@ -62,7 +63,7 @@ def _route(
 
 
 class GroupedExperts(Kernel, ExpertsBase):
-    extensions = ("routed_outside", "biased", "variant")
+    extensions = ("routed_outside", "biased", "variant", "encoding", "mixed")
 
     @property
     def stored_width(self) -> int:
@@ -149,7 +150,7 @@ class GroupedExperts(Kernel, ExpertsBase):
             width=width,
             kind=self.activation.function if is_up else None,
             gated=is_up and self.activation.gated,
-            **layout(weights.quantization),
+            **encodings.layout(weights.quantization),
             packed_math=has_packed_math(self, weights.quantization),
             tile_experts=padded(self.experts),
             tile_rows=tile_rows,
@@ -168,15 +169,15 @@ class Experts(GroupedExperts, ops.Experts):
 class QuantizedExperts(GroupedExperts, ops.QuantizedExperts):
     @property
     def stored_width(self) -> int:
-        return packed_layout.words_in_row(self.up_quantization, self.width)
+        return packed_layout.words_in_row(encodings.as_packed(self.up_quantization), self.width)
 
     def pack_weight(self, name: str, weight: ops.QuantizedWeight) -> ops.Packed:
-        return packed_layout.pack(weight, self.up_quantization, self.dtype)
+        return encodings.pack(weight, self.quantization_of(name), self.dtype)
 
     def stacks(self, up: ops.Packed, down: ops.Packed) -> tuple[ExpertWeights, ExpertWeights]:
         return _stack(up, self.up_quantization), _stack(down, self.down_quantization)
 
 
 def _stack(packed: ops.Packed, quantization: ops.Quantization) -> ExpertWeights:
-    codes, scales, zeros, _ = packed_layout.PackedWeight.of(packed, quantization)
+    codes, scales, zeros, _ = encodings.unpack(packed, quantization)
     return ExpertWeights(codes, scales, zeros, quantization)

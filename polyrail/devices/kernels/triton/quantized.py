@@ -7,7 +7,7 @@ from torch import Tensor
 
 from polyrail import ops
 from polyrail.devices.kernels import packed_layout
-from polyrail.devices.kernels.triton import product_tiles
+from polyrail.devices.kernels.triton import encodings, product_tiles
 from polyrail.devices.kernels.triton.kernel import INT32_LIMIT, SMALLEST_TILE, Kernel, padded, tiles
 
 LOOKUP_TILE = 1024
@@ -15,19 +15,21 @@ SUM_TILE = 512
 
 
 class QuantizedLinear(Kernel, ops.QuantizedLinear):
-    extensions = ("variant",)
+    extensions = ("variant", "encoding")
 
     def unsupported(self) -> str | None:
-        size = self.out_features * packed_layout.words_in_row(self.quantization, self.in_features)
+        size = self.out_features * packed_layout.words_in_row(
+            encodings.as_packed(self.quantization), self.in_features
+        )
         if not self.wide_indices and size > INT32_LIMIT:
             return "this device's 32-bit indices cannot address the weight"
         return super().unsupported()
 
     def pack_weight(self, weight: ops.QuantizedWeight) -> ops.Packed:
-        return packed_layout.pack(weight, self.quantization, self.dtype)
+        return encodings.pack(weight, self.quantization, self.dtype)
 
     def __call__(self, x: Tensor, weight: ops.Packed, bias: Tensor | None) -> Tensor:
-        parts = packed_layout.PackedWeight.of(weight, self.quantization)
+        parts = encodings.unpack(weight, self.quantization)
         most_tokens = max(padded(len(x)), SMALLEST_TILE)
         # Triton uses no tensor cores for exact float32 matmuls, or on cards without bfloat16.
         tensor_cores = self.dtype != torch.float32 and (
@@ -46,10 +48,10 @@ class QuantizedLinear(Kernel, ops.QuantizedLinear):
         self.launch(
             "look_up_quantized",
             (len(ids), tiles(self.in_features, LOOKUP_TILE)),
-            *(ids, *packed_layout.PackedWeight.of(weight, self.quantization), out),
+            *(ids, *encodings.unpack(weight, self.quantization), out),
             rows=self.out_features,
             depth=self.in_features,
-            **layout(self.quantization),
+            **encodings.layout(self.quantization),
             tile=LOOKUP_TILE,
         )
         return out
@@ -58,10 +60,11 @@ class QuantizedLinear(Kernel, ops.QuantizedLinear):
     def _subject(self) -> str:
         of, activation = self.quantization, self.activation
         zeros = "" if of.symmetric else " with zero points"
+        kind = of.encoding or f"int{of.bits}"
         gate = ", gated" if activation and activation.gated else ""
         return (
             f"Triton's {ops.dtype_name(self.dtype)} product with {self.out_features} x "
-            f"{self.in_features} int{of.bits} weights in groups of {of.group_size}{zeros}{gate}"
+            f"{self.in_features} {kind} weights in groups of {of.group_size}{zeros}{gate}"
         )
 
     def _product(
@@ -110,7 +113,7 @@ class QuantizedLinear(Kernel, ops.QuantizedLinear):
             width=width,
             kind=activation and activation.function,
             gated=gated,
-            **layout(self.quantization),
+            **encodings.layout(self.quantization),
             packed_math=has_packed_math(self, self.quantization),
             tile_rows=tiling.rows,
             tile_width=tile_width,
@@ -120,19 +123,9 @@ class QuantizedLinear(Kernel, ops.QuantizedLinear):
         )
 
 
-def layout(quantization: ops.Quantization | None) -> dict[str, int | None]:
-    """Returns the constants that a program needs to read the codes of a quantised weight."""
-    if quantization is None:
-        return {"bits": None, "group_size": None}
-    return {
-        "bits": quantization.bits,
-        "group_size": packed_layout.in_whole_runs(quantization.group_size),
-    }
-
-
 def has_packed_math(op: Kernel, quantization: ops.Quantization | None) -> bool:
     """Whether weights can be dequantised in the op's dtype, which takes half the instructions."""
-    if quantization is None or op.compute_capability < 80:
+    if quantization is None or quantization.encoding or op.compute_capability < 80:
         return False
     if op.dtype == torch.float16:  # a scale of another type might underflow
         return quantization.scale_dtype == torch.float16

@@ -10,12 +10,14 @@ from polyrail.models.files import (
     CONFIG,
     CONFIGS,
     ENCODING_CONFIG,
+    MODELOPT_CONFIG,
     MODULES,
     POOLING_CONFIGS,
     PROCESSOR_CONFIGS,
     PROMPTS_CONFIG,
     QUANTIZATION_CONFIGS,
 )
+from polyrail.models.gguf.names import models_among
 
 VOCABULARIES = (
     "tokenizer.json",
@@ -30,14 +32,18 @@ VOCABULARIES = (
 )
 NESTED_FILES = ("additional_chat_templates/*.jinja", POOLING_CONFIGS)
 """The small files that have folders of their own."""
-SMALL_FILES = (
+TOKENIZER_FILES = (
     *VOCABULARIES,
     "merges.txt",
     "added_tokens.json",
     "special_tokens_map.json",
     "tokenizer_config.json",
-    "chat_template.jinja",
-    "chat_template.json",
+)
+TEMPLATE_FILES = ("chat_template.jinja", "chat_template.json")
+SMALL_FILES = (
+    *TOKENIZER_FILES,
+    *TEMPLATE_FILES,
+    MODELOPT_CONFIG,
     "generation_config.json",
     *QUANTIZATION_CONFIGS,
     *PROCESSOR_CONFIGS,
@@ -52,7 +58,7 @@ def small_files(where: str, names: list[str]) -> list[str]:
     config = next((config for config in CONFIGS if config in names), None)
     if config is None:
         raise no_config(where, names)
-    return [*_matching(names, SMALL_FILES), config]
+    return [*matching(names, SMALL_FILES), config]
 
 
 def nested_files(names: list[str]) -> list[str]:
@@ -62,13 +68,18 @@ def nested_files(names: list[str]) -> list[str]:
     return [name for pattern in NESTED_FILES for name in plain if fnmatchcase(name, pattern)]
 
 
+def holds_only_gguf(names: list[str]) -> bool:
+    """A repository of GGUF files may have a config.json too, but has no other weights."""
+    return bool(models_among(names)) and entry_file(names) is None
+
+
 def is_complete(folder: Path) -> bool:
-    has_tokenizer = bool(_matching(_files_in(folder), VOCABULARIES))
+    has_tokenizer = bool(matching(_files_in(folder), VOCABULARIES))
     return has_tokenizer and has_config(folder) and has_weights(folder)
 
 
 def has_config(folder: Path) -> bool:
-    return bool(_matching(_files_in(folder), CONFIGS))
+    return bool(matching(_files_in(folder), CONFIGS))
 
 
 def has_weights(folder: Path) -> bool:
@@ -80,7 +91,7 @@ def _files_in(folder: Path) -> list[str]:
     return [path.name for path in folder.glob("*") if path.is_file()]
 
 
-def _matching(names: list[str], patterns: tuple[str, ...]) -> list[str]:
+def matching(names: list[str], patterns: tuple[str, ...]) -> list[str]:
     at_top = [name for name in names if PureWindowsPath(name).name == name]
     return [name for pattern in patterns for name in at_top if fnmatchcase(name, pattern)]
 
@@ -90,11 +101,6 @@ def no_config(where: str, names: list[str]) -> ModelError:
     if ADAPTER_CONFIG in names:
         return ModelError(
             f"{where} is an adapter and has no {CONFIG}. Give it as lora, with its base model."
-        )
-    if any(name.endswith(".gguf") for name in names):
-        return ModelError(
-            f"{where} has no {CONFIG}, and Polyrail does not read its GGUF files. "
-            "Use the model's safetensors release."
         )
     return ModelError(
         f"{where} has no {CONFIG}. Use a whole model as transformers saves it, "

@@ -2,6 +2,7 @@
 
 import logging
 import os
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
@@ -36,7 +37,17 @@ class HuggingFace(Repository):
 
     def cached_folder(self) -> Path | None:
         configs = (self._find(config, self.revision) for config in (*CONFIGS, ADAPTER_CONFIG))
-        return next((config.parent for config in configs if config), None)
+        return next((config.parent for config in configs if config), None) or self._gguf_folder()
+
+    def _gguf_folder(self) -> Path | None:
+        """The library finds a file only by its name, and a GGUF file's is not known beforehand."""
+        root = self.cache / f"{self.repo_type}s--{self.name.replace('/', '--')}"
+        with suppress(OSError, ValueError):
+            for path in root.glob("snapshots/*/**/*.gguf"):
+                file = Path(*path.relative_to(root).parts[2:]).as_posix()
+                if found := self._find(file, self.revision):
+                    return found.parents[file.count("/")]
+        return None
 
     def list_files(self, has_cached_copy: bool) -> list[str]:
         # `HfApi.repo_info` makes the same request, but does not retry when it is rate limited.

@@ -5,8 +5,16 @@ import re
 from polyrail.errors import OptionError
 
 HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?(@.*)?")
+GGUF_CHOICE = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?::([\w.-]+)|/([^@]+\.gguf))(@.*)?", re.IGNORECASE)
 # The caches use a revision as a relative path, so no part of it may start with a dot.
 REVISION = re.compile(r"[^\s/\\.][^\s/\\]*(/[^\s/\\.][^\s/\\]*)*")
+
+
+def split_gguf_choice(name: str) -> tuple[str, str | None]:
+    """Splits `owner/model:Q4_K_M` or `owner/model/a.gguf` into a hub name and the rest."""
+    if found := GGUF_CHOICE.fullmatch(name):
+        return found[1] + (found[4] or ""), found[2] or found[3]
+    return name, None
 
 
 def split_revision(name: str, revision: str | None = None) -> tuple[str, str | None]:

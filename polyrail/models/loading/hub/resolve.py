@@ -5,28 +5,35 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from polyrail.errors import ModelError, OptionError, first_line, suggest
-from polyrail.models.files import ADAPTER_CONFIG, CONFIG, CONFIGS, list_folder
-from polyrail.models.loading.hub.files import no_config
+from polyrail.models.files import ADAPTER_CONFIG, CONFIG, CONFIGS, list_folder, read_bytes
+from polyrail.models.gguf.names import choose, is_gguf
+from polyrail.models.loading.hub.files import holds_only_gguf, no_config
 from polyrail.models.loading.hub.huggingface import HuggingFace
 from polyrail.models.loading.hub.modelscope import ModelScope
-from polyrail.models.loading.hub.names import HUB_NAME, split_revision
+from polyrail.models.loading.hub.names import HUB_NAME, split_gguf_choice, split_revision
 from polyrail.models.loading.hub.repository import Repository
 from polyrail.models.loading.hub.snapshot import HubModel, download_adapter
 
 HUBS: dict[str, type[Repository]] = {"huggingface": HuggingFace, "modelscope": ModelScope}
-HOW_TO_NAME = "Give the folder that holds config.json, or a hub name of the form owner/model."
+HOW_TO_NAME = (
+    "Give the folder that holds config.json, a GGUF file, or a hub name of the form owner/model."
+)
 
 
 @dataclass(frozen=True)
 class LocalModel:
     folder: Path
+    gguf: Path | None = None
 
     def fetch_weights(self) -> None:
         """Does nothing, because a local folder already has its weights."""
 
 
 ModelFiles = LocalModel | HubModel
-"""`folder` holds the config and the tokenizer, and after `fetch_weights()` the weights too."""
+"""`folder` holds the config and the tokenizer, and after `fetch_weights()` the weights too.
+
+If the model is a GGUF file instead, `gguf` is its path, and it has been downloaded whole.
+"""
 
 
 def open_model(model: str, hub: str, revision: str | None = None) -> ModelFiles:
@@ -35,13 +42,16 @@ def open_model(model: str, hub: str, revision: str | None = None) -> ModelFiles:
         raise OptionError(f"There is no hub {hub!r}. {suggest(hub, HUBS)}")
     if not model.strip():
         raise ModelError(f"The model's name is empty. {HOW_TO_NAME}")
-    if folder := _local_folder(model):
+    if local := _local_model(model):
         if revision is not None:
             raise _folder_has_no_revisions(model, revision)
-        return LocalModel(folder)
-    if not HUB_NAME.fullmatch(model):
+        return local
+    name, gguf_choice = split_gguf_choice(model)
+    if is_gguf(name) or (gguf_choice and Path(name).is_dir()):
+        raise ModelError(f"The file {model!r} does not exist. Check its path.")
+    if not HUB_NAME.fullmatch(name):
         raise ModelError(f"{model!r} is neither an existing folder nor a hub name. {HOW_TO_NAME}")
-    return HubModel(_repository(model, hub, revision))
+    return HubModel(_repository(name, hub, revision), gguf_choice)
 
 
 def fetch(model: str, hub: str, *, weights: bool) -> Path:
@@ -79,7 +89,7 @@ def _folder_has_no_revisions(folder: str, revision: str) -> OptionError:
     )
 
 
-def _local_folder(model: str) -> Path | None:
+def _local_model(model: str) -> LocalModel | None:
     try:
         folder = Path(model).expanduser()
         if not folder.exists():
@@ -89,10 +99,15 @@ def _local_folder(model: str) -> Path | None:
             f"Cannot look at {model!r} ({first_line(error)}). {HOW_TO_NAME}"
         ) from error
     if not folder.is_dir():
+        # Ollama's files have no suffix.
+        if folder.is_file() and (is_gguf(folder.name) or read_bytes(folder, 4) == b"GGUF"):
+            return LocalModel(folder.parent, folder)
         raise ModelError(f"{folder} is a file, not a folder. {HOW_TO_NAME}")
     names = list_folder(folder)
+    if holds_only_gguf(names):
+        return LocalModel(folder, folder / choose(str(folder), names, None))
     if any(config in names for config in CONFIGS):
-        return folder
+        return LocalModel(folder)
     patterns = (f"{inner}/{config}" for inner in ("*", "snapshots/*") for config in CONFIGS)
     if below := sorted(path for pattern in patterns for path in folder.glob(pattern)):
         raise ModelError(f"{folder} has no {CONFIG}. Did you mean {below[0].parent}?")

@@ -49,6 +49,7 @@ def dequantized(
     depth: tl.constexpr,
     bits: tl.constexpr,
     group_size: tl.constexpr,
+    values: tl.constexpr,
     packed_math: tl.constexpr,
     tile_depth: tl.constexpr,
 ) -> tl.tensor:
@@ -71,15 +72,19 @@ def dequantized(
     group = ((first + tl.arange(0, pieces) * (tile_depth // pieces)) // group_size)[None, :]
     place = row[:, None] * groups + group
     inside = in_bounds(exists[:, None], group, groups, is_ragged)
-    scale = tl.load(scales + place, inside, 0.0)[:, :, None, None]
+    scale = tl.load(scales + place, inside, 0)[:, :, None, None]
     zero = None if zeros is None else tl.load(zeros + place, inside, 0)[:, :, None, None]
 
     pairs = _pairs(tl.reshape(stored, [rows, pieces, WORDS_IN_PIECE]), bits)
     if packed_math:
-        values = _in_16_bits(pairs, scale.to(dtype), zero, bits)
+        weights = _in_16_bits(pairs, scale.to(dtype), zero, bits)
+    elif values == "centred":
+        weights = _in_float32(pairs, scale.to(tl.float32), zero, bits).to(dtype)
     else:
-        values = _in_float32(pairs, scale.to(tl.float32), zero, bits).to(dtype)
-    return tl.reshape(tl.permute(values, 0, 1, 3, 2, 4), [rows, tile_depth])
+        low = _decoded(pairs & (2**bits - 1), scale, zero, values)
+        high = _decoded(pairs >> 16 & (2**bits - 1), scale, zero, values)
+        weights = tl.join(low, high).to(dtype)
+    return tl.reshape(tl.permute(weights, 0, 1, 3, 2, 4), [rows, tile_depth])
 
 
 @triton.jit
@@ -104,6 +109,26 @@ def _in_float32(
     else:
         centre = (zero.to(tl.int32) | unit).to(tl.float32, bitcast=True)
     return tl.join((first - centre) * scale, (second - centre) * scale)
+
+
+@triton.jit
+def _decoded(
+    code: tl.tensor, scale: tl.tensor, offset: tl.tensor, values: tl.constexpr
+) -> tl.tensor:
+    """As `ops/encodings.py`. A small float's bits go into a float16, which has a larger bias.
+
+    That works on cards without FP8, and keeps subnormal values.
+    """
+    if values == "offset":
+        weight = code.to(tl.float32) * scale.to(tl.float32) + offset.to(tl.float32)
+    elif values == "e2m1":
+        half = ((code & 8) << 12 | (code & 7) << 9).to(tl.uint16).to(tl.float16, bitcast=True)
+        power = (scale.to(tl.int32) << 23).to(tl.float32, bitcast=True)
+        weight = half.to(tl.float32) * 2.0**14 * power
+    else:
+        half = ((code & 128) << 8 | (code & 127) << 7).to(tl.uint16).to(tl.float16, bitcast=True)
+        weight = half.to(tl.float32) * 2.0**8 * scale
+    return weight
 
 
 @triton.jit

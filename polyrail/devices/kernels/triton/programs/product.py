@@ -33,6 +33,7 @@ def multiply_tile(
     gated: tl.constexpr,
     bits: tl.constexpr,
     group_size: tl.constexpr,
+    values: tl.constexpr,
     packed_math: tl.constexpr,
     tile_width: tl.constexpr,
     tile_depth: tl.constexpr,
@@ -72,6 +73,7 @@ def multiply_tile(
                 depth,
                 bits,
                 group_size,
+                values,
                 packed_math,
                 tile_depth,
             )

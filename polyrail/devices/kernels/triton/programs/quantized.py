@@ -25,6 +25,7 @@ def multiply_quantized(
     gated: tl.constexpr,
     bits: tl.constexpr,
     group_size: tl.constexpr,
+    values: tl.constexpr,
     packed_math: tl.constexpr,
     tile_rows: tl.constexpr,
     tile_width: tl.constexpr,
@@ -55,6 +56,7 @@ def multiply_quantized(
         gated,
         bits,
         group_size,
+        values,
         packed_math,
         tile_width,
         tile_depth,
@@ -119,13 +121,14 @@ def look_up_quantized(
     depth: tl.constexpr,
     bits: tl.constexpr,
     group_size: tl.constexpr,
+    values: tl.constexpr,
     tile: tl.constexpr,
     index: tl.constexpr,
 ) -> None:
     """Grid: tokens, tiles of `depth`."""
     token, first = tl.program_id(0).to(index), tl.program_id(1) * tile
     row = tl.load(ids + token + tl.arange(0, 1)).to(index)
-    values = dequantized(
+    weights = dequantized(
         words,
         scales,
         zeros,
@@ -136,6 +139,7 @@ def look_up_quantized(
         depth,
         bits,
         group_size,
+        values,
         False,
         tile,
     )
@@ -143,4 +147,4 @@ def look_up_quantized(
     inside = column < depth
     if order is not None:
         column = tl.load(order + column, inside, 0)
-    tl.store(out + token * depth + column, values, inside)
+    tl.store(out + token * depth + column, weights, inside)
