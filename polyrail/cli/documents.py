@@ -1,28 +1,28 @@
-"""Draws a sample of the documents in a file of plain text or JSON Lines."""
+"""Draws a sample of the documents in a data file."""
 
 import heapq
+import io
 import json
 from collections.abc import Iterable, Iterator
 from hashlib import blake2b
-from itertools import chain
 from pathlib import Path
-from typing import TextIO
 
 from polyrail.errors import OptionError, RequestError
 from polyrail.quantize.windows import Document
-from polyrail.text.lines import LONGEST, UNDECODABLE, is_json_lines, open_text, parsed
+from polyrail.rows import Columns, PlainText, Row, RowFile, open_rows, structured
 from polyrail.text.messages import check_characters, plain_messages
 
 PASSAGE = 4000
 """The most characters in a passage. A longer text is split, so that all of it can be sampled."""
+COLUMNS = ("text", "messages")
 
 
-def sample_documents(path: Path, most: int) -> list[Document]:
+def sample_documents(path: Path, most: int, columns: str | None = None) -> list[Document]:
     """Returns up to `most` distinct documents, chosen and ordered by hash so that runs agree."""
     kept: dict[bytes, Document] = {}
-    with open_text(path) as file:
-        for document in _documents(file, path):
-            serialized = json.dumps(document.content, sort_keys=True)
+    with open_rows(path, Columns(COLUMNS, columns)) as file:
+        for document in _documents(file):
+            serialized = json.dumps(document.content, sort_keys=True, default=str)
             kept.setdefault(blake2b(serialized.encode()).digest(), document)
             if len(kept) > 2 * most:
                 kept = {key: kept[key] for key in heapq.nsmallest(most, kept)}
@@ -31,48 +31,40 @@ def sample_documents(path: Path, most: int) -> list[Document]:
     return [kept[key] for key in heapq.nsmallest(most, kept)]
 
 
-def _documents(file: TextIO, path: Path) -> Iterator[Document]:
-    lines = _lines(file, path)
-    first = next((one for one in lines if one[1].strip()), None)
-    if first is None:
-        return
-    if not is_json_lines(path, first[1].strip()):
-        yield from _passages(chain([first], lines))
-        return
-    for place, line in chain([first], lines):
-        try:
-            if line.strip():
-                yield from _row(place, line)
-        except RequestError as error:
-            raise OptionError(f"{place}: {error}") from None
+def _documents(file: RowFile) -> Iterator[Document]:
+    if isinstance(file, PlainText):
+        yield from _passages(_lines(file))
+    else:
+        for row in file:
+            yield from _documents_in(row)
 
 
-def _lines(file: TextIO, path: Path) -> Iterator[tuple[str, str]]:
+def _lines(file: PlainText) -> Iterator[tuple[str, str]]:
     """Yields each line with its location for error messages. A very long line comes in pieces."""
-    number = 1
-    while line := file.readline(LONGEST):
-        place = f"{path}, line {number}"
-        if UNDECODABLE in line:
-            raise OptionError(f"{place}: not UTF-8 text. Save it as UTF-8.")
-        if "\0" in line:
-            raise OptionError(f"{place}: a NUL byte, as in a binary file. Give text without any.")
-        yield place, line.removeprefix("\ufeff")
-        number += line.endswith("\n")
+    for first, piece in file.pieces():
+        for number, line in enumerate(io.StringIO(piece), first):
+            place = f"{file.path}, line {number}"
+            if "\0" in line:
+                raise OptionError(
+                    f"{place}: a NUL byte, as in a binary file. Give text without any."
+                )
+            yield place, line.removeprefix("\ufeff")
 
 
-def _row(place: str, line: str) -> Iterator[Document]:
-    if len(line) >= LONGEST:
-        raise RequestError(f"The line has more than {LONGEST:,} characters. Split or cut it.")
-    record = parsed(line, example='{"text": "Hello"}')
-    text, messages = record.get("text"), record.get("messages")
-    if messages:
-        yield Document(place, plain_messages(messages))
-    elif isinstance(text, str):
-        check_characters(text)
-        yield from _passages((place, one) for one in text.splitlines(keepends=True))
-    elif text is not None or "text" not in record:
-        found = ", ".join(f"{key}: {type(value).__name__}" for key, value in record.items())
-        raise RequestError(f"A row needs a string as text, or messages. This has {{{found:.200}}}.")
+def _documents_in(row: Row) -> Iterator[Document]:
+    with row.checked() as cells:
+        text, messages = cells.get("text"), cells.get("messages")
+        if messages:
+            yield Document(row.place, plain_messages(structured(messages)))
+        elif isinstance(text, str):
+            check_characters(text)
+            yield from _passages((row.place, one) for one in text.splitlines(keepends=True))
+        elif text is not None or "text" not in cells:
+            found = ", ".join(f"{key}: {type(value).__name__}" for key, value in cells.items())
+            raise RequestError(
+                f"A row needs a string as text, or messages. This has {{{found:.200}}}. "
+                "Name the column, as in --columns text=NAME."
+            )
 
 
 def _passages(lines: Iterable[tuple[str, str]]) -> Iterator[Document]:

@@ -1,14 +1,15 @@
 """`polyrail embed`."""
 
+from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal, cast
 
 from polyrail import EmbeddingOutput
 from polyrail.cli.answers import load
-from polyrail.cli.flags import DEFAULT_ENGINE, INTEGER, EngineFlags, Model, Switch
+from polyrail.cli.flags import DEFAULT_ENGINE, INTEGER, ColumnNames, EngineFlags, Model, Switch
 from polyrail.cli.generate import JOB
 from polyrail.cli.jobs.job import JobTask, if_present, run_job
-from polyrail.cli.jobs.rows import TEXT_KEYS
+from polyrail.cli.jobs.rows import TEXT_KEYS, prompt_of
 from polyrail.cli.terminal import show_json
 from polyrail.errors import OptionError
 
@@ -25,6 +26,7 @@ def embed(
     dimensions: Annotated[int | None, INTEGER] = None,
     truncate: Literal["left", "right"] | None = None,
     input_file: Annotated[Path | None, JOB] = None,
+    columns: Annotated[ColumnNames, JOB] = None,
     output_file: Annotated[Path | None, JOB] = None,
     resume: Annotated[Switch, JOB] = False,
     overwrite: Annotated[Switch, JOB] = False,
@@ -37,7 +39,7 @@ def embed(
         prompt_name: One of the checkpoint's prompts, such as query, to put before each text.
         dimensions: Keep only the first values of each embedding.
         truncate: The side to cut from a text that is too long. By default, it is refused.
-        input_file: A text on each line, or JSON Lines with `text`, `input` or `prompt`.
+        input_file: A text on each line, or JSON, CSV or Parquet with `text`, `input` or `prompt`.
         output_file: Where the rows' results go, as JSON Lines. By default, stdout.
         resume: Continue after the rows that the output file already has.
         overwrite: Replace the output file.
@@ -51,15 +53,17 @@ def embed(
         "truncate": truncate,
     }
 
-    def prepare(loaded: "Engine", row: Any) -> "EmbeddingRequest":
-        return loaded.prepare_embedding(row, **settings)
+    def prepare(loaded: "Engine", cells: Mapping[str, Any]) -> "EmbeddingRequest":
+        return loaded.prepare_embedding(cast(Any, prompt_of(cells, TEXT_KEYS)), **settings)
 
     if input_file is not None:
+        sample = {"text": [0] if prompt_name is None else "a"}
         run_job(
             model,
             engine,
-            JobTask(TEXT_KEYS, prepare, [0] if prompt_name is None else "a", _as_record),
+            JobTask(TEXT_KEYS, prepare, sample, _as_record, settings),
             input_file=input_file,
+            columns=columns,
             output_file=output_file,
             if_present=existing,
             at_once=engine.max_batch_size * engine.dp,

@@ -8,7 +8,15 @@ from typing import Annotated
 from cyclopts import Parameter
 
 from polyrail.cli.answers import load
-from polyrail.cli.flags import DEFAULT_ENGINE, INTEGER, EngineFlags, Model, Switch, require_positive
+from polyrail.cli.flags import (
+    DEFAULT_ENGINE,
+    INTEGER,
+    ColumnNames,
+    EngineFlags,
+    Model,
+    Switch,
+    require_positive,
+)
 from polyrail.cli.terminal import note, progress, show_json, show_table
 from polyrail.core.engine.launcher import follow_if_launched
 from polyrail.errors import OptionError, suggest
@@ -39,6 +47,7 @@ def evaluate(
     raw: Switch = False,
     batch_size: Annotated[int, INTEGER] = QUESTIONS_AT_ONCE,
     data_dir: Path | None = None,
+    columns: ColumnNames = None,
     output_csv: Path | None = None,
     json: Switch = False,
     engine: EngineFlags = DEFAULT_ENGINE,
@@ -81,6 +90,7 @@ def evaluate(
         num_samples=num_samples,
         shots=shots,
         data_dir=data_dir,
+        columns=columns,
     )
     if output_csv is not None and data_dir is not None:
         _protect_data(output_csv, find_files(data_dir, benchmark, splits[0]))

@@ -172,6 +172,13 @@ MODEL = Parameter(
 )
 Model = Annotated[str, MODEL]
 OptionalModel = Annotated[str | None, MODEL]
+ColumnNames = Annotated[
+    str | None,
+    Parameter(
+        help="The file's names for columns, where they differ, as in prompt=question,id=key.",
+        metavar="NAME=COLUMN,...",
+    ),
+]
 Switch = Annotated[bool, Parameter(show_default=False)]
 
 if TYPE_CHECKING:

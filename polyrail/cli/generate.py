@@ -1,8 +1,9 @@
 """`polyrail generate`."""
 
 import logging
+from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from cyclopts import Group, Parameter
 
@@ -11,6 +12,7 @@ from polyrail.cli.flags import (
     DEFAULT_ENGINE,
     DEFAULT_SAMPLING,
     INTEGER,
+    ColumnNames,
     EngineFlags,
     Model,
     SamplingFlags,
@@ -18,13 +20,15 @@ from polyrail.cli.flags import (
     require_positive,
 )
 from polyrail.cli.jobs.job import JobTask, if_present, run_job
-from polyrail.cli.jobs.rows import PROMPT_KEYS
+from polyrail.cli.jobs.rows import CONTEXT_KEYS, PROMPT_KEYS, prompt_of, with_context
+from polyrail.cli.jobs.sampling import SAMPLING_KEYS, with_row_fields
+from polyrail.cli.jobs.settings import non_defaults
 from polyrail.cli.terminal import show, show_json
 from polyrail.errors import OptionError
 from polyrail.text.image_parts import about_images
 
 if TYPE_CHECKING:
-    from polyrail import Engine, Request
+    from polyrail import Engine, Request, SamplingParams
 
 logger = logging.getLogger(__name__)
 
@@ -40,6 +44,7 @@ def generate(
     batch_size: Annotated[int | None, INTEGER] = None,
     json: Switch = False,
     input_file: Annotated[Path | None, JOB] = None,
+    columns: Annotated[ColumnNames, JOB] = None,
     output_file: Annotated[Path | None, JOB] = None,
     resume: Annotated[Switch, JOB] = False,
     overwrite: Annotated[Switch, JOB] = False,
@@ -54,7 +59,8 @@ def generate(
         raw: Continue the text as it is, without the chat template.
         batch_size: How many requests run at once: copies of the prompt, or rows of the file.
         json: Print each request's result as one line of JSON.
-        input_file: A prompt on each line, or JSON Lines with `prompt`, `src` or `messages`.
+        input_file: A prompt on each line, one of OpenAI's batch files, or JSON, CSV or Parquet
+            with `prompt`, `src` or `messages`.
         output_file: Where the rows' results go, as JSON Lines. By default, stdout.
         resume: Continue after the rows that the output file already has.
         overwrite: Replace the output file.
@@ -66,16 +72,12 @@ def generate(
             "--image goes with --prompt, and without --raw. The rows of a file name their own."
         )
     if input_file is not None and prompt is None:
-
-        def prepare(loaded: "Engine", row: object) -> "Request":
-            return loaded.prepare(as_prompt(loaded, row, raw), sampling)
-
-        sample = [0] if sampling.source_language is None else "a"
         run_job(
             model,
             engine,
-            JobTask(PROMPT_KEYS, prepare, sample, as_record),
+            _task(sampling, raw),
             input_file=input_file,
+            columns=columns,
             output_file=output_file,
             if_present=existing,
             at_once=batch_size or engine.max_batch_size * engine.dp,
@@ -86,6 +88,8 @@ def generate(
         raise OptionError("Give either --prompt or --input-file.")
     if not prompt:
         raise OptionError("--prompt is empty. Give it some text.")
+    if columns is not None:
+        raise OptionError("--columns needs --input-file.")
     if output_file is not None:
         raise OptionError("--output-file needs --input-file. To save one answer, redirect stdout.")
     if not json and (sampling.logprobs is not None or sampling.prompt_logprobs):
@@ -107,6 +111,17 @@ def generate(
         _show_numbered([output.text for result in results for output in result.outputs])
     if results[0].truncated:
         logger.warning("The prompt was cut to %d tokens.", len(results[0].prompt_token_ids))
+
+
+def _task(sampling: "SamplingParams", raw: bool) -> JobTask:
+    def prepare(loaded: "Engine", cells: Mapping[str, Any]) -> "Request":
+        prompt = with_context(prompt_of(cells, PROMPT_KEYS), cells, raw)
+        return loaded.prepare(as_prompt(loaded, prompt, raw), with_row_fields(sampling, cells))
+
+    sample = {"prompt": [0] if sampling.source_language is None else "a"}
+    flags = non_defaults(sampling) | {"raw": raw or None}
+    columns = (*PROMPT_KEYS, *CONTEXT_KEYS, *SAMPLING_KEYS)
+    return JobTask(columns, prepare, sample, as_record, flags, sampling)
 
 
 def _show_numbered(answers: list[str]) -> None:

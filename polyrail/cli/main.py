@@ -18,9 +18,10 @@ from polyrail.cli.serve_spellings import serve_words
 from polyrail.cli.spellings import respell
 from polyrail.cli.terminal import note, standard_streams
 from polyrail.errors import PolyrailError
+from polyrail.interrupts import Terminated
 
 FAILED, USAGE_ERROR = 1, 2
-INTERRUPTED, PIPE_CLOSED = 130, 141  # as a shell reports death by SIGINT and SIGPIPE
+INTERRUPTED, PIPE_CLOSED, TERMINATED = 130, 141, 143  # as a shell reports death by those signals
 
 app = App(
     name="polyrail",
@@ -87,8 +88,8 @@ def _run(arguments: Sequence[str] | None) -> int:
         place = f"{error.filename}: " if error.filename else ""
         note(f"error: {place}{error.strerror or error}.")
         return FAILED
-    except KeyboardInterrupt:
-        return INTERRUPTED
+    except KeyboardInterrupt as interrupt:
+        return TERMINATED if isinstance(interrupt, Terminated) else INTERRUPTED
     return 0
 
 

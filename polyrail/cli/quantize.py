@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 from cyclopts import Parameter
 
 from polyrail import EngineOptions
-from polyrail.cli.flags import DEFAULT_ENGINE, INTEGER, Model, Switch, require_positive
+from polyrail.cli.flags import DEFAULT_ENGINE, INTEGER, ColumnNames, Model, Switch, require_positive
 from polyrail.cli.terminal import progress, show, show_json
 from polyrail.errors import OptionError
 
@@ -20,6 +20,7 @@ def quantize(
     model: Model,
     data: Annotated[Path, Parameter(metavar="FILE")],
     output_dir: Path,
+    columns: ColumnNames = None,
     group_size: Annotated[int | None, INTEGER] = None,
     num_samples: Annotated[int, INTEGER] = 32,
     sample_length: Annotated[int, INTEGER] = 512,
@@ -54,7 +55,9 @@ def quantize(
     output_dir = output_dir.expanduser()
     job = Job(model, output_dir.absolute(), options, group_size)
     # Each document has at least one token, so the token count bounds the documents needed.
-    documents = sample_documents(data.expanduser(), (num_samples + HELD_OUT) * sample_length)
+    documents = sample_documents(
+        data.expanduser(), (num_samples + HELD_OUT) * sample_length, columns
+    )
     report = job.run(job.windows(documents, num_samples, sample_length), progress)
     if json:
         show_json({"model": model, "output_dir": str(output_dir)} | asdict(report))

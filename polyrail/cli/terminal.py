@@ -7,11 +7,14 @@ import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import BinaryIO
 
 from rich import box
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 from rich.table import Table
+
+from polyrail.errors import OptionError
 
 SECONDS_BETWEEN_LOGGED_PROGRESS = 30
 
@@ -27,12 +30,21 @@ def note(message: str) -> None:
 
 def json_line(record: object) -> bytes:
     # UTF-8 cannot encode a lone surrogate. Python's backslash escape for one is valid JSON.
-    return json.dumps(record, ensure_ascii=False).encode(errors="backslashreplace") + b"\n"
+    return (
+        json.dumps(record, ensure_ascii=False, default=str).encode(errors="backslashreplace")
+        + b"\n"
+    )
 
 
 def show_json(record: object) -> None:
-    sys.stdout.buffer.write(json_line(record))
-    sys.stdout.buffer.flush()
+    binary_stdout().write(json_line(record))
+    binary_stdout().flush()
+
+
+def binary_stdout() -> BinaryIO:
+    if sys.stdout is None:
+        raise OptionError("stdout is closed, so the results have nowhere to go. Redirect it.")
+    return sys.stdout.buffer
 
 
 def show_table(
@@ -44,7 +56,7 @@ def show_table(
     for row in rows:
         table.add_row(*row)
     # Wrap only on a terminal. A file or a pipe has no width.
-    console = Console(markup=False, emoji=False, width=None if sys.stdout.isatty() else 1000)
+    console = Console(markup=False, emoji=False, width=None if binary_stdout().isatty() else 1000)
     show(title)
     console.print(table)
 

@@ -3,6 +3,7 @@
 import os
 from contextlib import suppress
 from dataclasses import asdict, fields
+from datetime import datetime
 from importlib.metadata import version
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -34,6 +35,7 @@ def train(
     /,
     *,
     config: Annotated[Path | None, Parameter(metavar="FILE")] = None,
+    dry_run: Switch = False,
     json: Switch = False,
     flags: GivenFlags = NO_FLAGS,
 ) -> None:
@@ -43,6 +45,8 @@ def train(
         kind: sft is supervised fine-tuning on prompts and answers. dpo is direct preference
             optimisation on chosen and rejected answers. pretrain predicts the next token of text.
         config: A JSON or YAML file of settings, such as learning_rate. Flags override it.
+        dry_run: Check the data and show its first examples as they would be trained. No weights
+            are read, and nothing is written.
         json: Print the result as one line of JSON.
     """
     if tuple(map(int, (found := version("torch")).split(".")[:2])) < OLDEST_TORCH:
@@ -55,6 +59,9 @@ def train(
         if not (stored := stored_settings(Path(_absolute(folder)))) and "model" not in given:
             raise OptionError(f"{folder} holds no run to resume. Check the output_dir.")
         given = _override(stored, given)
+    if dry_run:
+        _show_examples(kind, Settings.named(_with_absolute_paths({"output_dir": "."} | given)))
+        return
     settings = Settings.named(_with_absolute_paths(given))
     with gc_paused():
         from polyrail.train.launch import launch
@@ -71,6 +78,18 @@ def train(
     show(f"Use it with: polyrail serve {flag} {report.output_dir}")
 
 
+def _show_examples(kind: Kind, settings: Settings) -> None:
+    from polyrail.models.loading.loader import ModelSource
+    from polyrail.text.tokenizer import Tokenizer
+    from polyrail.train.data import open_data
+    from polyrail.train.data.preview import preview
+
+    source = ModelSource(settings.model, settings.hub)
+    data, _ = open_data(kind, settings, source, datetime.now())
+    for line in preview(data, Tokenizer.load(source.folder)):
+        show(line)
+
+
 def _read_config(path: Path) -> dict[str, Any]:
     pairs = read_settings(path, example='{"max_steps": 100}')
     synonyms, given = SYNONYMS | COMMAND_SYNONYMS["train"], {}
@@ -83,6 +102,8 @@ def _read_config(path: Path) -> dict[str, Any]:
                 value = float(value)  # YAML takes 1e-4 for a string.
         if isinstance(value, float) and value.is_integer() and name not in FLOATS:
             value = int(value)
+        if name == "columns" and isinstance(value, dict):
+            value = ",".join(f"{ours}={theirs or ''}" for ours, theirs in value.items())
         given[name] = value
     return given
 

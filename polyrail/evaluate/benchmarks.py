@@ -28,7 +28,7 @@ class Benchmark:
     answer_prefix: str
     """The text that ends a plain prompt, just before the answer's letter."""
     letter_separator: str
-    """The text between `answer_prefix` and the letter."""
+    """The text before the letter. It is no part of the prompt, as it shares the letter's token."""
     instruction: str
     """A chat's system message."""
     reply_prefix: str
@@ -59,7 +59,7 @@ MMLU = Benchmark(
     answer_prefix="Answer:",
     letter_separator=" ",
     instruction="Answer each multiple-choice question with one letter: A, B, C or D.",
-    reply_prefix="The answer is: ",
+    reply_prefix="The answer is:",
 )
 CEVAL = Benchmark(
     name="ceval",

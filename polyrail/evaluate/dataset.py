@@ -9,8 +9,8 @@ from typing import NamedTuple
 from polyrail.errors import OptionError
 from polyrail.evaluate.benchmarks import Benchmark
 from polyrail.evaluate.file_names import POOLED, DataFile, find_files
+from polyrail.evaluate.question_files import QuestionColumns, read_rows
 from polyrail.evaluate.questions import Question, check_subjects, subject_key, to_question
-from polyrail.evaluate.tables import read_rows
 
 logger = logging.getLogger(__name__)
 
@@ -36,6 +36,7 @@ def load_tasks(
     num_samples: int | None = None,
     shots: int = 0,
     data_dir: Path | None = None,
+    columns: str | None = None,
 ) -> list[Task]:
     """Loads each subject's first `num_samples` questions. Refuses data that lacks answers."""
     if data_dir is None:
@@ -44,7 +45,7 @@ def load_tasks(
         files = fetch_files(benchmark, subjects, {*splits, "dev"} if shots else splits)
     else:
         files = find_files(data_dir, benchmark, splits[0])
-    reader = QuestionFiles(benchmark, files, str(data_dir or benchmark.repository))
+    reader = QuestionFiles(benchmark, files, str(data_dir or benchmark.repository), columns)
 
     by_split = {split: reader.read(split, subjects) for split in splits}
     names = subjects or sorted({name for found in by_split.values() for name in found})
@@ -82,8 +83,11 @@ def _shots_for(
 class QuestionFiles:
     """A benchmark's files, read as they are needed."""
 
-    def __init__(self, benchmark: Benchmark, files: list[DataFile], where: str) -> None:
+    def __init__(
+        self, benchmark: Benchmark, files: list[DataFile], where: str, columns: str | None
+    ) -> None:
         self.benchmark, self.files, self.where = benchmark, files, where
+        self._columns = QuestionColumns(columns)
 
     def read(self, split: str, subjects: Sequence[str] | None) -> dict[str, list[Question]]:
         files = [file for file in self.files if file.split == split]
@@ -118,7 +122,7 @@ class QuestionFiles:
                 )
 
     def _questions(self, file: DataFile) -> list[Question]:
-        rows = read_rows(file.path, self.benchmark.legacy_encoding)
+        rows = read_rows(file.path, self._columns, self.benchmark.legacy_encoding)
         if questions := [to_question(row, file.subject, self.benchmark) for row in rows]:
             return questions
         raise OptionError(f"{file.path} holds no questions. Get it again, or remove it.")

@@ -8,7 +8,7 @@ from pathlib import Path
 from polyrail.errors import OptionError
 from polyrail.evaluate.benchmarks import BENCHMARKS, SPLITS, Benchmark
 from polyrail.evaluate.questions import subject_key
-from polyrail.evaluate.tables import SUFFIXES
+from polyrail.rows import SUFFIXES
 
 POOLED = "all"
 """The folder in which the hub's MMLU keeps a second copy of every subject's questions."""

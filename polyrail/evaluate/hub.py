@@ -8,9 +8,9 @@ from polyrail.errors import ModelError, OptionError
 from polyrail.evaluate.benchmarks import Benchmark
 from polyrail.evaluate.file_names import POOLED, DataFile, describe
 from polyrail.evaluate.questions import check_subjects
-from polyrail.evaluate.tables import require_pyarrow
 from polyrail.models.loading.hub.huggingface import HuggingFace
 from polyrail.models.loading.hub.transfer import download, list_files, update_ref
+from polyrail.rows.columnar import require_pyarrow
 
 
 class DataSet(HuggingFace):

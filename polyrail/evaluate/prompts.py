@@ -34,7 +34,8 @@ class Prompter:
         instruction, reply_prefix = self._benchmark.instruction, self._benchmark.reply_prefix
         turns = []
         for shot in task.shots:
-            turns += [("user", _with_choices(shot)), ("assistant", f"{reply_prefix}{shot.answer}")]
+            reply = f"{reply_prefix}{self._benchmark.letter_separator}{shot.answer}"
+            turns += [("user", _with_choices(shot)), ("assistant", reply)]
         turns += [("user", _with_choices(task.question)), ("assistant", reply_prefix)]
         try:
             return self._encode_chat([("system", instruction), *turns])

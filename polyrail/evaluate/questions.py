@@ -1,16 +1,13 @@
 """Converts a row of MMLU or C-Eval into a `Question`."""
 
-import ast
-import json
 import re
 import unicodedata
 from collections.abc import Collection, Iterable
-from contextlib import suppress
 from dataclasses import dataclass, field
 
 from polyrail.errors import OptionError, suggest
 from polyrail.evaluate.benchmarks import Benchmark
-from polyrail.evaluate.tables import Row
+from polyrail.rows import Row, structured
 
 LETTERS = ("A", "B", "C", "D")
 NO_ANSWER = ("", "-1")
@@ -42,6 +39,8 @@ def check_subjects(wanted: Iterable[str], known: Collection[str], where: str) ->
 
 def to_question(row: Row, subject: str, benchmark: Benchmark) -> Question:
     """Builds a question. `subject` is the default for a row that has no subject column."""
+    if row.fault:
+        raise OptionError(f"{row.place}: {row.fault}")
     try:
         text = _text(_cell(row, "question"), "the question")
         if not text:
@@ -56,7 +55,7 @@ def _cell(row: Row, name: str) -> object:
     if name.lower() not in row.cells:
         raise ValueError(
             f"there is no {name!r} among {', '.join(row.cells) or 'its columns'}. A row needs "
-            "question, answer, and either choices or A, B, C and D."
+            "question, answer, and either choices or A, B, C and D. --columns can name others."
         )
     return row.cells[name.lower()]
 
@@ -77,21 +76,13 @@ def _choices(row: Row) -> tuple[str, ...]:
         if row.cells.get("e"):
             raise ValueError("there is a choice E. A question has four choices.")
     else:
-        cells = _listed(row.cells["choices"])
+        cells = structured(row.cells["choices"])
     if not isinstance(cells, list) or len(cells) != len(LETTERS):
         raise ValueError(f"choices must be a list of four texts, not {row.cells['choices']!r:.60}.")
     # A single choice may be blank, because converters mistake the text "None" for a missing value.
     if not any(choices := tuple(_text(cell, "a choice") for cell in cells)):
         raise ValueError("the choices are empty. Write them, or remove the row.")
     return choices
-
-
-def _listed(cell: object) -> object:
-    """Parses a list that a CSV cell holds in JSON or Python syntax."""
-    for parse in (json.loads, ast.literal_eval):
-        with suppress(ValueError, SyntaxError, TypeError):
-            return parse(cell) if isinstance(cell, str) else cell
-    return cell
 
 
 def _answer(row: Row, benchmark: Benchmark) -> str | None:

@@ -93,7 +93,12 @@ class BodyReader:
         return body
 
 
-def _json_object(content: bytearray) -> dict[str, Any]:
+def parse_body(content: bytes, kind: type[Parsed]) -> Parsed:
+    """For a body that did not come over HTTP."""
+    return _validated(_json_object(content), kind)
+
+
+def _json_object(content: bytes | bytearray) -> dict[str, Any]:
     _check_shape(bytes(content))
     try:
         given = json.loads(content.decode("utf-8-sig"))

@@ -4,10 +4,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from polyrail.errors import RequestError
-from polyrail.server.options import ServerOptions
 from polyrail.server.service import Service, check_client_is_there
 from polyrail.text.image_parts import image_source, is_image
-from polyrail.text.image_sources import Allowed, read_image_file
+from polyrail.text.image_sources import read_image_file
 
 Message = Mapping[str, Any]
 
@@ -18,7 +17,7 @@ def with_image_files(service: Service, messages: Sequence[Message]) -> Sequence[
     if not count:
         return messages
     service.tokenizer.images.check_count(count)
-    allowed = _allowed(service.options)
+    allowed = service.allowed_images
 
     def with_file(part: Any, name: str) -> Any:
         if not is_image(part):
@@ -59,8 +58,3 @@ def _images_in(items: object) -> Iterator[Mapping[str, Any]]:
 def _parts(message: Message) -> Sequence[Any]:
     content = message.get("content")
     return content if isinstance(content, list | tuple) else ()
-
-
-def _allowed(options: ServerOptions) -> Allowed:
-    hosts = {host.lower() for host in options.allowed_image_hosts}
-    return Allowed(hosts | {host.strip("[]") for host in hosts}, options.allowed_image_folder)

@@ -9,10 +9,12 @@ from typing import Any, Self
 
 from polyrail import AsyncEngine, Request, SamplingParams
 from polyrail.core.api.arguments import prepare_all
+from polyrail.core.api.base import BaseEngine
 from polyrail.errors import RequestError
 from polyrail.server.errors import ApiError
 from polyrail.server.options import MAX_ANSWER_ENTRIES, ServedModel
 from polyrail.server.response_store import ResponseStore
+from polyrail.text.image_sources import Allowed
 from polyrail.text.tokenizer import Tokenizer
 
 ABANDONED: ContextVar[threading.Event] = ContextVar("abandoned")
@@ -20,15 +22,19 @@ ABANDONED: ContextVar[threading.Event] = ContextVar("abandoned")
 
 
 def check_client_is_there() -> None:
-    if ABANDONED.get().is_set():
+    if (abandoned := ABANDONED.get(None)) and abandoned.is_set():
         raise RequestError("The client has left.")
 
 
 class Service:
-    def __init__(self, engine: AsyncEngine, model: ServedModel, responses: ResponseStore) -> None:
+    def __init__(self, engine: BaseEngine, model: ServedModel, responses: ResponseStore) -> None:
         self.engine, self.options, self.responses = engine, model.options, responses
         self.names, self.model = model.names, model.names[0]
         self.adapter: str | None = None
+        hosts = {host.lower() for host in self.options.allowed_image_hosts}
+        hosts |= {host.strip("[]") for host in hosts}
+        self.allowed_images: Allowed | None = Allowed(hosts, self.options.allowed_image_folder)
+        """Where a request's images may come from. None allows any place."""
         self._seeds = None if self.options.seed is None else random.Random(self.options.seed)
 
     def with_adapter(self, name: str) -> Self:
@@ -43,7 +49,7 @@ class Service:
         return self.engine.tokenizer
 
     def prepare(self, prompts: list[Any], params: SamplingParams) -> list[Request]:
-        """Call it inside `run_in_thread`."""
+        """It may take long, so the server calls it inside `run_in_thread`."""
         if self.adapter is not None:
             params = replace(params, lora=self.adapter)
         if self._seeds and params.seed is None:
@@ -67,3 +73,9 @@ class Service:
     def _prepare_one(self, prompt: Any, params: SamplingParams) -> Request:
         check_client_is_there()
         return self.engine.prepare(prompt, params, sample=True)
+
+
+class HttpService(Service):
+    """The server's, as opposed to a batch job's. Its engine runs on a thread of its own."""
+
+    engine: AsyncEngine

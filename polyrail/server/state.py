@@ -15,7 +15,7 @@ from polyrail.server.errors import ApiError
 from polyrail.server.metrics import Metrics
 from polyrail.server.options import ServedModel, ServerOptions
 from polyrail.server.response_store import ResponseStore
-from polyrail.server.service import ABANDONED, Service
+from polyrail.server.service import ABANDONED, HttpService
 
 Result = TypeVar("Result")
 
@@ -26,7 +26,7 @@ class ServerState:
     ) -> None:
         self.options = options
         self.responses = ResponseStore(options.response_store_bytes)
-        self.services = [Service(engine, model, self.responses) for model, engine in models]
+        self.services = [HttpService(engine, model, self.responses) for model, engine in models]
         self.metrics = Metrics({service.model: service.engine for service in self.services})
         self.adapter_lock = asyncio.Lock()
         """One adapter is read at a time, which bounds the memory that reading takes."""
@@ -36,14 +36,14 @@ class ServerState:
         reads_images = any(engine.info.reads_images for _, engine in models)
         self.bodies = BodyReader(options, self._large_bodies, reads_images)
 
-    def by_name(self) -> dict[str, Service]:
+    def by_name(self) -> dict[str, HttpService]:
         """Every name that a client may send, those of adapters included."""
         services = {name: service for service in self.services for name in service.names}
         for service in self.services:
             services |= {name: service.with_adapter(name) for name in service.engine.loras}
         return services
 
-    def find(self, name: str | None, task: Task = "generate") -> Service:
+    def find(self, name: str | None, task: Task = "generate") -> HttpService:
         """A request that names no model gets the first that can do its task."""
         able = (service for service in self.services if task in service.engine.info.tasks)
         default = next(able, self.services[0])

@@ -53,6 +53,17 @@ def plain_messages(conversation: object, images: list[object] | None = None) -> 
     return [_plain(one, f"messages[{index}]", images) for index, one in enumerate(conversation)]
 
 
+def with_system(messages: Sequence[Mapping[str, Any]], system: object) -> list[Mapping[str, Any]]:
+    """Puts a system prompt that a data file keeps in a column of its own before the messages."""
+    if not system:
+        return list(messages)
+    if messages[0].get("role") not in ("system", "developer"):
+        return [{"role": "system", "content": system}, *messages]
+    if messages[0].get("content") != system:
+        raise RequestError("The row has two system prompts: a column and a message. Keep one.")
+    return list(messages)
+
+
 def map_strings(value: Any, change: Callable[[str], str]) -> Any:
     """Return a copy of JSON-like data, in which every string and key has been changed."""
     match value:

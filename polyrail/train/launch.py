@@ -11,7 +11,7 @@ from polyrail.core.distributed.job import run_launched
 from polyrail.core.distributed.topology import SUPERVISOR, Topology
 from polyrail.core.distributed.world import World
 from polyrail.errors import PolyrailError
-from polyrail.interrupts import deferred_interrupt
+from polyrail.interrupts import STOP_SIGNALS, deferred_interrupt, terminate_as_interrupt
 from polyrail.models.loading.loader import ModelSource
 from polyrail.train.parallel_context import open_parallel_context
 from polyrail.train.plan import check_model
@@ -21,6 +21,7 @@ from polyrail.train.settings import Kind, Settings
 ADVICE = "Give --resume to continue from the last checkpoint."
 
 
+@terminate_as_interrupt()
 def launch(kind: Kind, settings: Settings, progress: Progress = no_progress) -> Report | None:
     """Returns the run's report, or None on a launcher's ranks other than 0."""
     options = settings.engine
@@ -54,6 +55,7 @@ def launch(kind: Kind, settings: Settings, progress: Progress = no_progress) -> 
 def train_in_worker(world: World, job: dict[str, Any]) -> None:
     """The entry point of a local worker."""
     logging.basicConfig(format="warning: %(message)s")
+    signal.signal(signal.SIGTERM, signal.getsignal(signal.SIGINT))  # It may reach every process.
     settings = Settings(**job["settings"])
     try:
         with open_parallel_context(settings, world.topology, world.store) as ranks:
@@ -63,12 +65,13 @@ def train_in_worker(world: World, job: dict[str, Any]) -> None:
         raise PolyrailError(f"{path}{error.strerror or error}.") from error
     finally:
         # If Ctrl-C ended this rank now, rank 0 would be killed while it publishes the result.
-        signal.signal(signal.SIGINT, signal.SIG_IGN)
+        for number in STOP_SIGNALS:
+            signal.signal(number, signal.SIG_IGN)
     world.gather(report and asdict(report))
 
 
 def _supervise(world: World) -> Report:
     """Waits for the report. Ctrl-C is passed on to the ranks, which save before they exit."""
-    with deferred_interrupt() as caught:
+    with deferred_interrupt(STOP_SIGNALS) as caught:
         world.monitor.interrupts = caught
         return Report(**world.gather()[0])

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from polyrail.errors import DeviceError, OptionError, PolyrailError, first_line
-from polyrail.interrupts import deferred_interrupt
+from polyrail.interrupts import STOP_SIGNALS, deferred_interrupt
 from polyrail.models.loading.loader import ModelSource
 from polyrail.train import output
 from polyrail.train.batches import BatchSampler
@@ -32,6 +32,9 @@ from polyrail.train.result import write_adapter, write_model
 from polyrail.train.settings import Kind, Settings
 
 logger = logging.getLogger(__name__)
+
+DATA_CHECKSUM = "checksum of the data, as max_length cuts it"
+READS_WHOLE_ROWS = "reads whole rows"
 
 Progress = Callable[[str, int, int], AbstractContextManager[Callable[[str], None]]]
 """Opens a progress bar from (title, total, done). Call the bar with a remark after each item."""
@@ -105,7 +108,7 @@ class Run:
         self._plan = Plan(source, settings)
         self._identity = _identity(kind, self._plan, data)
         if last:
-            self._checkpoints.check(last, self._identity)
+            self._checkpoints.check(last, _comparable(self._identity, last, data))
         self._scorer, self.shards = build(self._plan, ranks)
         self.passes = ForwardBackward(self._scorer, ranks, settings)
         self.optimizer = Optimizer(self.shards, ranks, settings)
@@ -126,7 +129,7 @@ class Run:
             self._evaluate(0)
         with (
             self._progress("Steps", self.steps, self._saved) as advance,
-            deferred_interrupt() as caught,
+            deferred_interrupt(STOP_SIGNALS) as caught,
         ):
             for step in range(self._saved + 1, self.steps + 1):
                 self._record(figures := self.step(step))
@@ -211,7 +214,7 @@ class Run:
             write_adapter(self._plan, checkpoint, result)
         else:
             write_model(self._plan, checkpoint, result, self._scorer.dtype)
-        with deferred_interrupt():
+        with deferred_interrupt(STOP_SIGNALS):
             self._output.publish(result)
         shutil.rmtree(result.parent)
 
@@ -254,5 +257,19 @@ def _identity(kind: Kind, plan: Plan, data: Dataset) -> dict[str, Any]:
         "lora_alpha": settings.alpha,
         "lora_targets": list(settings.lora_targets),
         "checksum of the model": f"{plan.checksum():08x}",
-        "checksum of the data, as max_length cuts it": f"{data.checksum:08x}",
+        DATA_CHECKSUM: f"{data.checksum:08x}",
+        READS_WHOLE_ROWS: True,
     }
+
+
+def _comparable(identity: dict[str, Any], last: State, data: Dataset) -> dict[str, Any]:
+    """A run of the first release goes on, although more of its rows is read now."""
+    if READS_WHOLE_ROWS in last.identity:
+        return identity
+    if data.was_misread:
+        logger.warning(
+            "This run began without the system prompts, thoughts or labels in its data. They are "
+            "used from here on, so the data cannot be checked against the checkpoint."
+        )
+    skipped = {READS_WHOLE_ROWS, DATA_CHECKSUM if data.was_misread else None}
+    return {name: value for name, value in identity.items() if name not in skipped}

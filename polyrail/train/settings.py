@@ -32,6 +32,8 @@ class Settings:
     """A new or empty folder, for the result, its checkpoints and its metrics."""
     eval_data: str | None = None
     """The evaluation data, in the same format as the training data."""
+    columns: str | None = None
+    """The data's names for columns, where they differ, as in prompt=content,completion=summary."""
     resume: bool = False
     """Continue from the last checkpoint in output_dir, with that run's settings as defaults."""
     overwrite: bool = False

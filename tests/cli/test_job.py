@@ -1,7 +1,10 @@
 import json
+import shutil
 import time
+import zlib
 
 import pytest
+from safetensors.torch import load_file, save_file
 
 from polyrail import Engine, SamplingParams
 from polyrail.core.engine.loop import EngineLoop
@@ -86,7 +89,7 @@ def test_bad_rows_get_error_records_and_the_job_goes_on(polyrail, job, source, o
 
 
 def test_a_job_that_answers_nothing_fails(polyrail, job, source, output):
-    write(source, [{"question": "Why?"}] * 2)
+    write(source, [{"prompt": ""}] * 2)
     assert "No row was answered" in polyrail(*job, "--output-file", output).refusal
 
 
@@ -152,3 +155,94 @@ def test_resuming_after_sigkill_completes_every_row_once(polyrail, spawn, job, s
     assert run.err == f"Answered 300 of 300 rows ({done} were already done).\n"
     assert read(output) == uninterrupted
     assert [record["id"] for record in uninterrupted] == [row["id"] for row in rows]
+
+
+def test_a_rows_own_fields_override_the_flags(polyrail, job, tiny, tmp_path):
+    (table := tmp_path / "in.csv").write_text(
+        "ID,Text,system,max_tokens,temperature,seed,note\n"
+        '7,"Why,\nthen?",Be brief.,3.0,1.5,4,x\n8,Hi,,,,,\n'
+    )
+    asked = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Why,\nthen?"}]
+    with Engine(str(tiny)) as engine:
+        expected = engine.chat(asked, SamplingParams(max_tokens=3, temperature=1.5, seed=4))
+        expected += engine.chat([{"role": "user", "content": "Hi"}], SamplingParams(max_tokens=6))
+    done = polyrail(*job[:3], "--input-file", table, "--columns", "prompt=text", *job[5:])
+    assert [(one["id"], one["line"]) for one in done.records] == [("7", 2), ("8", 4)]
+    for record, result in zip(done.records, expected, strict=True):
+        assert record["outputs"][0]["token_ids"] == result.outputs[0].token_ids
+        assert record["prompt_tokens"] == len(result.prompt_token_ids)
+    assert done.err.count("not used: 'note'") == 1
+
+
+def test_openais_batch_files_go_in_and_come_out(polyrail, job, tiny, source, output):
+    from openai.types import Completion
+    from openai.types.chat import ChatCompletion
+
+    turn = [{"role": "user", "content": "Why?"}]
+    bodies = [
+        ("/v1/chat/completions", {"model": "gpt-4o", "messages": turn, "temperature": 0}),
+        ("/v1/completions", {"prompt": ["a", "b"], "max_tokens": 2, "temperature": 0}),
+        ("/v1/chat/completions", {"messages": turn, "top_p": 7}),
+        ("/v1/embeddings", {"input": "a"}),
+        ("/v1/images", {}),
+    ]
+    rows = [
+        {"custom_id": f"r{at}", "method": "POST", "url": url, "body": body}
+        for at, (url, body) in enumerate(bodies)
+    ]
+    write(source, rows[:1])
+    assert "'gpt-4o'" in polyrail(*job, "--output-file", output).err
+    write(source, rows)
+    assert "2 of 5 rows (1 were" in polyrail(*job, "--output-file", output, "--resume").err
+    records = read(output)
+    assert [one["custom_id"] for one in records] == [row["custom_id"] for row in rows]
+    assert [one["response"]["status_code"] for one in records] == [200, 200, 400, 400, 404]
+    assert records[0]["error"] is None
+    assert "top_p" in records[2]["error"]["message"]
+    with Engine(str(tiny)) as engine:
+        expected = engine.chat(turn, SamplingParams(max_tokens=6))
+        expected += engine.generate(["a", "b"], SamplingParams(max_tokens=2))
+    chat = ChatCompletion.model_validate(records[0]["response"]["body"])
+    completion = Completion.model_validate(records[1]["response"]["body"])
+    texts = [chat.choices[0].message.content, *(one.text for one in completion.choices)]
+    assert texts == [result.outputs[0].text for result in expected]
+
+
+def test_a_job_resumes_only_with_its_own_model_and_settings(
+    polyrail, tiny, source, output, tmp_path
+):
+    def run(model, *flags):
+        files = "--input-file", source, "--output-file", output, "--resume"
+        return polyrail("generate", "--model", model, *files, *flags)
+
+    usual = "--max-tokens", 2, "--logit-bias", '{"5": -Infinity}'
+    write(source, [{"prompt": "a"}])
+    assert run(tiny, *usual).status == 0
+    write(source, [{"prompt": "a"}, {"prompt": "b"}])
+    before = output.read_bytes()
+    assert "--max-tokens was 2, and is now 3" in run(tiny, "--max-tokens", 3, *usual[2:]).refusal
+    assert "--quantization was not given" in run(tiny, *usual, "--quantization", "int8").refusal
+    retrained = shutil.copytree(tiny, tmp_path / "retrained")
+    weights = load_file(path := retrained / "model.safetensors")
+    save_file({name: one * 1.01 for name, one in weights.items()}, path)
+    assert "--model was" in run(retrained, *usual).refusal
+    assert output.read_bytes() == before
+    assert run(shutil.copytree(tiny, tmp_path / "moved"), *usual, "--batch-size", 1).status == 0
+    assert ["settings" in record for record in read(output)] == [True, False]
+
+
+def test_a_job_of_the_first_release_resumes(polyrail, job, source, output):
+    line = '{"ID": "x", "prompt": "a"}'
+    source.write_text(f"{line}\n{line}\n")
+    old = {"id": 1, "line": 1, "checksum": f"{zlib.crc32(line.encode()):08x}", "outputs": []}
+    output.write_text(json.dumps(old) + '\n{"id": 2, "li')
+    assert polyrail(*job, "--output-file", output, "--resume").status == 0
+    first, second = read(output)
+    assert (first, second["line"], second["settings"]["max_tokens"]) == (old, 2, 6)
+
+
+def test_a_closed_stdout_gets_one_line(polyrail, job, source, monkeypatch):
+    write(source, [{"prompt": "a"}])
+    with monkeypatch.context() as patch:
+        patch.setattr("sys.stdout", None)
+        assert "stdout is closed" in polyrail(*job).refusal

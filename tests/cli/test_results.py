@@ -4,10 +4,11 @@ from pathlib import Path
 import pytest
 
 from polyrail.cli.jobs.results import open_results
-from polyrail.cli.jobs.rows import read_rows
+from polyrail.cli.jobs.rows import job_rows
 from polyrail.errors import OptionError
-from polyrail.text.lines import open_text
+from polyrail.rows import Columns, open_rows
 
+KNOWN = ("prompt", "id")
 ROWS = '{"id": "鲸", "prompt": "a"}\n\nbroken\n{"id": "\\ud800", "prompt": "c"}\n'
 
 
@@ -26,11 +27,14 @@ def output(tmp_path):
 def echo(source, output, if_present="refuse"):
     """A job with no model. Returns its results and the lines that it worked on."""
     worked = []
-    with open_text(source) as file, open_results(output, source, if_present) as results:
-        rows = read_rows(file, source)
+    with (
+        open_rows(source, Columns(KNOWN)) as file,
+        open_results(output, source, if_present, {}) as results,
+    ):
+        rows = job_rows(file, KNOWN)
         for row in results.skip_done(rows) if if_present == "resume" else rows:
-            results.write(row, {"text" if isinstance(row.prompt, str) else "error": "🐳\n"})
-            worked.append(row.line)
+            results.write(row, {"error" if row.row.fault else "text": "🐳\n"})
+            worked.append(row.row.number)
     return results, worked
 
 
@@ -90,7 +94,7 @@ def test_somebodys_file_is_left_alone(source, output, if_present, content):
 
 def test_overwriting_waits_for_the_first_result(source, output):
     output.write_text("old\n" * 999)
-    with open_results(output, source, "overwrite"):
+    with open_results(output, source, "overwrite", {}):
         pass
     assert output.read_text() == "old\n" * 999
     echo(source, output, "overwrite")
@@ -105,7 +109,10 @@ def test_the_input_is_never_the_output(source, output):
 
 
 def test_two_jobs_cannot_share_a_file(source, output):
-    with open_results(output, source, "resume"), pytest.raises(OptionError, match="Another job"):
+    with (
+        open_results(output, source, "resume", {}),
+        pytest.raises(OptionError, match="Another job"),
+    ):
         echo(source, output, "overwrite")
     assert echo(source, output, "resume")[1] == [1, 3, 4]
 

@@ -84,3 +84,14 @@ print("\\n" + json.dumps([name for name in sys.modules if name.startswith("polyr
     modules = json.loads(run_python(program, tiny).splitlines()[-1])
     assert "polyrail.core.engine.loop" in modules
     assert [name for name in modules if "train" in name.split(".")] == []
+
+
+def test_a_dry_run_marks_what_is_scored_and_writes_nothing(polyrail, tiny, tmp_path):
+    (data := tmp_path / "ads.csv").write_text("Content;Summary;Size\nskirt;A red\x1b one;3\n")
+    columns = "prompt=content,completion=summary"
+    done = polyrail(
+        "train", "sft", "--model", tiny, "--data", data, "--columns", columns, "--dry-run"
+    )
+    assert "user\nskirt<|im_end|>\n<|im_start|>assistant\n⟦A red\\x1b one<|im_end|>⟧\n" in done.out
+    assert done.err.count("not used: 'Size'") == 1
+    assert list(tmp_path.iterdir()) == [data]

@@ -1,7 +1,7 @@
 import random
 from dataclasses import dataclass
 
-from polyrail.cli.jobs.window import LOOKAHEAD, in_order
+from polyrail.cli.jobs.window import LOOKAHEAD, Work, in_order
 from polyrail.errors import ModelError, RequestError
 
 
@@ -11,6 +11,7 @@ class Countdown:
 
     steps: int
     taken: int = 0
+    error = None
 
     @property
     def finished(self):
@@ -26,6 +27,9 @@ class Countdown:
 class CountingEngine:
     def __init__(self):
         self.batch_sizes = []
+
+    def check_health(self):
+        pass
 
     def run(self, requests):
         running = []
@@ -47,7 +51,8 @@ class CountingEngine:
 def prepare(steps):
     if steps == 0:
         raise RequestError("refused")
-    return Countdown(steps)
+    request = Countdown(steps)
+    return Work([request], request.result)
 
 
 def test_outcomes_keep_their_order_and_the_batch_stays_full():

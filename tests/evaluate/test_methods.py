@@ -144,16 +144,15 @@ def test_prompts_read_as_published(engine):
 
 
 @pytest.mark.parametrize("takes_system", [True, False])
-@pytest.mark.parametrize(
-    ("benchmark", "primer"), [(MMLU, "The answer is: "), (CEVAL, "正确答案是")]
-)
+@pytest.mark.parametrize(("benchmark", "primer"), [(MMLU, "The answer is:"), (CEVAL, "正确答案是")])
 def test_a_chat_ends_in_the_primed_reply(copy, benchmark, primer, takes_system):
     opening = [("system", benchmark.instruction), ("user", SHOT)]
     if not takes_system:
         refusal = "{% if messages[0].role == 'system' %}{{ raise_exception('No') }}{% endif %}"
         edit_json(copy / "tokenizer_config.json", chat_template=refusal + CHAT_TEMPLATE)
         opening = [("user", f"{benchmark.instruction}\n\n{SHOT}")]
-    turns = [*opening, ("assistant", f"{primer}B"), ("user", ASKED), ("assistant", primer)]
+    reply = f"{primer} B" if benchmark is MMLU else f"{primer}B"
+    turns = [*opening, ("assistant", reply), ("user", ASKED), ("assistant", primer)]
     expected = AutoTokenizer.from_pretrained(copy).apply_chat_template(
         [{"role": role, "content": content} for role, content in turns], continue_final_message=True
     )

@@ -34,14 +34,26 @@ CASES = {
     "embedding": ("llama", TIED, {"target_modules": ["embed_tokens"]}),
     "head": ("gpt2", {}, {"target_modules": ["lm_head", "c_attn"]}),
     "whole": ("gemma2", {}, {"modules_to_save": ["lm_head", "input_layernorm"]}),
-    "dora-embedding": ("llama", {}, {"use_dora": True, "target_modules": ["embed_tokens", "q_proj"]}),
-    "lora-bias": ("llama", {}, {"lora_bias": True, "target_modules": ["v_proj", "up_proj", "o_proj"]}),
+    "dora-embedding": (
+        "llama",
+        {},
+        {"use_dora": True, "target_modules": ["embed_tokens", "q_proj"]},
+    ),
+    "lora-bias": (
+        "llama",
+        {},
+        {"lora_bias": True, "target_modules": ["v_proj", "up_proj", "o_proj"]},
+    ),
     "lora-bias-on-a-bias": ("qwen2", {}, {"lora_bias": True}),
     "tokens": ("llama", {}, {"trainable_token_indices": IDS[:3]}),
     "tied-tokens": ("llama", TIED, {"trainable_token_indices": {"embed_tokens": IDS[:3]}}),
     "experts": ("qwen3_moe", {}, {"target_modules": "all-linear"}),
     "renamed-experts": ("mixtral", {}, {"target_modules": "all-linear"}),
-    "one-of-stacked-experts": ("gpt_oss", {}, {"target_modules": [], "target_parameters": ["experts.gate_up_proj"]}),
+    "one-of-stacked-experts": (
+        "gpt_oss",
+        {},
+        {"target_modules": [], "target_parameters": ["experts.gate_up_proj"]},
+    ),
 }
 
 

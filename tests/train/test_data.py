@@ -12,8 +12,9 @@ from hypothesis import strategies as st
 
 from polyrail.errors import OptionError
 from polyrail.models.loading.loader import ModelSource
+from polyrail.rows import files
 from polyrail.train.batches import BatchSampler, pack_micro_batches
-from polyrail.train.data import corpus, open_data
+from polyrail.train.data import open_data
 from tests.support import edit_json
 from tests.tiny import CHAT_TEMPLATE, EOS, SMOL, write_tiny
 from tests.train import support
@@ -165,7 +166,7 @@ def test_windows_predict_each_token_once_and_stop_at_documents(tiny, tmp_path):
 
 
 def test_a_plain_file_is_one_document(tiny, tmp_path, monkeypatch):
-    monkeypatch.setattr(corpus, "CHUNK_SIZE", 3)
+    monkeypatch.setattr(files, "PIECE", 3)
     (path := tmp_path / "book.txt").write_text("One.\r\n\r\nTwo, three.\nFour", "utf-16")
     assert shown(read(tiny, path, "pretrain")[0]) == ["O[ne.\n\nTwo, three.\nFour>]"]
 
@@ -184,9 +185,15 @@ def test_a_folder_has_its_own_held_out_file(tiny, tmp_path):
     [
         ("sft", b'{"src": "q", "tgt": "a"', "not JSON"),
         ("sft", b'["q", "a"]', "must be a JSON object"),
-        ("sft", b'{"src": "q", "answer": "a"}', "This has src, answer"),
+        ("sft", b'{"src": "q", "reply": "a"}', "This has src, reply"),
         ("sft", b'{"src": ["q"], "tgt": ["a", "b"]}', "equally long"),
-        ("sft", b'{"src": "q", "tgt": 4}', "two strings"),
+        ("sft", b'{"src": "q", "tgt": true}', "must be text"),
+        ("sft", b'{"src": "", "tgt": "a"}', "src is empty"),
+        ("sft", b'{"src": [" "], "tgt": ["a"]}', "prompt is empty"),
+        ("sft", b'{"src": "q", "tgt": "a", "images": ["a.png"]}', "only text is trained"),
+        ("sft", b'{"src": "q", "tgt": "a", "weight": 0.5}', "0 or 1"),
+        ("sft", b'{"src": "q", "tgt": "a", "history": ["q"]}', "list of pairs"),
+        ("dpo", b'{"src": ["q"], "response": ["a", "b"], "sort": [1, 1]}', "unequal ranks"),
         ("sft", b'{"src": "q", "tgt": " "}', "empty"),
         ("sft", b'{"src": "\xff", "tgt": "a"}', "invalid bytes"),
         ("sft", b'{"src": "\\ud800", "tgt": "a"}', "surrogate"),

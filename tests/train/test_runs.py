@@ -9,12 +9,13 @@ from pathlib import Path
 import pytest
 
 from polyrail.errors import DeviceError, ModelError, OptionError, PolyrailError
+from polyrail.interrupts import Terminated
 from polyrail.train import run, tensor_store
 from polyrail.train.optimizer import learning_rate
 from tests.models.prefix_models import write_prefix_model
 from tests.support import edit_json
 from tests.tiny import CHAT_TEMPLATE, write_tiny
-from tests.train.support import curve, metrics, opened, settings, train, write_data
+from tests.train.support import curve, metrics, opened, settings, train, write_data, write_lines
 
 
 def checkpoints(out):
@@ -27,12 +28,12 @@ def contents(folder):
 
 @pytest.fixture
 def interrupt_at(monkeypatch):
-    def arrange(when):
+    def arrange(when, blow=signal.SIGINT):
         step = run.Run.step
 
         def interrupted(self, number):
             if number == when:
-                os.kill(os.getpid(), signal.SIGINT)
+                os.kill(os.getpid(), blow)
             return step(self, number)
 
         monkeypatch.setattr(run.Run, "step", interrupted)
@@ -59,6 +60,31 @@ def test_ctrl_c_saves_and_resuming_changes_nothing(
     assert curve(found) == pytest.approx(curve(expected), abs=1e-5)
     assert {path.name for path in out.iterdir()} == {path.name for path in whole.iterdir()}
     assert (out / "loss.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_sigterm_saves_as_ctrl_c_does(tiny, data, out, interrupt_at):
+    interrupt_at(2, signal.SIGTERM)
+    before = signal.getsignal(signal.SIGTERM)
+    with pytest.raises(Terminated):
+        train(tiny, data, out)
+    assert checkpoints(out) == ["step-000002"]
+    assert signal.getsignal(signal.SIGTERM) is before
+
+
+@pytest.mark.parametrize("system", ["Be brief.", None])
+def test_a_run_of_the_first_release_resumes_with_the_column_that_it_ignored(
+    tiny, tmp_path, out, caplog, system
+):
+    data = write_lines(tmp_path / "data.jsonl", [{"src": "q", "tgt": "a", "system": system}])
+    train(tiny, data, out, max_steps=1, columns="system=")
+    state = json.loads((path := out / "checkpoints/step-000001/state.json").read_text())
+    del state["identity"][run.READS_WHOLE_ROWS]
+    path.write_text(json.dumps(state))
+    assert len(train(tiny, data, out, max_steps=2, resume=True)) == 2
+    assert ("used from here on" in caplog.text) == bool(system)
+    write_lines(data, [{"src": "q", "tgt": "a", "system": "Be long."}])
+    with pytest.raises(OptionError, match="checksum of the data"):
+        train(tiny, data, out, max_steps=3, resume=True)
 
 
 def test_a_checkpoint_of_format_1_resumes(tmp_path):

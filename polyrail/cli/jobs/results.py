@@ -1,13 +1,13 @@
 """A job's output: one record for each row, in the input's order.
 
 Because of that order, resuming needs no other state: each complete line is a finished row.
+The first record also has the job's settings.
 """
 
 import fcntl
 import json
 import logging
 import os
-import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -15,8 +15,9 @@ from itertools import chain
 from pathlib import Path
 from typing import Any, BinaryIO, Literal
 
-from polyrail.cli.jobs.rows import Row
-from polyrail.cli.terminal import json_line
+from polyrail.cli.jobs.rows import JobRow
+from polyrail.cli.jobs.settings import Settings, first_difference
+from polyrail.cli.terminal import binary_stdout, json_line
 from polyrail.errors import OptionError
 
 logger = logging.getLogger(__name__)
@@ -27,23 +28,27 @@ IfPresent = Literal["refuse", "resume", "overwrite"]
 @dataclass
 class Results:
     file: BinaryIO
+    settings: Settings
     keep: int | None = None
     """How many bytes of the existing file to keep. The first write truncates it to this size."""
     rows: int = 0
     truncated: int = 0
     failed: int = 0
     first_failure: str = ""
+    has_recorded_settings: bool = False
 
-    def write(self, row: Row, outcome: Mapping[str, Any]) -> None:
+    def write(self, row: JobRow, outcome: Mapping[str, Any]) -> None:
         if self.keep is not None:
             self.file.truncate(self.keep)
             self.keep = None
-        record = {**_label(row), **outcome}
+        record = {**row.label, **outcome}
+        if not self.has_recorded_settings:
+            record["settings"] = self.settings
         self.file.write(json_line(record))
         self.file.flush()
         self._count(record)
 
-    def skip_done(self, rows: Iterator[Row]) -> Iterator[Row]:
+    def skip_done(self, rows: Iterator[JobRow]) -> Iterator[JobRow]:
         """Checks each record in the file against its row, and returns the rows that are left."""
         self.file.seek(0)
         self.keep = 0
@@ -51,25 +56,40 @@ class Results:
             row = next(rows, None)
             if row is None:
                 raise self._cannot_resume("has no row in the input")
-            label = json_line(_label(row)).removesuffix(b"}\n")
-            # A crash may cut the last line anywhere, and a power cut may pad it with zeros.
-            if not label.startswith(line[: len(label)].rstrip(b"\0")):
-                raise self._cannot_resume(f"is not the result of line {row.line} of the input")
             if not line.endswith(b"\n"):
-                return chain([row], rows)
-            try:
-                self._count(json.loads(line))
-            except ValueError:
-                raise self._cannot_resume("is damaged") from None
+                # A crash may cut the last line anywhere, and a power cut may pad it with zeros.
+                label = json_line(row.label).removesuffix(b"}\n")
+                if self.rows or label.startswith(line[: len(label)].rstrip(b"\0")):
+                    return chain([row], rows)
+            record = self._record_of(row, line)
+            if change := first_difference(record.get("settings", self.settings), self.settings):
+                raise OptionError(
+                    f"Cannot resume {self.file.name}: {change}. Give the job's own model and "
+                    "flags, or start again with --overwrite."
+                )
+            self._count(record)
             self.keep += len(line)
         return rows
+
+    def _record_of(self, row: JobRow, line: bytes) -> dict[str, Any]:
+        try:
+            record = dict(json.loads(line))
+        except (ValueError, TypeError):
+            raise self._cannot_resume("is damaged") from None
+        if any(record.get(key) != row.label[key] for key in ("line", "checksum")):
+            raise self._cannot_resume(
+                f"is not the result of {row.row.unit} {row.row.number} of the input"
+            )
+        return record
 
     def _count(self, record: Mapping[str, Any]) -> None:
         self.rows += 1
         self.truncated += bool(record.get("truncated"))
-        if "error" in record:
+        self.has_recorded_settings |= "settings" in record
+        if error := record.get("error"):
             self.failed += 1
-            self.first_failure = self.first_failure or f"line {record['line']}: {record['error']}"
+            message = error["message"] if isinstance(error, dict) else error
+            self.first_failure = self.first_failure or f"line {record['line']}: {message}"
 
     def _cannot_resume(self, complaint: str) -> OptionError:
         return OptionError(
@@ -79,7 +99,9 @@ class Results:
 
 
 @contextmanager
-def open_results(path: Path | None, source: Path, if_present: IfPresent) -> Iterator[Results]:
+def open_results(
+    path: Path | None, source: Path, if_present: IfPresent, settings: Settings
+) -> Iterator[Results]:
     """Opens and locks the output file. Its content stays as it is until the first write."""
     if path is not None and (path.is_file() or not path.exists()):
         if path.exists() and path.samefile(source):
@@ -90,19 +112,15 @@ def open_results(path: Path | None, source: Path, if_present: IfPresent) -> Iter
                 raise OptionError(
                     f"{path} exists. Continue it with --resume, or replace it with --overwrite."
                 )
-            yield Results(file, keep=0)
+            yield Results(file, settings, keep=0)
             os.fsync(file.fileno())
     elif if_present == "resume":
         raise OptionError(f"--resume needs a regular file to read back, and {path} is not one.")
     elif path is None:
-        yield Results(sys.stdout.buffer)
+        yield Results(binary_stdout(), settings)
     else:
         with path.open("ab") as stream:
-            yield Results(stream)
-
-
-def _label(row: Row) -> dict[str, object]:
-    return {"id": row.id, "line": row.line, "checksum": row.checksum}
+            yield Results(stream, settings)
 
 
 def _lock(file: BinaryIO) -> None:

@@ -1,99 +1,122 @@
-"""Parses each line of a batch job's input file into a prompt."""
+"""The rows of a batch job's input, and the prompts that they hold."""
 
+import logging
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, TextIO
+from typing import TYPE_CHECKING, Any
 
 from polyrail.errors import OptionError, RequestError
+from polyrail.rows import Row, RowFile, describe, structured
 from polyrail.text.chat import Chat
 from polyrail.text.image_parts import about_images
-from polyrail.text.lines import LONGEST, UNDECODABLE, is_json_lines, parsed, read_lines
+from polyrail.text.messages import with_system
 
 if TYPE_CHECKING:
     from polyrail.core.requests.builder import Prompt
 
-RowFormat = tuple[str, ...]
-"""The keys that may hold a JSON row's prompt."""
+logger = logging.getLogger(__name__)
 
-PROMPT_KEYS: RowFormat = ("prompt", "src", "messages")
-TEXT_KEYS: RowFormat = ("text", "input", "prompt")
+PROMPT_KEYS = ("prompt", "src", "messages")
+TEXT_KEYS = ("text", "input", "prompt")
 CHAT_KEYS = {
     "tools": "tools",
     "tool_choice": "tool_choice",
     "chat_template_kwargs": "template_kwargs",
 }
-"""Maps the optional keys of a row with messages to the arguments of `Chat`."""
+"""Maps the optional keys of a conversation to the arguments of `Chat`."""
+CONTEXT_KEYS = ("system", "image", "images", *CHAT_KEYS)
+OPENAI_KEYS = ("custom_id", "method", "url", "body")
+MOST_LISTED = 50
 
 
-@dataclass(frozen=True, kw_only=True)
-class Row:
-    id: object
-    """The row's `id` field, or else its position among the rows, counted from 1."""
-    line: int
-    checksum: str
-    """A checksum of the line, which lets a resumed job notice that its input has changed."""
-    prompt: "Prompt | RequestError"
+@dataclass(frozen=True)
+class JobRow:
+    row: Row
+    position: int
+    """Among the rows, counted from 1."""
+    is_openai: bool
+    """Whether it is a line of one of OpenAI's batch files."""
+
+    @property
+    def label(self) -> dict[str, object]:
+        """The start of the row's record. The checksum lets a resumed job notice a changed row."""
+        cells, checksum = self.row.cells, zlib.crc32(self.row.source.encode(errors="surrogatepass"))
+        label = {"id": self.position if cells.get("id") is None else cells["id"]}
+        if self.is_openai:
+            label = {"id": f"batch_req_{self.position}", "custom_id": cells.get("custom_id")}
+        return label | {"line": self.row.number, "checksum": f"{checksum:08x}"}
 
 
-def read_rows(file: TextIO, path: Path, keys: RowFormat = PROMPT_KEYS) -> Iterator[Row]:
-    """Reads the first line now, to refuse an empty file early. The other lines are read lazily."""
-    lines = read_lines(file)
-    first = next(lines, None)
-    if first is None:
-        raise OptionError(f"{path} has no rows. Give it a prompt on each line.")
-    is_json = is_json_lines(path, first[1].strip())
-    return (
-        _row(place, line, text, is_json, keys)
-        for place, (line, text) in enumerate(chain([first], lines), 1)
-    )
+def job_rows(file: RowFile, known: Sequence[str]) -> Iterator[JobRow]:
+    """Reads the first row now, to refuse an empty file early. The other rows are read lazily."""
+    rows = iter(file)
+    if (first := next(rows, None)) is None:
+        raise OptionError(f"{file.path} has no rows. Give it a prompt on each line.")
+    return _numbered(chain([first], rows), known)
 
 
-def _row(place: int, line: int, text: str, is_json: bool, keys: RowFormat) -> Row:
-    record: dict[str, Any] = {}
-    prompt: Prompt | RequestError
-    try:
-        if len(text) > LONGEST:
-            raise RequestError(f"The line has more than {LONGEST:,} characters. Split or cut it.")
-        record = parsed(text) if is_json else {"prompt": text}
-        if UNDECODABLE in text:
-            raise RequestError("The line has invalid bytes. Save the file as UTF-8.")
-        prompt = _prompt(record, keys)
-    except RequestError as error:
-        prompt = error
-    own_id = record.get("id")
-    checksum = f"{zlib.crc32(text.encode(errors='surrogatepass')):08x}"
-    return Row(id=place if own_id is None else own_id, line=line, checksum=checksum, prompt=prompt)
+def _numbered(rows: Iterator[Row], known: Sequence[str]) -> Iterator[JobRow]:
+    is_openai, listed = False, set(known)
+    for position, row in enumerate(rows, 1):
+        if row.cells:  # A line that cannot be parsed is taken to be like the one before it.
+            is_openai = "custom_id" in row.cells and "body" in row.cells
+        unused = [name for name in row.cells if name not in listed]
+        if unused and len(listed) < len(known) + MOST_LISTED:
+            logger.info("These columns of %s are not used: %.200s.", row.path, str(unused)[1:-1])
+            listed.update(unused)
+        yield JobRow(row, position, is_openai)
 
 
-def _prompt(record: dict[str, Any], keys: RowFormat) -> "Prompt":
-    given = [(key, record[key]) for key in keys if record.get(key) is not None]
-    images = record.get("images") or record.get("image")
+def prompt_of(cells: Mapping[str, Any], keys: Sequence[str]) -> "Prompt":
+    """The value of whichever of `keys` the row has."""
+    given = [(key, cells[key]) for key in keys if cells.get(key) is not None]
     match given:
         case [(key, "" | [])]:
             raise RequestError(f"The row's {key} is empty.")
-        case [("prompt" | "src", str(text))] if images:
-            return about_images(text, images if isinstance(images, list) else [images])
-        case [_] if images:
-            raise RequestError(
-                "The row's images need a prompt of text. In messages, give them as image_url parts."
-            )
-        case [("messages", list(turns))] if all(isinstance(turn, dict) for turn in turns):
-            extras = {name: record[key] for key, name in CHAT_KEYS.items() if record.get(key)}
-            return Chat(turns, **extras) if extras else turns
-        case [("messages", _)]:
+        case [("messages", turns)]:
+            if isinstance(turns := structured(turns), list) and all(map(_is_object, turns)):
+                return turns
             raise RequestError(
                 "The row's messages must be a list of objects with role and content."
             )
         case [(_, str(text))]:
             return text
+        case [("prompt", list(turns))] if all(map(_is_object, turns)):
+            return turns
         case [(_, list(ids))] if all(type(token) is int for token in ids):
             return ids
         case [(key, _)]:
             raise RequestError(f"The row's {key} must be a string or a list of token ids.")
-    found = " and ".join(key for key, _ in given) or "none"
+    found = " and ".join(key for key, _ in given) or f"none (only {describe(cells)})"
     raise RequestError(
-        f"A row needs exactly one of {', '.join(keys[:-1])} and {keys[-1]}, and this has {found}."
+        f"A row needs exactly one of {', '.join(keys[:-1])} and {keys[-1]}, and this has {found}. "
+        "--columns can name another."
     )
+
+
+def with_context(prompt: Any, cells: Mapping[str, Any], raw: bool) -> "Prompt":
+    """Adds the row's system prompt, images and tools, which make text into a conversation."""
+    if not (given := [key for key in CONTEXT_KEYS if cells.get(key)]):
+        return prompt  # type: ignore[no-any-return]
+    images = structured(cells.get("images")) or cells.get("image")
+    if isinstance(prompt, str) and images:
+        prompt = about_images(prompt, images if isinstance(images, list) else [images])
+    elif images:
+        raise RequestError(
+            "The row's images need a prompt of text. In messages, give them as image_url parts."
+        )
+    elif isinstance(prompt, str) and not raw:
+        prompt = [{"role": "user", "content": prompt}]
+    if not _is_object(prompt[0]):
+        raise RequestError(
+            f"The row's {given[0]} needs the chat template, which token ids and --raw bypass. "
+            f"Leave it out with --columns {given[0]}=."
+        )
+    extras = {name: structured(cells[key]) for key, name in CHAT_KEYS.items() if key in given}
+    return Chat(with_system(prompt, cells.get("system")), **extras)
+
+
+def _is_object(value: object) -> bool:
+    return isinstance(value, dict)

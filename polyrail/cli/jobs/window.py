@@ -1,10 +1,10 @@
 """Runs a stream of requests together, and gives their results back in order."""
 
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
-from typing import TYPE_CHECKING, Any, TypeVar
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
-from polyrail import PolyrailError, RequestError
+from polyrail import PolyrailError
 
 if TYPE_CHECKING:
     from polyrail import Engine
@@ -12,36 +12,46 @@ if TYPE_CHECKING:
 
 Item = TypeVar("Item")
 Outcome = Any
-"""A request's result, or the `PolyrailError` that it failed with."""
+"""An item's result, or the `PolyrailError` that it failed with."""
 
 LOOKAHEAD = 16
 """How many batches may finish behind one long answer before new requests wait for it."""
 
 
+class Work(NamedTuple):
+    requests: Sequence["BaseRequest"]
+    result: Callable[[], Any]
+    """Is called once all the requests have succeeded."""
+
+
 def in_order(
-    engine: "Engine", items: Iterable[Item], prepare: Callable[[Item], "BaseRequest"], at_once: int
+    engine: "Engine", items: Iterable[Item], prepare: Callable[[Item], Work], at_once: int
 ) -> Iterator[tuple[Item, Outcome]]:
     """Keeps `at_once` requests running. Only a bounded window of `items` is ever held."""
-    window: deque[tuple[Item, BaseRequest | RequestError]] = deque()
+    window: deque[tuple[Item, Work | PolyrailError]] = deque()
     running: set[BaseRequest] = set()
 
     def requests() -> Iterator["BaseRequest | None"]:
         for item in items:
             try:
-                request = prepare(item)
-            except RequestError as error:
+                work = prepare(item)
+            except PolyrailError as error:
+                engine.check_health()
                 window.append((item, error))
             else:
-                window.append((item, request))
-                running.add(request)
-                yield request
+                window.append((item, work))
+                running.update(work.requests)
+                yield from work.requests
             while len(running) >= at_once or len(window) >= LOOKAHEAD * at_once:
                 yield None
 
     def completed() -> Iterator[tuple[Item, Outcome]]:
-        while window and window[0][1] not in running:
-            item, request = window.popleft()
-            yield item, request if isinstance(request, RequestError) else _outcome(request)
+        while window:
+            item, work = window[0]
+            if isinstance(work, Work) and not running.isdisjoint(work.requests):
+                return
+            window.popleft()
+            yield item, _outcome(work) if isinstance(work, Work) else work
 
     for served in engine.run(requests()):
         running.difference_update(request for request in served if request.finished)
@@ -49,8 +59,8 @@ def in_order(
     yield from completed()
 
 
-def _outcome(request: "BaseRequest") -> Outcome:
+def _outcome(work: Work) -> Outcome:
     try:
-        return request.result()
+        return next((one.error for one in work.requests if one.error), None) or work.result()
     except PolyrailError as error:
         return error

@@ -15,7 +15,7 @@ from polyrail.core.outputs import Delta, EmbeddingOutput, RequestOutput, RerankO
 from polyrail.core.params import Params, SamplingParams
 from polyrail.core.requests.builder import Prompt
 from polyrail.core.requests.pooling import best_first
-from polyrail.core.requests.request import BaseRequest, Request
+from polyrail.core.requests.request import BaseRequest
 from polyrail.errors import PolyrailError
 from polyrail.text.chat import Chat
 from polyrail.text.messages import Conversation
@@ -86,16 +86,6 @@ class AsyncEngine(BaseEngine):
             async for deltas in steps:
                 for _, delta in deltas:
                     yield delta
-
-    def prepare(
-        self, prompt: Prompt, params: SamplingParams | None = None, *, sample: bool = False
-    ) -> Request:
-        """As `Engine.prepare`. It blocks, so call it on a worker thread.
-
-        With `sample`, an unset temperature means sampling, as in OpenAI's API, and not greedy.
-        """
-        params = params or SamplingParams()
-        return super().prepare(prompt, self._loop.defaults.sampling(params) if sample else params)
 
     def run(
         self, requests: Iterable[BaseRequest], stream: bool = False

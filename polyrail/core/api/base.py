@@ -74,9 +74,17 @@ class BaseEngine(ABC):
         if task not in self.info.tasks:
             raise self._loop.tasks.refusal(task)
 
-    def prepare(self, prompt: Prompt, params: SamplingParams | None = None) -> Request:
-        """Tokenises and validates a prompt or a conversation, for `run`. It starts nothing."""
-        self._prepared.add(request := self._loop.prepare(prompt, params or SamplingParams()))
+    def prepare(
+        self, prompt: Prompt, params: SamplingParams | None = None, *, sample: bool = False
+    ) -> Request:
+        """Tokenises and validates a prompt or a conversation, for `run`. It starts nothing.
+
+        With `sample`, an unset temperature means sampling, as in OpenAI's API, and not greedy.
+        It blocks, so an `AsyncEngine`'s is called on a worker thread.
+        """
+        params = params or SamplingParams()
+        params = self._loop.defaults.sampling(params) if sample else params
+        self._prepared.add(request := self._loop.prepare(prompt, params))
         return request
 
     def prepare_embedding(

@@ -15,7 +15,7 @@ from polyrail.train.data.turns import BareTurns, ChatTurns
 from polyrail.train.settings import Kind, Settings
 
 DEFAULT_MAX_LENGTH = 2048
-SUFFIXES = (".jsonl", ".json", ".txt", ".idx")
+SUFFIXES = (".jsonl", ".json", ".txt", ".idx", ".csv", ".tsv", ".parquet")
 
 
 def open_data(
@@ -41,14 +41,16 @@ def open_data(
         if tokenizer is None or (eos := tokenizer.eos_token_id) is None:
             raise ModelError(f"{source.name} needs a tokenizer with an end token to train on text.")
         if kind == "pretrain":
-            return Corpus(path, *read_texts(path, tokenizer), length, model.vocab_size)
+            return Corpus(
+                path, *read_texts(path, tokenizer, settings.columns), length, model.vocab_size
+            )
         turns: BareTurns | ChatTurns = BareTurns(tokenizer, eos)
         if settings.chat_template and tokenizer.has_chat_template:
             defaults = GenerationDefaults(
                 source.folder, source.config.values, tokenizer.stop_token_ids
             )
             turns = ChatTurns(tokenizer, eos, defaults.eos_token_ids, now)
-        return read_answers(path, Encoder(turns, length), kind, model.vocab_size)
+        return read_answers(path, Encoder(turns, length), kind, model.vocab_size, settings.columns)
 
     training, held_out = _paths(settings)
     return read(training), read(held_out) if held_out else None

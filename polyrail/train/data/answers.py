@@ -5,45 +5,43 @@ import zlib
 from collections import Counter
 from itertools import pairwise
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from polyrail.checks import Checks
 from polyrail.errors import OptionError, RequestError
-from polyrail.text.lines import is_json_lines, open_text, parsed, read_lines
-from polyrail.text.messages import Message, plain_messages
-from polyrail.train.data.examples import Example, Row, at_line, check_ids
+from polyrail.rows import Columns, PlainText, open_rows
+from polyrail.text.messages import Message
+from polyrail.train.data.examples import Example, Row, check_ids
+from polyrail.train.data.layouts import (
+    COLUMNS,
+    CONTEXT_KEYS,
+    EMPTY,
+    SHAPES,
+    SYSTEM_KEYS,
+    THOUGHT_KEYS,
+    Layout,
+)
 from polyrail.train.data.turns import BareTurns, ChatTurns, Turn
 from polyrail.train.settings import Kind
 
 logger = logging.getLogger(__name__)
 check = Checks(RequestError)
 
-SHAPES = {
-    "sft": '{"src": "Hello", "tgt": "Hi"} or {"messages": [...]}',
-    "dpo": '{"prompt": "Hello", "chosen": "Hi", "rejected": "No"}',
-}
-
-
+READ_SINCE_THE_FIRST_RELEASE = {*SYSTEM_KEYS, *THOUGHT_KEYS, *CONTEXT_KEYS, "history", "functions"}
+EXCLUDED = "rows with a false label or no weight, which are not trained"
 ROLES = ("system", "developer", "user", "assistant", "tool", "function", "observation", "ipython")
 
 
 class Encoder:
     def __init__(self, turns: BareTurns | ChatTurns, max_length: int) -> None:
-        self._format, self._max_length = turns, max_length
+        self.format, self._max_length = turns, max_length
         self.warnings = Counter[str]()
 
-    def conversation(self, record: dict[str, Any]) -> Example:
-        has = [key for key in ("messages", "src", "tgt") if record.get(key) is not None]
-        if has == ["messages"]:
-            messages = plain_messages(record["messages"])
-        elif has == ["src", "tgt"]:
-            messages = _exchanges(record["src"], record["tgt"])
-        else:
-            raise _format_error(record, "sft")
+    def conversation(self, layout: Layout) -> Example:
+        conversation = layout.conversation()
         rows: list[Row] = []
-        for turn in self._format.of(messages, _answers(messages), record):
+        for turn in self.format.of(conversation, _answers(conversation.messages)):
             (row,) = self._fitted([turn])
             # Turns share a row, unless truncation or the template has changed the earlier tokens.
             if rows and np.array_equal(rows[-1].ids, row.ids[: len(rows[-1].ids)]):
@@ -52,13 +50,11 @@ class Encoder:
             rows.append(row)
         return Example(rows)
 
-    def pair(self, record: dict[str, Any]) -> Example:
-        if record.get("chosen") is None or record.get("rejected") is None:
-            raise _format_error(record, "dpo")
-        better, worse = (_answered(record, key) for key in ("chosen", "rejected"))
-        if better[:-1] != worse[:-1]:
+    def pair(self, layout: Layout) -> Example:
+        better, worse = layout.pair()
+        if better.messages[:-1] != worse.messages[:-1]:
             raise RequestError("chosen and rejected may differ only in their last message.")
-        turns = (self._format.of(one, _answers(one)[-1:], record)[0] for one in (better, worse))
+        turns = (self.format.of(one, _answers(one.messages)[-1:])[0] for one in (better, worse))
         rows = self._fitted(list(turns))
         self.warnings["pairs with equal answers, which teach nothing"] += np.array_equal(
             rows[0].ids, rows[1].ids
@@ -84,25 +80,38 @@ class Encoder:
 
 
 class Answers(list[Example]):
-    checksum = 0
+    checksum, was_misread = 0, False
 
 
-def read_answers(path: Path, encoder: Encoder, kind: Kind, vocab_size: int) -> Answers:
+def read_answers(
+    path: Path, encoder: Encoder, kind: Kind, vocab_size: int, columns: str | None
+) -> Answers:
     examples, encode = Answers(), encoder.pair if kind == "dpo" else encoder.conversation
-    with open_text(path) as file:
-        for number, text in read_lines(file):
-            if not examples:
-                is_json_lines(path, text.strip())  # refuses one JSON document
-            with at_line(path, number, text):
-                examples.append(encode(parsed(text, SHAPES[kind])))
+    named, used, unused = Columns(COLUMNS, columns), set[str](), set[str]()
+    with open_rows(path, named) as file:
+        if isinstance(file, PlainText):
+            raise OptionError(f"{path} has no columns. Give it lines such as {SHAPES[kind]}.")
+        for found in file:
+            with found.checked() as cells:
+                if (layout := Layout(cells, named.renamed)).is_excluded():
+                    encoder.warnings[EXCLUDED] += 1
+                    continue
+                examples.append(encode(layout))
+            used |= layout.used
+            unused |= {name for name in cells.keys() - layout.used if cells[name] not in EMPTY}
             for row in examples[-1].rows:
                 check_ids(path, row.ids, vocab_size)
                 examples.checksum = zlib.crc32(row.ids.data, examples.checksum)
                 examples.checksum = zlib.crc32(row.scored.data, examples.checksum)
-    if not examples:
-        raise OptionError(f"{path} has no examples. Give it lines such as {SHAPES[kind]}.")
     for what, count in (+encoder.warnings).items():
         logger.warning("%s has %s: %d.", path, what, count)
+    if not examples:
+        raise OptionError(f"{path} has no examples. Give it lines such as {SHAPES[kind]}.")
+    if names := sorted(unused - {"id"}):
+        logger.warning("These columns of %s are not used: %.300s.", path, str(names)[1:-1])
+    examples.was_misread = bool(
+        used & READ_SINCE_THE_FIRST_RELEASE or encoder.warnings[EXCLUDED] or encoder.format.restored
+    )
     return examples
 
 
@@ -119,42 +128,5 @@ def _answers(messages: list[Message]) -> list[int]:
     if not (answers := [at for at in replies if messages[at].get("weight", 1)]):
         raise RequestError("The messages need an assistant's answer after a question.")
     if not all(messages[at]["content"].strip() or "tool_calls" in messages[at] for at in answers):
-        raise RequestError("An answer is empty. Fill it in, or remove the line.")
+        raise RequestError("An answer is empty. Fill it in, or remove the row.")
     return answers
-
-
-def _exchanges(sources: object, targets: object) -> list[Message]:
-    match sources, targets:
-        case str(source), str(target):
-            return [{"role": "user", "content": source}, {"role": "assistant", "content": target}]
-        case list(many), list(alike) if len(many) == len(alike) > 0:
-            if all(isinstance(text, str) for text in (*many, *alike)):
-                return [one for pair in zip(many, alike, strict=True) for one in _exchanges(*pair)]
-    raise RequestError("src and tgt must be two strings, or two equally long lists of strings.")
-
-
-def _answered(record: dict[str, Any], key: str) -> list[Message]:
-    """The conversation that ends in one of a pair's answers."""
-    messages = _as_messages(record[key], "assistant")
-    if messages[0]["role"] == "assistant":  # Otherwise the messages include the prompt.
-        if not record.get("prompt"):
-            raise _format_error(record, "dpo")
-        messages = [*_as_messages(record["prompt"], "user"), *messages]
-    elif (
-        isinstance(prompt := record.get("prompt"), list)
-        and prompt
-        and (plain_messages(prompt) != messages[: len(prompt)])
-    ):
-        raise RequestError(f"{key} holds a conversation that does not start with the prompt.")
-    if [message["role"] == "assistant" for message in messages[-2:]] != [False, True]:
-        raise RequestError(f"{key} must end with one assistant message after the prompt.")
-    return messages
-
-
-def _as_messages(given: object, role: str) -> list[Message]:
-    return plain_messages([{"role": role, "content": given}] if isinstance(given, str) else given)
-
-
-def _format_error(record: dict[str, Any], kind: Kind) -> RequestError:
-    has = ", ".join(key for key, value in record.items() if value not in (None, "")) or "nothing"
-    return RequestError(f"A line for {kind} must look like {SHAPES[kind]}. This has {has:.200}.")

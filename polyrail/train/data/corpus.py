@@ -3,25 +3,26 @@
 import zlib
 from array import array
 from collections.abc import Iterable, Iterator
-from itertools import chain, pairwise
+from itertools import pairwise
 from pathlib import Path
-from typing import TextIO
 
 import numpy as np
 
 from polyrail.errors import OptionError, RequestError
-from polyrail.text.lines import UNDECODABLE, is_json_lines, open_text, parsed, read_lines
+from polyrail.rows import Columns, PlainText, RowFile, describe, open_rows
 from polyrail.text.messages import check_characters
 from polyrail.text.tokenizer import Tokenizer
-from polyrail.train.data.examples import Example, Ids, Row, at_line, check_ids
+from polyrail.train.data.examples import Example, Ids, Row, check_ids
 
 CHUNK_SIZE = 1 << 20
-"""The number of tokens to check, or of characters to encode, at a time."""
+"""The number of tokens to check at a time."""
 SHAPE = '{"text": "Hello"}'
 
 
 class Corpus:
     """A window starts on the last token of the one before, so that every token is predicted."""
+
+    was_misread = False
 
     def __init__(self, path: Path, ids: Ids, starts: Ids, length: int, vocab_size: int) -> None:
         """`starts` has the offset of each document in `ids`."""
@@ -45,12 +46,12 @@ class Corpus:
         return Example([Row(ids, np.ones(len(ids) - 1, bool)) for ids in rows])
 
 
-def read_texts(path: Path, tokenizer: Tokenizer) -> tuple[Ids, Ids]:
-    """Returns token ids and document offsets. A document is a JSON line or a whole text file."""
+def read_texts(path: Path, tokenizer: Tokenizer, columns: str | None) -> tuple[Ids, Ids]:
+    """Returns token ids and document offsets. A document is a row, or a whole text file."""
     ids, starts, opening = array("i"), [], tokenizer.encode("").ids
     assert tokenizer.eos_token_id is not None
-    with open_text(path) as file:
-        for pieces in _documents(path, file):
+    with open_rows(path, Columns(["text"], columns)) as file:
+        for pieces in _documents(file):
             starts.append(len(ids))
             ids.extend(opening)
             for piece in pieces:
@@ -59,29 +60,17 @@ def read_texts(path: Path, tokenizer: Tokenizer) -> tuple[Ids, Ids]:
     return np.asarray(ids), np.array(starts)
 
 
-def _documents(path: Path, file: TextIO) -> Iterator[Iterable[str]]:
-    lines = read_lines(file)
-    if (first := next(lines, None)) is None:
+def _documents(file: RowFile) -> Iterator[Iterable[str]]:
+    if isinstance(file, PlainText):
+        yield (piece for _, piece in file.pieces())
         return
-    if not is_json_lines(path, first[1].strip()):
-        yield chain([_checked(path, first[0], first[1] + "\n")], _pieces(path, file, first[0] + 1))
-        return
-    for number, line in chain([first], lines):
-        with at_line(path, number, line):
-            if not isinstance(text := parsed(line, SHAPE).get("text"), str):
-                raise RequestError(f"A line for pretrain must look like {SHAPE}.")
+    for row in file:
+        with row.checked() as cells:
+            if "text" not in cells or not isinstance(text := cells["text"] or "", str):
+                raise RequestError(
+                    f"A row for pretrain must look like {SHAPE}. This has {describe(cells)}. "
+                    "Name its column, as in --columns text=NAME."
+                )
             check_characters(text)
         if text.strip():
             yield [text]
-
-
-def _pieces(path: Path, file: TextIO, number: int) -> Iterator[str]:
-    while piece := file.read(CHUNK_SIZE) + file.readline(CHUNK_SIZE):
-        yield _checked(path, number, piece)
-        number += piece.count("\n")
-
-
-def _checked(path: Path, number: int, lines: str) -> str:
-    before, bad, _ = lines.partition(UNDECODABLE)
-    with at_line(path, number + before.count("\n"), bad):
-        return lines

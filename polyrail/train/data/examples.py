@@ -1,7 +1,5 @@
 """The records into which every kind of training data is converted."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
@@ -9,8 +7,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from polyrail.errors import OptionError, RequestError
-from polyrail.text.lines import LONGEST, UNDECODABLE
+from polyrail.errors import OptionError
 
 Ids = NDArray[Any]
 
@@ -43,23 +40,12 @@ def row_by_row(examples: list[Example]) -> list[Example]:
 
 class Dataset(Protocol):
     checksum: int
+    was_misread: bool
+    """Whether the first release left out a part of some row, and so had another checksum."""
 
     def __len__(self) -> int: ...
 
     def __getitem__(self, number: int, /) -> Example: ...
-
-
-@contextmanager
-def at_line(path: Path, number: int, text: str) -> Iterator[None]:
-    """Validates a line, and adds its file and number to any error that the block raises."""
-    try:
-        if len(text) > LONGEST:
-            raise RequestError(f"The line has more than {LONGEST:,} characters. Split it.")
-        if UNDECODABLE in text:
-            raise RequestError("The line has invalid bytes. Save the file as UTF-8.")
-        yield
-    except RequestError as error:
-        raise OptionError(f"{path}, line {number}: {error}") from None
 
 
 def check_ids(path: Path, ids: Ids, vocab_size: int) -> None:

@@ -5,15 +5,16 @@ from dataclasses import replace
 from datetime import datetime
 from functools import cached_property
 from itertools import takewhile
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from polyrail.errors import RequestError
 from polyrail.text.chat import Chat
 from polyrail.text.continuation import encode_after, is_thinking
 from polyrail.text.messages import Message
-from polyrail.text.templates import check_options
 from polyrail.text.tokenizer import Tokenizer
+from polyrail.train.data.layouts import Conversation
 
+STRUCTURE = {"tool_calls", "reasoning_content"}
 RESULT = {"role": "tool", "content": "", "tool_call_id": "123456789"}
 SAMPLE = [{"role": role, "content": "So."} for role in ("user", "assistant", "user")]
 
@@ -29,10 +30,15 @@ class Turn(NamedTuple):
 class BareTurns:
     """Texts follow one another, with the end token after each answer."""
 
+    restored = False
+
     def __init__(self, tokenizer: Tokenizer, eos: int) -> None:
         self._tokenizer, self._eos, self._opening = tokenizer, eos, tokenizer.encode("").ids
 
-    def of(self, messages: list[Message], answers: list[int], record: dict[str, Any]) -> list[Turn]:
+    def of(self, conversation: Conversation, answers: list[int]) -> list[Turn]:
+        messages = conversation.messages
+        if conversation.tools or any(STRUCTURE & message.keys() for message in messages):
+            raise RequestError("Tools, calls and reasoning_content need a chat template.")
         roles = [message["role"] for message in messages]
         if roles != ["user", "assistant"] * (len(roles) // 2):
             raise RequestError(
@@ -41,7 +47,7 @@ class BareTurns:
         ids, turns = self._opening, {}
         for at in range(1, len(messages), 2):
             if not (question := messages[at - 1]["content"]):
-                raise RequestError("A prompt is empty. Fill it in, or remove the line.")
+                raise RequestError("A prompt is empty. Fill it in, or remove the row.")
             prompt = [*ids, *self._tokenizer.encode_plain(question)]
             turns[at] = turn = self._turn(prompt, messages[at]["content"])
             ids = [*prompt, *turn.answer]
@@ -61,21 +67,20 @@ class ChatTurns:
         """Some templates write the date, which must not change while a run lasts."""
         self._tokenizer, self._eos, self._stops = tokenizer, eos, stops
         self._clock = {"strftime_now": now.strftime}
+        self.restored = False
+        """Whether the template has dropped a thought, which was then put back."""
 
-    def of(self, messages: list[Message], answers: list[int], record: dict[str, Any]) -> list[Turn]:
-        check_options(options := record.get("chat_template_kwargs") or {})
-        chat = Chat([], tools=record.get("tools"), template_kwargs={**self._clock, **options})
+    def of(self, conversation: Conversation, answers: list[int]) -> list[Turn]:
+        messages, tools, options = conversation
+        chat = Chat([], tools=tools, template_kwargs={**self._clock, **options})
         return [self._turn(replace(chat, messages=messages[:at]), messages[at]) for at in answers]
 
     def _turn(self, question: Chat, reply: Message) -> Turn:
-        prompt = self._encode(question)
-        if "tool_calls" in reply:
-            prompt, answer = self._calls(question, prompt, reply)
-        elif (whole := self._encode(question, reply))[: len(prompt)] == prompt:
-            answer = whole[len(prompt) :]
-        else:  # The template drops thoughts, say, or writes a past answer under another header.
-            answer = encode_after(
-                self._tokenizer, prompt, self._continuing(prompt, reply["content"])
+        prompt, answer = self._answered(question, reply)
+        if lost := self._lost_part(answer, reply):
+            raise RequestError(
+                f"The chat template drops a part of the answer, which would not be trained: "
+                f"{lost!r:.60}. Give that part a message of its own, or remove it."
             )
         if not answer or answer[-1] not in self._stops:
             answer.append(self._closing if self._closing in self._stops else self._eos)
@@ -90,6 +95,52 @@ class ChatTurns:
                 ) from None
 
         return Turn(prompt, answer, shorten)
+
+    def _answered(self, question: Chat, reply: Message) -> tuple[list[int], list[int]]:
+        """The prompt and the answer, in the template's own words wherever it keeps them all."""
+        prompt, (thought, text) = self._encode(question), self._thought_and_text(reply)
+        if "tool_calls" in reply:
+            header, answer = self._calls(question, prompt, reply)
+            if not thought or self._holds(answer, thought):
+                return header, answer
+            self.restored = True
+            return prompt, [*self._written(prompt, self._with_thought(thought, "")), *answer]
+        whole = self._encode(question, reply)
+        if whole[: len(prompt)] == prompt:
+            if not self._lost_part(answer := whole[len(prompt) :], reply):
+                return prompt, answer
+            self.restored = True
+        # The template drops thoughts, say, or writes a past answer under another header.
+        if reply.get("reasoning_content"):
+            self.restored = True
+            return prompt, self._written(prompt, self._with_thought(thought, text))
+        return prompt, self._written(prompt, reply["content"])
+
+    def _thought_and_text(self, reply: Message) -> tuple[str, str]:
+        opening, closing = map(str.strip, self._tokenizer.spec.reply_format.thought)
+        inline, _, text = reply["content"].rpartition(closing)
+        thoughts = (reply.get("reasoning_content") or "", inline.strip().removeprefix(opening))
+        return "\n".join(filter(None, (str(one).strip() for one in thoughts))), text.lstrip()
+
+    def _with_thought(self, thought: str, text: str) -> str:
+        opening, closing = self._tokenizer.spec.reply_format.thought
+        if self._tokenizer.spec.reply_format.header_closes_thought:
+            return f"{opening}{thought}{closing}{text}"
+        return f"{opening.strip()}\n{thought}\n{closing.strip()}\n\n{text}"
+
+    def _lost_part(self, answer: list[int], reply: Message) -> str | None:
+        parts = filter(None, self._thought_and_text(reply))
+        return next((part for part in parts if not self._holds(answer, part)), None)
+
+    def _holds(self, answer: list[int], text: str) -> bool:
+        return self._squeezed(self._tokenizer.encode_plain(text)) in self._squeezed(answer)
+
+    def _squeezed(self, ids: list[int]) -> str:
+        """The text without its spaces, which templates trim, and as the tokenizer normalises it."""
+        return "".join(self._tokenizer.decode(ids).split())
+
+    def _written(self, prompt: list[int], text: str) -> list[int]:
+        return encode_after(self._tokenizer, prompt, self._continuing(prompt, text))
 
     def _calls(
         self, question: Chat, prompt: list[int], reply: Message

@@ -19,10 +19,15 @@ def packed(weight, kind):
     """The package cannot quantise to K types, so those get random blocks of a plausible size."""
     if kind not in SCALES_AT:
         return gguf.quantize(weight, kind)
-    random, size = np.random.default_rng(int(abs(weight[0, 0]) * 1e6)), gguf.GGML_QUANT_SIZES[kind][1]
+    random, size = (
+        np.random.default_rng(int(abs(weight[0, 0]) * 1e6)),
+        gguf.GGML_QUANT_SIZES[kind][1],
+    )
     blocks = random.integers(0, 256, (weight.size // 256, size), dtype=np.uint8)
     middle = {Type.Q4_K: 8, Type.Q5_K: 16, Type.Q6_K: 48}[kind]
-    scales = (weight.std() / middle / 30 * random.uniform(0.5, 1.5, (len(blocks), 1))).astype(np.float16)
+    scales = (weight.std() / middle / 30 * random.uniform(0.5, 1.5, (len(blocks), 1))).astype(
+        np.float16
+    )
     for at, factor in zip(SCALES_AT[kind], (1, middle), strict=False):
         blocks[:, at : at + 2] = (scales * factor).view(np.uint8)
     return blocks.reshape(len(weight), -1)
@@ -34,7 +39,7 @@ def neighbouring_pairs(rows, head_dim=64):
 
 
 def write_gguf(folder, types, metadata=(), split_max_tensors=0, **sizes):
-    """Returns the file and its twin. `types` maps patterns of GGUF's names to the first match's type."""
+    """Returns the file and its twin. A tensor has the type of its first match in `types`."""
     twin = write_tiny(folder / "twin", **SIZES | sizes)
     writer = gguf.GGUFWriter(folder / "model.gguf", "llama", split_max_tensors=split_max_tensors)
     config = json.loads((twin / "config.json").read_text())
@@ -50,7 +55,9 @@ def write_gguf(folder, types, metadata=(), split_max_tensors=0, **sizes):
     padding = [f"[PAD{number}]" for number in range(260, 320)]
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre("gpt-2")
-    writer.add_token_list([*sorted(vocabulary, key=vocabulary.get), *SPECIAL_TOKENS, "~~", *padding])
+    writer.add_token_list(
+        [*sorted(vocabulary, key=vocabulary.get), *SPECIAL_TOKENS, "~~", *padding]
+    )
     writer.add_token_types([1] * 256 + [3] * 3 + [1] + [5] * 60)
     writer.add_token_merges(["~ ~"])
     writer.add_bos_token_id(BOS)
@@ -60,7 +67,10 @@ def write_gguf(folder, types, metadata=(), split_max_tensors=0, **sizes):
         writer.kv_data[0].pop(key, None)
         writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
 
-    names, floats = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, 2), load_file(twin / "model.safetensors")
+    names, floats = (
+        gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, 2),
+        load_file(twin / "model.safetensors"),
+    )
     for name, tensor in floats.items():
         stored, weight = names.get_name(name, try_suffixes=[".weight"]), tensor.numpy()
         if weight.ndim == 1:

@@ -24,7 +24,9 @@ def small(tmp_path_factory):
     return write_gguf(tmp_path_factory.mktemp("gguf"), {"": "Q8_0"}, **SMALL)
 
 
-@pytest.mark.parametrize("kind", ["F16", "BF16", "Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q4_K", "Q5_K", "Q6_K"])
+@pytest.mark.parametrize(
+    "kind", ["F16", "BF16", "Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q4_K", "Q5_K", "Q6_K"]
+)
 def test_each_type_keeps_its_values_and_is_never_expanded(tmp_path, kind):
     layers = assert_runs_as_its_twin(*write_gguf(tmp_path, {"": kind}, num_hidden_layers=1))
     assert len(layers) == (0 if "F" in kind else 6)
@@ -53,7 +55,9 @@ def test_an_answer_has_the_same_bits_alone_and_under_load(tmp_path):
     file = write_gguf(tmp_path, types)[0]
     for dtype in ("bfloat16", "float32"):
         with Engine(file, dtype=dtype, prefix_caching=False, max_batch_tokens=29) as engine:
-            assert engine.generate(prompts, params) == [engine.generate(one, params)[0] for one in prompts]
+            assert engine.generate(prompts, params) == [
+                engine.generate(one, params)[0] for one in prompts
+            ]
 
 
 def test_its_tokenizer_and_template_give_the_originals_ids(small):
@@ -112,7 +116,10 @@ def test_a_file_that_is_cut_anywhere_is_refused(small, tmp_path):
 
 def test_a_damaged_header_gives_a_model_or_a_refusal_in_bounded_memory(small, tmp_path):
     content, draw = small[0].read_bytes(), random.Random(0)
-    tokens, tensors = content.index(b"tokenizer.ggml.tokens"), content.index(b"tokenizer.ggml.merges")
+    tokens, tensors = (
+        content.index(b"tokenizer.ggml.tokens"),
+        content.index(b"tokenizer.ggml.merges"),
+    )
     places = [*range(4, tokens + 60), *range(tensors, content.index(b"token_embd.weight") + 600)]
     lies = [struct.pack("<Q", 2**power) for power in (0, 20, 31, 40, 63)] + [b"\xff" * 4, b"\0" * 4]
     ModelSource(str(small[0]), "huggingface")  # Its imports are not to be counted.

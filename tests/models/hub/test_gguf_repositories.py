@@ -17,7 +17,9 @@ def _only_gguf(server):
     ("ending", "files"),
     [("", FILES[2:3]), (":q4_k", FILES[3:4]), (":Q8_0", SPLIT), (f"/{SPLIT[1]}", SPLIT)],
 )
-def test_only_the_chosen_model_is_downloaded_and_then_works_offline(server, hub, monkeypatch, ending, files):
+def test_only_the_chosen_model_is_downloaded_and_then_works_offline(
+    server, hub, monkeypatch, ending, files
+):
     assert open_model(MODEL + ending, hub).gguf.read_text() == files[0]
     assert sorted(server.downloads) == files
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
@@ -25,6 +27,8 @@ def test_only_the_chosen_model_is_downloaded_and_then_works_offline(server, hub,
 
 
 def test_an_unknown_quantisation_lists_the_models(server, hub):
-    with pytest.raises(ModelError, match=r"no GGUF models for Q2_K.*tiny-Q4_K.gguf, tiny-Q4_K_M.gguf"):
+    with pytest.raises(
+        ModelError, match=r"no GGUF models for Q2_K.*tiny-Q4_K.gguf, tiny-Q4_K_M.gguf"
+    ):
         open_model(f"{MODEL}:Q2_K", hub)
     assert not server.downloads

@@ -43,15 +43,22 @@ def in_fp8(block, scales_as="weight_scale_inv", **settings):
     config = FineGrainedFP8Config(weight_block_size=block, **settings)
 
     def pack(name, weight):
-        if weight.ndim != 2 or re.search(f"lm_head|{NEVER_QUANTISED}", name.removesuffix(".weight")):
+        if weight.ndim != 2 or re.search(
+            f"lm_head|{NEVER_QUANTISED}", name.removesuffix(".weight")
+        ):
             return None
         # transformers packs only whole blocks, and published checkpoints have partial ones.
         rows, columns = weight.shape
         short = (0, -columns % block[1], 0, -rows % block[0]) if block else (0, 0)
         quantizer = SimpleNamespace(quantization_config=config)
-        codes, scales = Fp8Quantize(quantizer).convert({name: torch.nn.functional.pad(weight, short)}).values()
+        codes, scales = (
+            Fp8Quantize(quantizer).convert({name: torch.nn.functional.pad(weight, short)}).values()
+        )
         expanded = Fp8Dequantize(quantizer)._dequantize_one(codes, scales, torch.float32)
-        tensors = {name: codes[:rows, :columns].contiguous(), name.replace("weight", scales_as): scales}
+        tensors = {
+            name: codes[:rows, :columns].contiguous(),
+            name.replace("weight", scales_as): scales,
+        }
         return tensors, expanded[:rows, :columns].contiguous()
 
     return config.to_dict(), pack
@@ -78,7 +85,9 @@ def test_a_modelopt_checkpoint_is_read_or_refused_before_its_weights_are(tmp_pat
     quantized, twin = write_pair(tmp_path, "llama", None, in_fp8(None, "weight_scale")[1])
     edit_tensor(quantized, "model.layers.0.self_attn.k_proj.k_scale", lambda _: torch.ones(()))
     settings = quantized / "hf_quant_config.json"
-    settings.write_text(json.dumps({"quantization": {"quant_algo": "FP8", "kv_cache_quant_algo": "FP8"}}))
+    settings.write_text(
+        json.dumps({"quantization": {"quant_algo": "FP8", "kv_cache_quant_algo": "FP8"}})
+    )
     assert assert_runs_as_its_twin(quantized, twin, ["auto"])
     settings.write_text(json.dumps({"quantization": {"quant_algo": "NVFP4"}}))
     (quantized / WEIGHTS).unlink()

@@ -1,15 +1,17 @@
 import gzip
 import os
+from collections import namedtuple
 from pathlib import Path
 
 import pytest
 
-from polyrail.cli.jobs import rows
-from polyrail.cli.jobs.rows import read_rows
+from polyrail.cli.jobs.rows import PROMPT_KEYS, job_rows, prompt_of
 from polyrail.errors import OptionError, RequestError
+from polyrail.rows import Columns, files, formats, open_rows
 from polyrail.text import lines
-from polyrail.text.lines import open_text
 
+COLUMNS = Columns([*PROMPT_KEYS, "id"])
+Found = namedtuple("Found", "id line prompt")
 SAMPLES = {
     "in.txt": "Why, 1?\n  鲸鱼 🐳\u2028\ufffd\n42\n",
     "in.jsonl": '{"prompt": "Why, 1?"}\n{"src": "  鲸鱼 🐳\u2028\ufffd"}\n{"prompt": "42"}\n',
@@ -29,13 +31,22 @@ SAVED_AS = {
 }
 
 
+def found_in(file):
+    for one in job_rows(file, COLUMNS.known):
+        try:
+            prompt = one.row.fault or prompt_of(one.row.cells, PROMPT_KEYS)
+        except RequestError as error:
+            prompt = error
+        yield Found(one.label["id"], one.label["line"], prompt)
+
+
 @pytest.fixture
 def read(tmp_path):
     def read(content, name="in.jsonl"):
         path = tmp_path / name
         path.write_bytes(content)
-        with open_text(path) as file:
-            return list(read_rows(file, path))
+        with open_rows(path, COLUMNS) as file:
+            return list(found_in(file))
 
     return read
 
@@ -103,8 +114,8 @@ def test_utf16_cut_inside_a_character_spoils_only_its_last_row(read):
 
 @pytest.mark.parametrize("length", [11, 12, 21, 22, 100])
 def test_an_endless_line_is_refused_without_being_held(read, monkeypatch, length):
-    monkeypatch.setattr(lines, "LONGEST", 10)
-    monkeypatch.setattr(rows, "LONGEST", 10)
+    for module in (lines, files, formats):
+        monkeypatch.setattr(module, "LONGEST", 10)
     long, fitting = read(b"x" * length + b"\n0123456789\n", "in.txt")
     assert "more than 10 characters" in str(long.prompt)
     assert (fitting.line, fitting.prompt) == (2, "0123456789")
@@ -116,8 +127,8 @@ def test_an_endless_line_is_refused_without_being_held(read, monkeypatch, length
         ("in.txt", b"", "no rows"),
         ("in.txt", b"\xef\xbb\xbf\r\n", "no rows"),
         ("in.jsonl.gz", gzip.compress(b"{}", mtime=0), "gzip"),
-        ("in.jsonl", b'[\n{"prompt": "x"}\n]', "one JSON document"),
-        ("in.json", b'[{"prompt": "x"}]', "one JSON document"),
+        ("in.json", b"[]", "no rows"),
+        ("in.csv", b"id,prompt\n", "no rows"),
     ],
 )
 def test_a_file_that_has_no_rows_to_give_is_refused_whole(read, name, content, complaint):
@@ -129,8 +140,8 @@ def test_rows_come_before_the_input_has_ended():
     reading, writing = os.pipe()
     path = Path(f"/dev/fd/{reading}")
     os.write(writing, b"first\n")
-    with open_text(path) as file:
-        found = read_rows(file, path)
+    with open_rows(path, COLUMNS) as file:
+        found = found_in(file)
         assert next(found).prompt == "first"
         os.write(writing, b"second\n")
         assert next(found).prompt == "second"

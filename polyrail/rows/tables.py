@@ -1,0 +1,99 @@
+"""Rows of CSV and TSV, as spreadsheets save them."""
+
+import csv
+import logging
+from collections.abc import Iterable, Iterator
+from functools import partial
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any
+
+from polyrail.errors import OptionError, RequestError
+from polyrail.rows.columns import Columns, Row, folded
+from polyrail.rows.formats import filled
+from polyrail.text.lines import LONGEST
+
+logger = logging.getLogger(__name__)
+
+SUFFIXES = {".csv": ",", ".tsv": "\t"}
+"""Each with the separator of a file that shows none, because it has one column."""
+SEPARATORS = ",;\t|"
+LINES_TO_SEARCH = 20
+"""The header is among this many first lines. A title may stand above it."""
+SAMPLE = 4096
+"""The characters that `csv.Sniffer` is shown. Its time grows with their square."""
+
+
+def rows(path: Path, lines: Iterator[str], first_number: int, columns: Columns) -> Iterator[Row]:
+    csv.field_size_limit(max(csv.field_size_limit(), LONGEST))
+    opening = list(islice(lines, LINES_TO_SEARCH))
+    if not any(opening):
+        return
+    separator, header, skipped = _layout(path, opening, columns)
+
+    def named(cells: list[str]) -> dict[str, Any]:
+        if len(cells) < len(header) or any(map(str.strip, cells[len(header) :])):
+            raise RequestError(
+                f"Expected {len(header)} cells ({', '.join(header):.200}), and found {len(cells)}. "
+                f"Mend the row{'' if skipped else ' or add a header'}, and quote any cell that "
+                f"holds {separator!r}."
+            )
+        pairs = enumerate(zip(header, cells, strict=False), 1)
+        return columns.named((name or f"column {at}", cell or None) for at, (name, cell) in pairs)
+
+    body = chain(opening[skipped:], lines)
+    for number, cells in _records(path, body, first_number + skipped, separator):
+        # Files that were joined repeat their header. With one column, it could be a row.
+        if len(header) == 1 or list(map(folded, cells)) != list(map(folded, header)):
+            yield filled(Row(path, "line", number, "\x1f".join(cells)), partial(named, cells))
+
+
+def _layout(path: Path, opening: list[str], columns: Columns) -> tuple[str, list[str], int]:
+    """The separator, the columns' names, and the number of lines before the first row."""
+    for at, line in enumerate(opening):
+        separator = _separator(path, line)
+        if columns.is_header(cells := next(csv.reader([line[:LONGEST]], delimiter=separator), [])):
+            titles = (one.strip(f"{SEPARATORS} \n") for one in opening[:at])
+            for title in (one for one in titles if one not in ("", "sep=")):
+                logger.warning("%s: %r is above the header, and is not a row.", path, title[:60])
+            while not cells[-1].strip():
+                cells.pop()
+            return separator, [cell.strip() for cell in cells], at + 1
+    if columns.without_header:
+        skipped = opening[0].startswith("sep=")  # Excel's way to state the separator
+        return _separator(path, "".join(opening[skipped:])), list(columns.without_header), skipped
+    wanted = next(filter(None, columns.renamed.values()), columns.known[0])
+    raise OptionError(
+        f"{path} has no header with a column such as {wanted!r}. It starts with "
+        f"{opening[0].strip()[:60]!r}. Add a header, or name the columns with --columns."
+    )
+
+
+def _separator(path: Path, sample: str) -> str:
+    try:
+        return csv.Sniffer().sniff(sample[:SAMPLE], SEPARATORS).delimiter
+    except csv.Error:
+        return SUFFIXES[path.suffix.lower()]
+
+
+def _records(
+    path: Path, lines: Iterable[str], first_number: int, separator: str
+) -> Iterator[tuple[int, list[str]]]:
+    """Each record that is not blank, with the line that it starts on."""
+    held = 0
+
+    def bounded() -> Iterator[str]:
+        nonlocal held
+        for line in lines:
+            if (held := held + len(line)) > LONGEST:
+                raise csv.Error(f"the row has more than {LONGEST:,} characters")
+            yield line.removeprefix("\ufeff")
+
+    reader, number = csv.reader(bounded(), delimiter=separator, strict=True), first_number
+    try:
+        for cells in reader:
+            if any(map(str.strip, cells)):
+                yield number, cells
+            number, held = first_number + reader.line_num, 0
+    except csv.Error as error:
+        raise OptionError(f"{path}, line {number}: not CSV ({error}). Check its quotes.") from None
