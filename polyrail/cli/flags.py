@@ -31,6 +31,10 @@ def _integers(_: object, tokens: Sequence[Token]) -> list[int]:
     return [_integer(part) for token in tokens for part in token.value.strip("[]").split(",")]
 
 
+def _numbers(_: object, tokens: Sequence[Token]) -> list[float]:
+    return list(map(float, _strings(_, tokens)))
+
+
 def _strings(_: object, tokens: Sequence[Token]) -> list[str]:
     """Reads `a,b` and `["a", "b"]`, and a flag that is repeated."""
     parts = (
@@ -96,6 +100,7 @@ READERS: dict[object, Parameter] = {
     int | None: INTEGER,
     Sequence[int]: INTEGERS,
     Sequence[int] | None: INTEGERS,
+    Sequence[float]: Parameter(converter=_numbers, metavar="NUMBER,...", json_list=False),
     Sequence[str]: Parameter(converter=_strings, metavar="TEXT,...", json_list=False),
     Mapping[int, float] | None: Parameter(converter=_json, metavar="JSON", n_tokens=1),
     Mapping[str, Any] | str | None: Parameter(

@@ -61,6 +61,12 @@ COMMAND_SYNONYMS = {
         "--pipeline-parallel-degree": "--pp",
         "--sharding-parallel-degree": "--fsdp",
     },
+    "grpo": {
+        "--beta": "--kl-beta",
+        "--epsilon": "--clip-epsilon",
+        "--max-completion-length": "--max-tokens",
+        "--reward-funcs": "--reward",
+    },
 }
 """Synonyms that apply to one command only, because they mean something else to the others."""
 ALWAYS_ON = ("--enable-paged-attn", "--inference-model", "--block-attn", "--warmup")
@@ -78,7 +84,7 @@ def respell(words: Sequence[str]) -> list[str]:
     """Translates the flags, and writes each as `--flag=value` so a value may start with a dash."""
     command = list(takewhile(lambda word: not FLAG.fullmatch(word), words))
     pairs, strays = paired(words[len(command) :])
-    synonyms = SYNONYMS | COMMAND_SYNONYMS.get("".join(command[:1]), {})
+    synonyms = synonyms_for(command)
     bare_values = BARE_VALUES | ({"--truncate": "right"} if command[:1] == ["embed"] else {})
     flags: Pairs = []
     for flag, value in pairs:
@@ -97,6 +103,11 @@ def respell(words: Sequence[str]) -> list[str]:
     flags = _strategy(_do_sample(_int8_cache(flags)))
     joined = [flag if value is None else f"{flag}={value}" for flag, value in flags]
     return [*command, *joined, *strays]
+
+
+def synonyms_for(command: Sequence[str]) -> dict[str, str]:
+    own = (COMMAND_SYNONYMS.get(word, {}) for word in command[:2])
+    return SYNONYMS | {theirs: ours for table in own for theirs, ours in table.items()}
 
 
 Pairs = list[tuple[str, str | None]]

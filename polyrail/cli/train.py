@@ -12,7 +12,7 @@ from cyclopts import Group, Parameter
 
 from polyrail.cli.config_file import read_settings
 from polyrail.cli.flags import Switch, as_flags
-from polyrail.cli.spellings import COMMAND_SYNONYMS, SYNONYMS
+from polyrail.cli.spellings import synonyms_for
 from polyrail.cli.terminal import progress, show, show_json
 from polyrail.errors import OptionError
 from polyrail.gc_pause import gc_paused
@@ -44,6 +44,7 @@ def train(
     Args:
         kind: sft is supervised fine-tuning on prompts and answers. dpo is direct preference
             optimisation on chosen and rejected answers. pretrain predicts the next token of text.
+            grpo is reinforcement learning from rewards for the model's own answers.
         config: A JSON or YAML file of settings, such as learning_rate. Flags override it.
         dry_run: Check the data and show its first examples as they would be trained. No weights
             are read, and nothing is written.
@@ -51,7 +52,7 @@ def train(
     """
     if tuple(map(int, (found := version("torch")).split(".")[:2])) < OLDEST_TORCH:
         raise OptionError(f"Training needs torch 2.8 or later, and this is {found}.")
-    given = _override(_read_config(config.expanduser()) if config else {}, flags)
+    given = _override(_read_config(config.expanduser(), kind) if config else {}, flags)
     with gc_paused():
         from polyrail.train.output import stored_settings
 
@@ -71,8 +72,10 @@ def train(
     if json:
         show_json(asdict(report))
         return
-    losses = {"loss": report.loss, "held-out loss": report.eval_loss}
-    figures = "".join(f", {name} {x:.4f}" for name, x in losses.items() if x is not None)
+    last = {"loss": report.loss, "held-out loss": report.eval_loss}
+    if kind == "grpo":
+        last = {"reward": report.reward, "held-out reward": report.eval_reward}
+    figures = "".join(f", {name} {x:.4f}" for name, x in last.items() if x is not None)
     flag = f"--model {settings.model} --lora" if report.is_adapter else "--model"
     show(f"Trained for {report.steps} steps{figures}.")
     show(f"Use it with: polyrail serve {flag} {report.output_dir}")
@@ -90,9 +93,9 @@ def _show_examples(kind: Kind, settings: Settings) -> None:
         show(line)
 
 
-def _read_config(path: Path) -> dict[str, Any]:
+def _read_config(path: Path, kind: Kind) -> dict[str, Any]:
     pairs = read_settings(path, example='{"max_steps": 100}')
-    synonyms, given = SYNONYMS | COMMAND_SYNONYMS["train"], {}
+    synonyms, given = synonyms_for(["train", kind]), {}
     for key, value in pairs:
         flag = "--" + str(key).replace("_", "-")
         if (name := synonyms.get(flag, flag)[2:].replace("-", "_")) in given:
@@ -120,6 +123,9 @@ def _with_absolute_paths(given: dict[str, Any]) -> dict[str, Any]:
     paths = {name: _absolute(texts[name]) for name in (*PATHS, "model") if name in texts}
     if not os.path.isdir(paths.get("model", "")):  # noqa: PTH112
         paths.pop("model", None)
+    if isinstance(rewards := given.get("reward"), list | tuple | str):
+        listed = [rewards] if isinstance(rewards, str) else rewards
+        given = given | {"reward": [_absolute(x) if ":" in str(x) else x for x in listed]}
     return given | paths
 
 

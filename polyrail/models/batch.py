@@ -31,6 +31,19 @@ class ImageTokens:
 
 
 @dataclass
+class SharedPrefixes:
+    """For sequences that start alike, in a batch that holds those tokens only once.
+
+    Most layers see each token by itself. Those that mix tokens are given the whole sequences.
+    """
+
+    sources: Tensor
+    """Int64: for each token of the whole sequences, its row in the batch."""
+    kept: Tensor
+    """Int64: for each row of the batch, its first token among the whole sequences'."""
+
+
+@dataclass
 class Batch:
     """A model's whole input: the tokens of many sequences, end to end, with no padding."""
 
@@ -52,6 +65,16 @@ class Batch:
     shared_kv: dict[nn.Module, tuple[Tensor, Tensor]] = field(default_factory=dict)
     """Without caches: the keys and values of each attention layer that later layers read."""
     images: ImageTokens | None = None
+    shared_prefixes: SharedPrefixes | None = None
+    """Only training sets it. `rows` then describes the whole sequences."""
+
+    def expanded(self, x: Tensor) -> Tensor:
+        """Repeats the rows of shared prefixes, for an op that reads `rows`."""
+        return x if (shared := self.shared_prefixes) is None else x.index_select(0, shared.sources)
+
+    def contracted(self, y: Tensor) -> Tensor:
+        """The inverse of `expanded`, for that op's result."""
+        return y if (shared := self.shared_prefixes) is None else y.index_select(0, shared.kept)
 
     def metadata_for(self, layer: nn.Module) -> AttentionMetadata:
         if (paging := self.paging.get(layer)) is None:

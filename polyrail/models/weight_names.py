@@ -79,6 +79,12 @@ class Part:
             return self.stacked.stored_shape(self.shape)
         return self.shape[::-1] if self.transposed else self.shape
 
+    def unconverted(self, stored: Tensor) -> Tensor:
+        """The stored tensor in this part's shape, as `convert` takes it."""
+        if self.stacked:
+            stored = self.stacked.unstack(stored.reshape(self.stored_shape))
+        return stored.T if self.transposed else stored.reshape(self.shape)
+
     def stored_shard(self, shard: ShardSpec) -> ShardSpec | None:
         """The stored rows that become `shard`, or None if `convert` does more than reorder."""
         if self.convert is None:

@@ -10,8 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from polyrail.models.batch import Batch, whole_sequences
+from polyrail.models.batch import Batch, SharedPrefixes, whole_sequences
 from polyrail.models.decoder import Decoder
+from polyrail.models.legacy_forward import may_assume_one_block_table
 from polyrail.train.data.examples import Dataset, Example, Ids, Row
 
 FILLER = Row(np.zeros(2, np.int32), np.ones(1, bool))
@@ -74,7 +75,29 @@ class MicroBatch:
         scored = np.concatenate([row.scored for row in rows]).nonzero()[0]
         targets = np.concatenate([row.ids[1:] for row in rows])[scored]
         owners = np.repeat(range(len(rows)), [row.scored.sum() for row in rows])
+        has_prefixes = any(example.shared_prefix_len for example in examples)
+        if has_prefixes and not may_assume_one_block_table(model):  # or a plugin may read `rows`
+            scored = _share_prefixes(batch, examples)[scored]
         placed = (
             torch.from_numpy(one).to(device, torch.int64) for one in (scored, targets, owners)
         )
         return cls(examples, batch, *placed)
+
+
+def _share_prefixes(batch: Batch, examples: list[Example]) -> Ids:
+    """Drops the repeats of each shared prefix from the batch. Returns each token's new row."""
+    firsts, starts = np.arange(len(batch.ids)), iter(batch.rows.host_query_starts)
+    for example in examples:
+        first, *others = (next(starts) for _ in example.rows)
+        prefix = np.arange(example.shared_prefix_len)
+        for start in others:
+            firsts[start + prefix] = first + prefix
+    # A token feature may depend on the length of its whole sequence, as in dynamic RoPE.
+    if not all(torch.equal(feature[firsts], feature) for feature in batch.marks.values()):
+        return np.arange(len(firsts))
+    kept, sources = np.unique(firsts, return_inverse=True)
+    shared = SharedPrefixes(*(torch.from_numpy(x).to(batch.ids.device) for x in (sources, kept)))
+    batch.ids, batch.positions = batch.ids[shared.kept], batch.positions[shared.kept]
+    batch.marks = {name: feature[shared.kept] for name, feature in batch.marks.items()}
+    batch.shared_prefixes = shared
+    return sources

@@ -7,15 +7,19 @@ from dataclasses import asdict
 from pkgutil import resolve_name
 from typing import Any
 
+import torch
+
 from polyrail.core.distributed.job import run_launched
 from polyrail.core.distributed.topology import SUPERVISOR, Topology
 from polyrail.core.distributed.world import World
-from polyrail.errors import PolyrailError
+from polyrail.errors import DeviceError, PolyrailError, first_line
 from polyrail.interrupts import STOP_SIGNALS, deferred_interrupt, terminate_as_interrupt
 from polyrail.models.loading.loader import ModelSource
-from polyrail.train.parallel_context import open_parallel_context
+from polyrail.train.grpo.run import GrpoRun
+from polyrail.train.output import OutputDir
+from polyrail.train.parallel_context import ParallelContext, open_parallel_context
 from polyrail.train.plan import check_model
-from polyrail.train.run import Progress, Report, no_progress, train
+from polyrail.train.run import Progress, Report, Run, no_progress
 from polyrail.train.settings import Kind, Settings
 
 ADVICE = "Give --resume to continue from the last checkpoint."
@@ -50,6 +54,22 @@ def launch(kind: Kind, settings: Settings, progress: Progress = no_progress) -> 
             return train_here(world) if topology.launched else _supervise(world)
         except BaseException as error:
             world.monitor.abort(error)
+
+
+def train(
+    kind: Kind, settings: Settings, ranks: ParallelContext, progress: Progress
+) -> Report | None:
+    """Runs this rank's part of the training. Only rank 0 returns a report."""
+    with closing(OutputDir(settings)) as folder:
+        try:
+            new_run = GrpoRun if kind == "grpo" else Run
+            with closing(new_run(kind, settings, ranks, folder, progress)) as run:
+                return run.finish()
+        except torch.OutOfMemoryError as error:
+            raise DeviceError(
+                f"{ranks.device.name} ran out of memory ({first_line(error)}). "
+                "Lower micro_batch_tokens or max_length, or set recompute."
+            ) from None
 
 
 def train_in_worker(world: World, job: dict[str, Any]) -> None:

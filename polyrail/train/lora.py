@@ -36,14 +36,18 @@ class Lora(nn.Module):
         self.pairs, self._heights, self._scale = nn.ModuleDict(pairs), heights, scale
 
     def forward(self, x: Tensor, y: Tensor) -> Tensor:
+        a, b = self.factors()
+        return y.addmm_(x @ a.T.to(x.dtype), b.T.to(x.dtype))
+
+    def factors(self) -> tuple[Tensor, Tensor]:
+        """All the pairs as one, with the scale multiplied into B."""
         pairs = {int(at): pair for at, pair in self.pairs.items() if isinstance(pair, Pair)}
         a = torch.cat([pair.a for pair in pairs.values()])
         blocks = (
             pairs[at].b if at in pairs else a.new_empty(height, 0)
             for at, height in enumerate(self._heights)
         )
-        b = torch.block_diag(*blocks)
-        return y.addmm_(x @ a.T.to(x.dtype), b.T.to(x.dtype), alpha=self._scale)
+        return a, torch.block_diag(*blocks) * self._scale
 
 
 def pair_names(part: Part) -> tuple[str, str]:

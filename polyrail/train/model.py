@@ -12,6 +12,8 @@ from polyrail.errors import DeviceError, OptionError
 from polyrail.models import legacy_forward
 from polyrail.models.decoder import Decoder
 from polyrail.models.layers.basic import Layer, Linear
+from polyrail.models.loading.loader import ModelSource, load
+from polyrail.models.quantized.swap import swap_ops
 from polyrail.models.shard_spec import ShardSpec
 from polyrail.models.sharding import shard, stream_width
 from polyrail.train import lora
@@ -20,6 +22,9 @@ from polyrail.train.kernels import KERNELS
 from polyrail.train.parallel_context import ParallelContext
 from polyrail.train.param_shards import ParamShard, chunk_of
 from polyrail.train.plan import Plan
+from polyrail.train.scoring import RowScores, Scoring
+from polyrail.train.serving_kernels import ServingKernels
+from polyrail.train.settings import Settings
 
 TRAINED_BYTES = 16
 """The memory for one trained value: a float32 weight, its gradient and AdamW's two moments."""
@@ -34,7 +39,8 @@ class Scorer(nn.Module):
         self.stream_width = 0
         self.micro_batches: list[MicroBatch] = []
         self.scores: dict[int, Tensor] = {}
-        """For each micro-batch, the log-probability of each row's scored tokens."""
+        """For each micro-batch, what `scoring` has made of its logits."""
+        self.scoring: Scoring = RowScores()
         self.loss: Callable[[Tensor, MicroBatch], Tensor] = lambda scores, _: scores.sum()
 
     def forward(self, *handed: Tensor, number: Tensor) -> Tensor:
@@ -48,9 +54,7 @@ class Scorer(nn.Module):
         hidden: Tensor = self.model(micro.batch)
         if not self._is_last:
             return functional.pad(hidden, (0, 0, 0, self.most_tokens - tokens))
-        logits = self.model.logits(hidden[micro.scored]).float()
-        each = -functional.cross_entropy(logits, micro.targets, reduction="none")
-        scores = each.new_zeros(len(micro.batch.rows.lengths)).index_add(0, micro.owners, each)
+        scores = self.scoring(self.model.logits(hidden[micro.scored]), micro)
         self.scores[int(number)] = scores.detach()
         return self.loss(scores, micro).view(1)
 
@@ -59,7 +63,9 @@ class Scorer(nn.Module):
         return max(len(micro.batch.ids) for micro in self.micro_batches)
 
 
-def build(plan: Plan, ranks: ParallelContext) -> tuple[Scorer, list[ParamShard]]:
+def build(
+    plan: Plan, ranks: ParallelContext, kernels: ServingKernels | None
+) -> tuple[Scorer, list[ParamShard]]:
     """Returns this rank's model, and its shards of the parameters that are trained."""
     model, dtype = plan.source.model, compute_dtype(plan.settings.engine.dtype, ranks)
     scorer = Scorer(model, dtype, ranks.is_last_stage)
@@ -67,7 +73,10 @@ def build(plan: Plan, ranks: ParallelContext) -> tuple[Scorer, list[ParamShard]]
         scorer.stream_width = stream_width(model)
         _keep_stage(model, ranks)
     shard(model, ranks.peers)
-    _make_trainable(model, plan, dtype)
+    activation_dtype = kernels.registry.activation_dtype if kernels else dtype
+    _make_trainable(model, plan, ops.OpRegistry(KERNELS, dtype, activation_dtype))
+    if kernels:
+        kernels.attach(model)
     if plan.settings.recompute and legacy_forward.has_own_forward(model):
         legacy_forward.recompute_blocks_in_backward(model)
     else:
@@ -82,6 +91,19 @@ def build(plan: Plan, ranks: ParallelContext) -> tuple[Scorer, list[ParamShard]]
             unit.set_force_sum_reduction_for_comms(True)
             unit.set_gradient_divide_factor(1)
     return scorer, _load(model, plan, ranks)
+
+
+@torch.no_grad()
+def load_for_serving(
+    settings: Settings, ranks: ParallelContext, dtype: torch.dtype
+) -> ServingKernels:
+    """The untrained model as the engine would load it, but with no cache and no scheduler."""
+    source, device = ModelSource(settings.model, settings.hub), ranks.device
+    weights, _ = source.stored_weights()
+    swap_ops(source.model, None, weights.quantized)
+    registry = device.registry(dtype)
+    load(source.model, weights, registry, device.torch_device, device.block_size)
+    return ServingKernels(source.model, registry)
 
 
 def compute_dtype(wanted: str, ranks: ParallelContext) -> torch.dtype:
@@ -104,9 +126,8 @@ def _keep_stage(model: Decoder, ranks: ParallelContext) -> None:
         del model.head
 
 
-def _make_trainable(model: Decoder, plan: Plan, dtype: torch.dtype) -> None:
-    registry, settings = ops.OpRegistry(KERNELS, dtype, dtype), plan.settings
-    registry.logs_fallbacks = False
+def _make_trainable(model: Decoder, plan: Plan, registry: ops.OpRegistry) -> None:
+    registry.logs_fallbacks, settings = False, plan.settings
     trained, adapted = set(plan.trained), {part.name for part in plan.adapted}
     for path, layer in list(model.named_modules()):
         if not isinstance(layer, Layer):

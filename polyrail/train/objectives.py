@@ -10,18 +10,18 @@ from polyrail.train.data.examples import Example
 
 
 class Objective(Protocol):
-    compares_rows: bool
-    """Whether the loss compares an example's rows, which must then share a micro-batch."""
+    keeps_rows_together: bool
+    """Whether an example's rows must share a micro-batch, as when the loss compares them."""
 
     def sums(self, scores: Tensor, examples: list[Example]) -> dict[str, Tensor]:
-        """`loss` and other metrics, summed over `examples`. `scores` has one value for each row."""
+        """`loss` and other metrics, summed over `examples`. `scores` are the `Scoring`'s."""
 
     def count(self, examples: list[Example]) -> int:
         """The number of tokens or examples by which the sums are divided to give means."""
 
 
 class CrossEntropy:
-    compares_rows = False
+    keeps_rows_together = False
 
     def sums(self, scores: Tensor, examples: list[Example]) -> dict[str, Tensor]:
         return {"loss": -scores.sum()}
@@ -33,7 +33,7 @@ class CrossEntropy:
 class Dpo:
     """DPO, as in Rafailov et al. (2023), equation 7."""
 
-    compares_rows = True
+    keeps_rows_together = True
 
     def __init__(self, beta: float) -> None:
         self._beta = beta

@@ -16,6 +16,7 @@ from polyrail.train.files import flush, write_json
 from polyrail.train.settings import NOT_STORED, Settings
 
 SETTINGS, METRICS, PLOT, CHECKPOINTS = "settings.json", "metrics.jsonl", "loss.png", "checkpoints"
+SAMPLES = "samples.jsonl"
 RESULT = (
     CONFIG,
     ADAPTER_CONFIG,
@@ -74,7 +75,7 @@ class OutputDir:
         self.folder.mkdir(parents=True, exist_ok=True)
         self.check()  # another run may have begun while this one loaded
         if self._settings.overwrite:
-            self._delete(*RESULT, METRICS, PLOT)
+            self._delete(*RESULT, METRICS, PLOT, SAMPLES)
             if (checkpoints := self.folder / CHECKPOINTS).exists():
                 shutil.rmtree(checkpoints)
         stored = {k: v for k, v in asdict(self._settings).items() if k not in NOT_STORED}

@@ -33,7 +33,7 @@ class ParallelContext:
 
     def __init__(self, settings: Settings, rank: int, device: Device) -> None:
         self.device, self.torch_device = device, device.torch_device
-        self.is_main, self.world_size = rank == 0, settings.engine.ranks
+        self.rank, self.is_main, self.world_size = rank, rank == 0, settings.engine.ranks
         self.tp, self.fsdp, self.stages = settings.tp, settings.fsdp, settings.pp
         self.replica_size = self.tp * self.fsdp * self.stages
         replica, self.rank_in_replica = divmod(rank, self.replica_size)
@@ -63,6 +63,12 @@ class ParallelContext:
     def all_reduce_in_replica(self, values: Tensor) -> Tensor:
         if self.replica_size > 1:
             dist.all_reduce(values, group=self._replica_group)
+        return values
+
+    def all_gather(self, value: T) -> list[T]:
+        values = [value] * self.world_size
+        if self.world_size > 1:
+            dist.all_gather_object(values, value)
         return values
 
     def all_gather_in_replica(self, value: T) -> list[T]:

@@ -119,3 +119,23 @@ class SharedRows:
                 # Row by row, since a float32 sum over millions of elements loses digits.
                 squares += one.local(one.parameter.grad)[piece.rows].norm(dim=1).square().sum()
         return float(self._ranks.all_reduce_in_replica(squares).sqrt())
+
+
+def whole_parameters(shards: list[ParamShard], ranks: ParallelContext) -> dict[str, Tensor]:
+    """Every trained parameter by its name, gathered from the ranks of this replica."""
+    mine = {one.name: one for one in shards}
+    shapes = {one.name: (one.spec.whole, one.parameter.ndim) for one in shards}
+    wholes = {}
+    for theirs in ranks.all_gather_in_replica(shapes):
+        shapes |= theirs
+    for name, (shape, ndim) in sorted(shapes.items()):
+        if ranks.replica_size == 1:
+            whole = mine[name].local()
+        else:
+            whole = torch.zeros(shape, device=ranks.torch_device)
+            for (top, left), rows in mine[name].owned if name in mine else ():
+                piece = mine[name].local()[rows]
+                whole[top : top + len(piece), left : left + piece.shape[1]] = piece
+            ranks.all_reduce_in_replica(whole)
+        wholes[name] = whole if ndim > 1 else whole.flatten()
+    return wholes

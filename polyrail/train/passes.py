@@ -38,7 +38,7 @@ class ForwardBackward:
             return objective.sums(scores, micro.examples)["loss"] * share
 
         self._scorer.loss = loss
-        return self._run(examples if objective.compares_rows else row_by_row(examples))
+        return self._run(examples if objective.keeps_rows_together else row_by_row(examples))
 
     def _run(self, examples: list[Example]) -> Tensor:
         scorer, ranks, settings = self._scorer, self._ranks, self._settings
@@ -58,7 +58,7 @@ class ForwardBackward:
         else:
             self._run_sequentially(len(mine))
 
-        firsts = [0, *accumulate(len(example.rows) for example in examples)]
+        firsts = [0, *accumulate(map(scorer.scoring.count, examples))]
         scores = torch.zeros(firsts[-1])
         for number, found in scorer.scores.items() if ranks.tp_rank == 0 else ():
             if rows := [row for at in mine[number] for row in range(firsts[at], firsts[at + 1])]:

@@ -6,14 +6,14 @@ import shutil
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, closing, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
 
 import torch
 
-from polyrail.errors import DeviceError, OptionError, PolyrailError, first_line
+from polyrail.errors import OptionError, PolyrailError
 from polyrail.interrupts import STOP_SIGNALS, deferred_interrupt
 from polyrail.models.loading.loader import ModelSource
 from polyrail.train import output
@@ -29,6 +29,7 @@ from polyrail.train.parallel_context import ParallelContext
 from polyrail.train.passes import ForwardBackward
 from polyrail.train.plan import Plan, check_model
 from polyrail.train.result import write_adapter, write_model
+from polyrail.train.serving_kernels import ServingKernels
 from polyrail.train.settings import Kind, Settings
 
 logger = logging.getLogger(__name__)
@@ -51,24 +52,15 @@ class Report:
     steps: int
     loss: float | None
     eval_loss: float | None
-
-
-def train(
-    kind: Kind, settings: Settings, ranks: ParallelContext, progress: Progress
-) -> Report | None:
-    """Runs this rank's part of the training. Only rank 0 returns a report."""
-    with closing(output.OutputDir(settings)) as folder:
-        try:
-            return Run(kind, settings, ranks, folder, progress).finish()
-        except torch.OutOfMemoryError as error:
-            raise DeviceError(
-                f"{ranks.device.name} ran out of memory ({first_line(error)}). "
-                "Lower micro_batch_tokens or max_length, or set recompute."
-            ) from None
+    reward: float | None = None
+    eval_reward: float | None = None
 
 
 class Run:
     """The constructor writes nothing, and validates what it can before fetching weights."""
+
+    headline = "loss"
+    """The figure that the progress bar and the plot show."""
 
     def __init__(
         self,
@@ -81,8 +73,7 @@ class Run:
         self._kind, self._settings, self._ranks, self._output = kind, settings, ranks, folder
         self._progress = progress if ranks.is_main else no_progress
         self._peak = settings.peak_rate(kind)
-        if settings.from_scratch and kind != "pretrain":
-            raise OptionError(f"from_scratch is for pretrain, and not for {kind}.")
+        settings.check_for(kind)
         ranks.run_on_main(folder.check)
         source = ModelSource(settings.model, settings.hub)
         check_model(source, settings)
@@ -109,20 +100,24 @@ class Run:
         self._identity = _identity(kind, self._plan, data)
         if last:
             self._checkpoints.check(last, _comparable(self._identity, last, data))
-        self._scorer, self.shards = build(self._plan, ranks)
-        self.passes = ForwardBackward(self._scorer, ranks, settings)
-        self.optimizer = Optimizer(self.shards, ranks, settings)
-        self._objective: Objective = CrossEntropy()
-        if kind == "dpo":
-            self._objective = Dpo(settings.dpo_beta)
-            self._score_references()
-        if self._saved:
-            self._checkpoints.load(self._saved, self.optimizer)
+        self._metrics: Metrics | None = None
+        with ExitStack() as on_failure:
+            on_failure.callback(self.close)
+            self._scorer, self.shards = build(self._plan, ranks, self._serving_kernels())
+            self.passes = ForwardBackward(self._scorer, ranks, settings)
+            self.optimizer = Optimizer(self.shards, ranks, settings)
+            self._prepare_objective()
+            if self._saved:
+                self._checkpoints.load(self._saved, self.optimizer)
+            self._weights_loaded()
+            on_failure.pop_all()
+
+    def close(self) -> None:
+        """Frees what the run holds besides its tensors."""
 
     def finish(self) -> Report | None:
         ranks, settings, folder = self._ranks, self._settings, self._output.folder
         ranks.run_on_main(self._output.open)
-        self._metrics = None
         if ranks.is_main:
             self._metrics = Metrics(folder / output.METRICS, folder / output.PLOT, self._saved)
         if not self._saved:
@@ -133,7 +128,7 @@ class Run:
         ):
             for step in range(self._saved + 1, self.steps + 1):
                 self._record(figures := self.step(step))
-                advance(f"loss {figures['loss']:.4f}")
+                advance(f"{self.headline} {figures[self.headline]:.4f}")
                 is_last, stops = step == self.steps, ranks.any(bool(caught))
                 if is_last or step % (settings.eval_steps or self.steps) == 0:
                     self._evaluate(step)
@@ -146,8 +141,8 @@ class Run:
         if self._metrics is None:
             return None
         self._write_result()
-        losses = map(self._metrics.last, ("loss", "eval_loss"))
-        return Report(str(folder), bool(settings.lora_rank), self.steps, *losses)
+        last = map(self._metrics.last, ("loss", "eval_loss", "reward", "eval_reward"))
+        return Report(str(folder), bool(settings.lora_rank), self.steps, *last)
 
     def step(self, step: int) -> Figures:
         began, examples = time.perf_counter(), self.order.examples(step)
@@ -165,8 +160,25 @@ class Run:
             "tokens_per_s": tokens / (time.perf_counter() - began),
         }
 
+    def _serving_kernels(self) -> ServingKernels | None:
+        """The kernels that the forward pass runs on, if not torch's."""
+        return None
+
+    def _prepare_objective(self) -> None:
+        """Is called while the weights are still the untrained ones."""
+        self._objective: Objective = CrossEntropy()
+        if self._kind == "dpo":
+            self._objective = Dpo(self._settings.dpo_beta)
+            self._score_references()
+
+    def _weights_loaded(self) -> None:
+        """Is called once the weights are those that the first step starts from."""
+
     def _learn(self, examples: list[Example], when: str) -> Figures:
-        figures = self._means([(self.passes.learn(examples, self._objective), examples)])
+        return self._figures(self.passes.learn(examples, self._objective), examples, when)
+
+    def _figures(self, scores: torch.Tensor, examples: list[Example], when: str) -> Figures:
+        figures = self._means([(scores, examples)])
         figures["grad_norm"] = self.optimizer.reduce_gradients()
         self._check_finite(f"The loss {when}", figures["loss"])
         self._check_finite(f"The gradient {when}", figures["grad_norm"])
@@ -192,10 +204,13 @@ class Run:
             self._check_finite(f"The held-out loss after step {step}", figures["loss"])
             self._record({"step": step} | {f"eval_{name}": x for name, x in figures.items()})
 
-    def _save(self, step: int) -> None:
-        # The last update may have made the weights diverge, so check the loss before saving them.
+    def _check_weights(self, step: int) -> None:
+        """The last update may have made the weights diverge, and then they must not be saved."""
         self._learn(self.order.examples(step), f"after step {step}")
         self.optimizer.zero_grad()
+
+    def _save(self, step: int) -> None:
+        self._check_weights(step)
         epoch, index = divmod(step, self.order.steps_per_epoch)
         schedule = {"steps": self.steps, "learning_rate": self._peak}
         for name in ("min_learning_rate", "warmup_steps", "lr_scheduler"):
@@ -205,7 +220,7 @@ class Run:
         self._checkpoints.save(state, self.optimizer)
         self._saved = step
         if self._metrics:
-            self._metrics.draw()
+            self._metrics.draw(self.headline)
 
     def _write_result(self) -> None:
         checkpoint = self._checkpoints.path(self.steps)
@@ -237,12 +252,14 @@ class Run:
 
     def _check_finite(self, what: str, value: float) -> None:
         if not math.isfinite(value):
-            last = self._checkpoints.path(self._saved)
-            kept = f"{last} is kept" if self._saved else "Nothing is saved"
             raise PolyrailError(
-                f"{what} is {value}, so the run has stopped. {kept}. "
+                f"{what} is {value}, so the run has stopped. {self._what_is_kept()} "
                 "Resume with a lower learning_rate."
             )
+
+    def _what_is_kept(self) -> str:
+        last = self._checkpoints.path(self._saved)
+        return f"{last} is kept." if self._saved else "Nothing is saved."
 
 
 def _identity(kind: Kind, plan: Plan, data: Dataset) -> dict[str, Any]:
@@ -259,6 +276,7 @@ def _identity(kind: Kind, plan: Plan, data: Dataset) -> dict[str, Any]:
         "checksum of the model": f"{plan.checksum():08x}",
         DATA_CHECKSUM: f"{data.checksum:08x}",
         READS_WHOLE_ROWS: True,
+        "num_iterations": settings.num_iterations if kind == "grpo" else None,
     }
 
 

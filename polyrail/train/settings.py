@@ -9,15 +9,23 @@ from polyrail.checks import Checks
 from polyrail.core.distributed.topology import launched_ranks
 from polyrail.errors import OptionError
 
-Kind = Literal["sft", "dpo", "pretrain"]
+Kind = Literal["sft", "dpo", "pretrain", "grpo"]
 
 REQUIRED = ("model", "data", "output_dir")
 PLACEMENT = ("device", "device_ids", "threads", "dp", "fsdp", "tp", "pp")
 NOT_STORED = ("output_dir", "resume", "overwrite", *PLACEMENT)
 """settings.json leaves these out, since a run may resume in another folder or on other devices."""
-MINIMUMS = dict.fromkeys(("seed", "warmup_steps", "lora_rank"), 0) | {"max_length": 4}
+MINIMUMS = dict.fromkeys(("seed", "warmup_steps", "lora_rank"), 0) | {
+    "max_length": 4,
+    "num_generations": 2,
+}
 """The minimum of every other integer setting is 1."""
 MAXIMUM = 2**31
+
+ONLY_FOR = {"from_scratch": "pretrain", "reward": "grpo", "num_generations": "grpo"}
+ONLY_FOR |= dict.fromkeys(
+    ("max_tokens", "temperature", "kl_beta", "num_iterations", "clip_epsilon"), "grpo"
+)
 
 check = Checks(OptionError)
 
@@ -59,7 +67,7 @@ class Settings:
     """Maximum tokens in a rank's forward pass. It bounds memory and does not change results."""
 
     learning_rate: float | None = None
-    """AdamW's peak learning rate. By default 2e-5, or 2e-4 with LoRA; for dpo, a tenth of that."""
+    """AdamW's peak learning rate. By default 2e-5, or 2e-4 with LoRA; a tenth for dpo and grpo."""
     min_learning_rate: float = 0
     """The learning rate at the end of the decay."""
     warmup_steps: int = 0
@@ -74,6 +82,23 @@ class Settings:
     """For dpo: a higher beta keeps the model closer to the one that the run started from."""
     seed: int = 0
     """The random seed for shuffling the data and for initialising new weights."""
+
+    reward: Sequence[str] = ()
+    """For grpo: FILE.py:FUNCTION, exact_answer or valid_json. Several are added up."""
+    reward_weights: Sequence[float] = ()
+    """A factor for each reward. By default, each is 1."""
+    num_generations: int = 8
+    """For grpo: the answers to sample for each prompt. batch_size counts the prompts."""
+    max_tokens: int = 256
+    """For grpo: the most tokens in an answer."""
+    temperature: float = 1
+    """For grpo: the temperature that answers are sampled at."""
+    kl_beta: float = 0
+    """For grpo: the weight of the KL divergence from the model that the run started from."""
+    num_iterations: int = 1
+    """For grpo: the optimiser's updates for each step's samples."""
+    clip_epsilon: float = 0.2
+    """For grpo: how far a token's probability may move in a step and still get a gradient."""
 
     lora_rank: int = 0
     """Train a LoRA adapter of this rank. By default, every weight is trained."""
@@ -130,19 +155,45 @@ class Settings:
         ):
             if getattr(self, one) and getattr(self, other):
                 raise OptionError(f"Give {one} or {other}, not both.")
-        for name in ("learning_rate", "lora_alpha", "dpo_beta"):
+        for name in ("learning_rate", "lora_alpha", "dpo_beta", "temperature", "clip_epsilon"):
             if getattr(self, name) == 0:
                 raise OptionError(f"{name} must be above 0.")
         check.choice("lr_scheduler", self.lr_scheduler, ("cosine", "linear", "constant"))
         object.__setattr__(self, "lora_targets", _names(self.lora_targets))
         if not self.lora_rank and (self.lora_targets or self.lora_alpha):
             raise OptionError("lora_targets and lora_alpha need a lora_rank. Give one, such as 16.")
+        self._check_rewards()
         if self.engine.dtype == "float16":
             raise OptionError("Gradients underflow in float16. Use bfloat16 or float32.")
         if launched_ranks() not in (1, self.engine.ranks):
             raise OptionError(
                 f"The launcher started {launched_ranks()} ranks, and dp x fsdp x tp x pp is "
                 f"{self.engine.ranks}. Make them equal."
+            )
+
+    def check_for(self, kind: Kind) -> None:
+        """Refuses a setting that this kind of run would ignore."""
+        for field in fields(self):
+            only_for = ONLY_FOR.get(field.name, kind)
+            if only_for != kind and getattr(self, field.name) != field.default:
+                raise OptionError(f"{field.name} is for {only_for}, and not for {kind}.")
+        if kind == "grpo" and not self.reward:
+            raise OptionError("Give --reward: FILE.py:FUNCTION, exact_answer or valid_json.")
+        if kind == "grpo" and self.dpo_beta != Settings.dpo_beta:
+            raise OptionError("dpo_beta is for dpo. The weight of grpo's KL term is kl_beta.")
+
+    def _check_rewards(self) -> None:
+        for name, kind in (("reward", str), ("reward_weights", int | float)):
+            given = getattr(self, name)
+            listed = given if isinstance(given, list | tuple) else [given]
+            if not all(isinstance(one, kind) for one in listed):
+                raise OptionError(f"{name} cannot be {given!r:.60}.")
+            object.__setattr__(self, name, tuple(listed))
+        for weight in self.reward_weights:
+            check.number("Each of reward_weights", weight, -MAXIMUM, MAXIMUM)
+        if len(self.reward_weights) not in (0, len(self.reward)):
+            raise OptionError(
+                f"reward_weights needs a factor for each of {len(self.reward)} rewards."
             )
 
     @property
@@ -165,7 +216,7 @@ class Settings:
         return self.lora_alpha or 2 * self.lora_rank
 
     def peak_rate(self, kind: Kind) -> float:
-        default = (2e-4 if self.lora_rank else 2e-5) / (10 if kind == "dpo" else 1)
+        default = (2e-4 if self.lora_rank else 2e-5) / (10 if kind in ("dpo", "grpo") else 1)
         if self.min_learning_rate > (peak := self.learning_rate or default):
             raise OptionError(f"min_learning_rate is above the learning_rate, {peak:g}. Lower it.")
         return peak

@@ -8,6 +8,7 @@ import torch
 
 from polyrail import SamplingParams
 from polyrail.core.distributed.topology import Topology
+from polyrail.train.grpo.run import GrpoRun
 from polyrail.train.launch import launch
 from polyrail.train.output import OutputDir
 from polyrail.train.parallel_context import open_parallel_context
@@ -27,6 +28,7 @@ def write_lines(path, records):
 def write_data(path, kind="sft", count=12, seed=0):
     draw = random.Random(seed)
     keys = {"sft": ("src", "tgt"), "dpo": ("prompt", "chosen", "rejected"), "pretrain": ("text",)}
+    keys["grpo"] = ("prompt", "answer")
     return write_lines(path, [{key: words(draw, 8) for key in keys[kind]} for _ in range(count)])
 
 
@@ -59,8 +61,9 @@ def opened(model, data, output_dir, kind="sft", **others):
     with (
         open_parallel_context(given, Topology.find(given.engine)) as ranks,
         closing(OutputDir(given)) as folder,
+        closing((GrpoRun if kind == "grpo" else Run)(kind, given, ranks, folder)) as run,
     ):
-        yield Run(kind, given, ranks, folder)
+        yield run
 
 
 def scores(oracle, examples):

@@ -3,7 +3,7 @@
 import os
 import threading
 from collections import deque
-from collections.abc import Generator, Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from typing import Any, Self, TypeVar
 
@@ -131,6 +131,20 @@ class Engine(BaseEngine):
         """Requests that already have the adapter finish with it, and then its memory is freed."""
         with self._locked():
             self._remove_adapter(name)
+
+    def update_weights(
+        self, weights: Mapping[str, torch.Tensor] | Iterable[tuple[str, torch.Tensor]]
+    ) -> None:
+        """Overwrites some or all of the weights, in place. A refused update changes nothing.
+
+        Names and shapes are those of the checkpoint, or of transformers' `state_dict()`. Nothing
+        that was cached is used again, and running requests go on with the new weights.
+        """
+        self.check_health()
+        pairs = weights.items() if isinstance(weights, Mapping) else weights
+        update = self._loop.executor.runner.parameter_map.update_from(pairs)
+        with self._locked():
+            self._loop.update_weights(update)
 
     def stats(self) -> Stats:
         with self._locked():

@@ -18,6 +18,7 @@ from polyrail.core.distributed.world import World
 from polyrail.core.engine.loop import EngineLoop
 from polyrail.core.engine.relay import Update, apply_update, serialize_pooling, serialize_request
 from polyrail.core.execution.adapters import AdapterChange
+from polyrail.core.execution.weight_update import WeightUpdate
 from polyrail.core.outputs import Stats
 from polyrail.core.params import SamplingParams
 from polyrail.core.requests.builder import Prompt
@@ -55,6 +56,7 @@ class DataParallelRouter:
         self.info, self.tokenizer, self.defaults = local.info, local.tokenizer, local.defaults
         self.max_length, self.check_health = local.max_length, local.check_health
         self.adapters, self.change_adapters = local.adapters, local.change_adapters
+        self.executor, self.update_weights = local.executor, local.update_weights
         leaders = world.topology.leaders[1:]
         self._remotes = [RemoteReplica(world.links[rank], local.stats()) for rank in leaders]
         local.tell_replicas = partial(_send_to_all, [remote.link for remote in self._remotes])
@@ -149,7 +151,7 @@ class DataParallelRouter:
             self._forget(request)
 
 
-def _send_to_all(links: list[Link], change: AdapterChange) -> None:
+def _send_to_all(links: list[Link], change: AdapterChange | WeightUpdate) -> None:
     message = change.to_bytes()
     for link in links:
         link.send(message)

@@ -13,6 +13,7 @@ from polyrail.core.engine.step_builder import OutputRowMap, StepBuilder, add_pla
 from polyrail.core.execution.adapters import AdapterChange
 from polyrail.core.execution.executor import Executor
 from polyrail.core.execution.records import ModelInput, OutputFuture
+from polyrail.core.execution.weight_update import WeightUpdate
 from polyrail.core.outputs import EngineInfo, Stats
 from polyrail.core.params import SamplingParams
 from polyrail.core.requests.builder import Prompt, RequestBuilder
@@ -60,17 +61,18 @@ class EngineLoop:
         self.executor, self._tasks, self._new_drafter = executor, tasks, new_drafter
         self.info, self.tokenizer, self.defaults = info, builder.tokenizer, builder.defaults
         self.adapters = builder.adapters
-        self.tell_replicas: Callable[[AdapterChange], None] = lambda change: None
+        self.tell_replicas: Callable[[AdapterChange | WeightUpdate], None] = lambda change: None
         self.max_length = builder.capacity.max_length
         if tasks.pooling and not tasks.generation:
             self.max_length = min(self.max_length, tasks.pooling.max_length)
         self._speculator: Speculator | None = None
         self._is_closed = False
+        self._served_between_steps: list[BaseRequest] = []
         self._reset()
 
     @property
     def busy(self) -> bool:
-        return bool(self._requests)
+        return bool(self._requests or self._served_between_steps)
 
     @property
     def num_groups(self) -> int:
@@ -112,8 +114,21 @@ class EngineLoop:
         self.executor.change_adapters(change)
         self.tell_replicas(change)
 
+    def update_weights(self, update: WeightUpdate) -> None:
+        """Running requests keep their tokens, and compute their KV again with the new weights."""
+        self.check_health()
+        with self.executor.stepping(), torch.inference_mode():
+            while self._in_flight:
+                self._served_between_steps += self._finish(self._in_flight.popleft())
+            self.scheduler.forget_cached()
+            self.executor.update_weights(update)
+        self.tell_replicas(update)
+
     def step(self) -> list[BaseRequest]:
         """Finishes one step, and returns the requests that advanced in it or failed."""
+        if served := self._served_between_steps:
+            self._served_between_steps = []
+            return list(dict.fromkeys(served))
         try:
             # A caller that runs many steps may have entered inference mode once for all of them.
             mode = nullcontext() if torch.is_inference_mode_enabled() else torch.inference_mode()

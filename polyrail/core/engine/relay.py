@@ -13,6 +13,7 @@ from weakref import WeakKeyDictionary, WeakValueDictionary
 from polyrail.core.distributed.link import Link
 from polyrail.core.engine.loop import EngineLoop
 from polyrail.core.execution.adapters import MESSAGE_START, AdapterChange
+from polyrail.core.execution.weight_update import WeightUpdate
 from polyrail.core.params import SamplingParams
 from polyrail.core.requests.builder import Prompt
 from polyrail.core.requests.pooling import PoolingRequest
@@ -53,6 +54,9 @@ def serve_replica(loop: EngineLoop, link: Link) -> None:
         for message in _messages(link, wait=not loop.busy):
             if message.startswith(MESSAGE_START):
                 _change_adapters(loop, AdapterChange.from_bytes(message))
+                continue
+            if message.startswith(WeightUpdate.MESSAGE_START):
+                loop.update_weights(WeightUpdate.from_bytes(message))
                 continue
             request_id, serialized = json.loads(message)
             if serialized is None:

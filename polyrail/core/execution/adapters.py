@@ -56,7 +56,7 @@ class AdapterChange(NamedTuple):
 class LoadedAdapters:
     def __init__(self, model: Decoder, registry: ops.OpRegistry, max_tokens: int) -> None:
         self._model, self._registry = model, registry
-        self._slot_of: dict[int, int] = {}
+        self.slot_of: dict[int, int] = {}
         self._layers: dict[Linear, LayerAdapters] = {}
         self._slots, self._buffer = StepSlots(), Buffer((max_tokens,), registry.device)
 
@@ -75,7 +75,7 @@ class LoadedAdapters:
                 if adapters.is_empty:
                     del self._layers[layer], layer.request_adapters
                 else:
-                    adapters.prepare(max(self._slot_of.values()) + 1)
+                    adapters.prepare(max(self.slot_of.values()) + 1)
 
     @contextmanager
     def in_use(self, step: ModelInput) -> Iterator[None]:
@@ -83,7 +83,7 @@ class LoadedAdapters:
         assert step.adapter_ids is not None
         slots: list[int] = []
         for one, (start, end) in zip(step.adapter_ids, pairwise(step.query_starts), strict=True):
-            slots += [self._slot_of[one] if one else NO_ADAPTER] * (end - start)
+            slots += [self.slot_of[one] if one else NO_ADAPTER] * (end - start)
         self._slots.of_tokens = self._buffer.upload(slots)
         try:
             # Through `vars`, to skip the type checks of a module's setter on every step.
@@ -95,8 +95,8 @@ class LoadedAdapters:
                 vars(layer)["adapted_forward"] = None
 
     def _add(self, change: AdapterChange) -> None:
-        slot = next(slot for slot in count() if slot not in self._slot_of.values())
-        self._slot_of[change.adapter_id] = slot
+        slot = next(slot for slot in count() if slot not in self.slot_of.values())
+        self.slot_of[change.adapter_id] = slot
         on_this_stage = dict(self._model.named_modules())
         for path, (heights, factors) in change.updates.items():
             if isinstance(layer := on_this_stage.get(path), Linear):
@@ -107,6 +107,6 @@ class LoadedAdapters:
                 self._layers[layer].add(slot, factors)
 
     def _remove(self, adapter_id: int) -> None:
-        if (slot := self._slot_of.pop(adapter_id, None)) is not None:
+        if (slot := self.slot_of.pop(adapter_id, None)) is not None:
             for adapters in self._layers.values():
                 adapters.remove(slot)

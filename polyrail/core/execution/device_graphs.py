@@ -89,6 +89,11 @@ class DeviceGraphCache(GraphCache):
     def _decode_kind(self) -> Kind:
         return "greedy" if self._captures_attention else "piecewise"
 
+    def forget(self) -> None:
+        super().forget()
+        for graphs in self.by_kind.values():
+            graphs.clear()
+
     def padded(self, num_seqs: int) -> int:
         return (
             super().padded(num_seqs) if self._captures_attention else self.piecewise_size(num_seqs)

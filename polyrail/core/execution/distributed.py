@@ -22,6 +22,7 @@ from polyrail.core.execution.executor import Executor, StepSampler
 from polyrail.core.execution.graphs import Forwarded, Padding
 from polyrail.core.execution.model_runner import CacheSize, ModelRunner
 from polyrail.core.execution.records import ModelInput, ModelOutput, OutputFuture
+from polyrail.core.execution.weight_update import WeightUpdate
 from polyrail.devices import Device, Recorder
 from polyrail.errors import PolyrailError
 from polyrail.models.batch import Batch
@@ -67,6 +68,11 @@ class DistributedExecutor(Executor):
         super().change_adapters(change)  # If this rank refuses it, no other has seen it.
         if self._replica:
             _send(self._replica, change.to_bytes())
+
+    def update_weights(self, update: WeightUpdate) -> None:
+        if self._replica:
+            _send(self._replica, update.to_bytes())
+        super().update_weights(update)
 
     @contextmanager
     def stepping(self) -> Iterator[None]:
@@ -144,6 +150,9 @@ class StageRunner(ModelRunner):
                 step, forwarded = self.receive_oldest()
             elif message.startswith(MESSAGE_START):
                 self.change_adapters(AdapterChange.from_bytes(message))
+                continue
+            elif message.startswith(WeightUpdate.MESSAGE_START):
+                self.update_weights(WeightUpdate.from_bytes(message))
                 continue
             else:
                 forwarded = self.forward(step := ModelInput.from_bytes(message))

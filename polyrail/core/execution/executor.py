@@ -12,6 +12,7 @@ from polyrail.core.execution.graphs import Forwarded
 from polyrail.core.execution.model_runner import ModelRunner
 from polyrail.core.execution.pooler import with_pooled
 from polyrail.core.execution.records import ModelInput, OutputFuture
+from polyrail.core.execution.weight_update import WeightUpdate
 from polyrail.errors import PolyrailError
 
 
@@ -47,6 +48,9 @@ class Executor:
 
     def change_adapters(self, change: AdapterChange) -> None:
         self.runner.change_adapters(change)
+
+    def update_weights(self, update: WeightUpdate) -> None:
+        self.runner.update_weights(update)
 
     def stepping(self) -> AbstractContextManager[object]:
         """Surrounds each turn of the engine loop."""

@@ -69,6 +69,11 @@ class GraphCache:
         self._fallback = _FallbackWarning()
         self._head = self.replayed(model.logits, [layer.op for layer in self._layers])
 
+    def forget(self) -> None:
+        """Drops the graphs, once a weight that they read has moved."""
+        self.by_size.clear()
+        self._head = self.replayed(self._model.logits, [layer.op for layer in self._layers])
+
     def padded(self, num_seqs: int) -> int:
         return round_up(num_seqs, self.recorder.granularity if self.recorder else 1)
 

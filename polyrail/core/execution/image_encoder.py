@@ -36,6 +36,10 @@ class ImageEncoder:
         self._tiles: dict[bytes, list[Tile]] = {}
         """The patches of the latest step's images, whose other tiles the next step may need."""
 
+    def forget(self) -> None:
+        """Drops the tower's outputs, once its weights have changed."""
+        self._features.clear()
+
     def tokens_of(self, step: ModelInput) -> ImageTokens:
         rows, parts, ends = list[int](), list[slice](), list[int]()
         offsets = [[0] * len(step.token_ids) for _ in range(2)]

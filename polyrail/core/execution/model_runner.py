@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -18,15 +19,16 @@ from polyrail.core.execution.input_builder import InputBuilder
 from polyrail.core.execution.kv_cache import FULL, KVCache, plan_cache_groups
 from polyrail.core.execution.records import ModelInput
 from polyrail.core.execution.state_cache import StateCache
+from polyrail.core.execution.weight_update import ParameterMap, WeightUpdate
 from polyrail.core.options import EngineOptions
 from polyrail.core.scheduling.cache_config import KVCacheConfig
 from polyrail.devices import Device, Recorder
 from polyrail.devices.checking.checker import KernelChecker
-from polyrail.errors import DeviceError, OptionError
+from polyrail.errors import DeviceError, ModelError, OptionError
 from polyrail.models.batch import Batch
 from polyrail.models.decoder import Decoder, Encoder, EncoderDecoder
 from polyrail.models.general.decoder import GeneralDecoder
-from polyrail.models.loading.loader import ModelSource, bind_ops, load, sizes
+from polyrail.models.loading.loader import ModelSource, bind_ops, load, overwrite, sizes
 from polyrail.models.quantized.swap import swap_ops
 
 STEP_OPS = (
@@ -72,6 +74,10 @@ class ModelRunner:
         self.is_recurrent = bool(model.recurrent_layers())  # A pipeline's stage may have none.
         self._whole_span = model.tower.bidirectional_tokens if model.tower else 0
         swap_ops(model, options.quantization, weights.quantized)
+        self._parameter_map: ParameterMap | None = None
+        if not general:
+            with suppress(ModelError):  # A plugin's family needs no names for random weights.
+                self._parameter_map = ParameterMap(model)
         reference, int8_cache = options.ops == "reference", options.kv_cache_dtype == "int8"
         self.registry = device.registry(self.dtype, reference)
         lengths = self.context_length, self.block_size
@@ -109,7 +115,7 @@ class ModelRunner:
         self.states = StateCache(model, device)
         self.kv_bytes_per_token = self.cache.bytes_per_token
         self._gather_rows = self.registry.bind(ops.Embed())
-        self._without_graphs = GraphCache(model, None)
+        self._without_graphs = self._adapter_graphs = GraphCache(model, None)
         self.images: ImageEncoder | None = None
         if processor := source.image_processor:
             self.images = ImageEncoder(
@@ -121,6 +127,12 @@ class ModelRunner:
         """Whether a text to embed or rerank cannot be chunked."""
         pooling = self.pooling
         return bool(pooling and (pooling.needs_whole_text or isinstance(self.model, Encoder)))
+
+    @property
+    def parameter_map(self) -> ParameterMap:
+        if self._parameter_map is None:
+            raise ModelError("Only a model with a family of its own in Polyrail can be updated.")
+        return self._parameter_map
 
     def least_of_ranks(self, value: int) -> int:
         return int(min(self._gather(value)))
@@ -152,7 +164,7 @@ class ModelRunner:
         self._inputs = InputBuilder(
             cache, self.states, self.device, self._max_rows, seqs + padding, width
         )
-        self._adapters = LoadedAdapters(self.model, self.registry, tokens)
+        self.adapters = LoadedAdapters(self.model, self.registry, tokens)
 
     def forward(self, step: ModelInput, last_sampled: Tensor | None = None) -> Forwarded:
         self.device.activate()
@@ -170,19 +182,27 @@ class ModelRunner:
             self._fill_placeholders(batch.ids, last_sampled)
         if not step.adapter_ids:
             return graphs.run(step, batch)
-        with self._adapters.in_use(step):
+        with self.adapters.in_use(step):
             return graphs.run(step, batch)
 
     @torch.inference_mode()
     def change_adapters(self, change: AdapterChange) -> None:
         self.device.activate()
         try:
-            self._adapters.apply(change)
+            self.adapters.apply(change)
         finally:
             # Their weights have moved, so steps with adapters have graphs of their own, which are
             # dropped here. That is cheap only for a recorder that pads nothing, such as the CPU's.
             recorder = None if self.graphs.max_padding else self.graphs.recorder
             self._adapter_graphs = GraphCache(self.model, recorder)
+
+    def update_weights(self, update: WeightUpdate) -> None:
+        self.device.activate()
+        if overwrite(self.model, update.parameters):
+            self.graphs.forget()
+            self._adapter_graphs.forget()
+        if self.images:
+            self.images.forget()
 
     def forward_to_head(self, step: ModelInput) -> Forwarded | None:
         """Runs the step through the whole pipeline. Returns None on a rank that has no head."""

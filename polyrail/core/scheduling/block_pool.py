@@ -48,6 +48,10 @@ class BlockPool:
                 del self._evictable[block]
                 self._uncached.append(block)
 
+    def discard_all(self) -> None:
+        for key in list(self._block_of):
+            self.discard(key)
+
     def share(self, blocks: Iterable[int]) -> None:
         for block in blocks:
             self._evictable.pop(block, None)

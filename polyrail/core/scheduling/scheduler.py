@@ -58,6 +58,14 @@ class Scheduler:
             sequence.block_hashes.clear()
         insort(self.waiting, group, key=ORDER)
 
+    def forget_cached(self) -> None:
+        """Drops all that the model has computed, once its weights have changed."""
+        for group in list(self.running):
+            self.restart(group, group.prompt)
+        self.cache.pool.discard_all()
+        if self.cache.states:
+            self.cache.states.pool.discard_all()
+
     def schedule(self) -> ScheduledStep:
         """The step has no chunks if nothing can run until a step in flight is committed."""
         step = ScheduledStep()

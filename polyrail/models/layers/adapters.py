@@ -56,9 +56,11 @@ class LayerAdapters(Layer[ops.SegmentedLora]):
     def adapted(self, layer: Linear, x: Tensor) -> Tensor:
         slots = self._slots.of_tokens
         assert slots is not None and x.shape[0] == slots.shape[0]  # noqa: PT018
-        multiply = layer.op.before_activation if self.activation else layer.op
-        y = self.op(multiply(x, layer.weight, layer.bias), x, slots, self._table, self._weights)
+        y = self.before_activation(layer, x, slots)
         return self.activation.forward(y) if self.activation else y
+
+    def before_activation(self, layer: Linear, x: Tensor, slots: Tensor) -> Tensor:
+        return self.op(layer.before_activation(x), x, slots, self._table, self._weights)
 
     def add(self, slot: int, by_projection: dict[int, Factors]) -> None:
         pieces, ranks = [self._weights], []
@@ -102,7 +104,7 @@ class LayerAdapters(Layer[ops.SegmentedLora]):
         x = torch.randn(1, layer.op.in_features, generator=random, device="cpu")
         x = x.to(self._weights.device, self._registry.activation_dtype)
         fused = layer.op(x, layer.weight, layer.bias).float()
-        apart = self.activation(layer.op.before_activation(x, layer.weight, layer.bias)).float()
+        apart = self.activation(layer.before_activation(x)).float()
         if (fused - apart).norm() > 0.1 * fused.norm():
             raise DeviceError(
                 f"The {layer.op.provider} kernel for linear layers lacks before_activation, which "

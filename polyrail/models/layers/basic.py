@@ -85,6 +85,10 @@ class Linear(Fused[ops.Linear]):
             return self.adapted_forward(self, x)
         return self.op(x, self.weight, self.bias)
 
+    def before_activation(self, x: Tensor) -> Tensor:
+        multiply = self.op.before_activation if self.op.activation else self.op
+        return multiply(x, self.weight, self.bias)
+
     def resize(self, splits: list[int]) -> None:
         self.splits, self.op = splits, replace(self.op, out_features=sum(splits))
 
@@ -252,7 +256,8 @@ class Attention(Layer[ops.Attention]):
         q, k = self.op.turn(q, k, angles)
         if self.is_kv_shared:
             batch.shared_kv[self] = k, v
-        return self.op.uncached(q, k, v, rows)
+        q, k, v = map(batch.expanded, (q, k, v))
+        return batch.contracted(self.op.uncached(q, k, v, rows))
 
 
 class SharedKVAttention(Attention):
@@ -270,5 +275,6 @@ class SharedKVAttention(Attention):
     def forward(self, q: Tensor, angles: Tensor | None, batch: Batch) -> Tensor:  # type: ignore[override]
         q, _ = self.op.turn(q, q[:, : self.op.head_dim], angles)  # RoPE insists on a key
         if batch.caches is None:
-            return self.op.uncached(q, *batch.shared_kv[self.kv_source], batch.rows)
+            q, k, v = map(batch.expanded, (q, *batch.shared_kv[self.kv_source]))
+            return batch.contracted(self.op.uncached(q, k, v, batch.rows))
         return self.op(q, batch.caches[self], batch.metadata_for(self))

@@ -43,7 +43,8 @@ class CausalConv(RecurrentLayer[ops.CausalConv], Fused[ops.CausalConv]):
         self.splits, self.op = splits, replace(self.op, channels=sum(splits))
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
-        return self.op(x, self.weight, self.bias, self.states(batch), batch.rows)
+        x, states = batch.expanded(x), self.states(batch)
+        return batch.contracted(self.op(x, self.weight, self.bias, states, batch.rows))
 
     def parts(self, x: Tensor, batch: Batch) -> tuple[Tensor, ...]:
         return self.forward(x, batch).split_with_sizes(self.splits, dim=1)
@@ -61,10 +62,11 @@ class Recurrence(RecurrentLayer[ops.GatedDeltaRule | ops.SelectiveScan]):
         self, q: Tensor, k: Tensor, v: Tensor, dt: Tensor, batch: Batch, beta: Tensor | None = None
     ) -> Tensor:
         """The delta rule takes `beta`, where a selective scan has a parameter."""
-        beta_or_skip = self.skip if beta is None else beta
+        beta_or_skip = self.skip if beta is None else batch.expanded(beta)
         assert beta_or_skip is not None
-        states = self.states(batch)
-        return self.op(q, k, v, dt, beta_or_skip, self.a_log, self.dt_bias, states, batch.rows)
+        (q, k, v, dt), states = map(batch.expanded, (q, k, v, dt)), self.states(batch)
+        y = self.op(q, k, v, dt, beta_or_skip, self.a_log, self.dt_bias, states, batch.rows)
+        return batch.contracted(y)
 
 
 class GatedDeltaNet(nn.Module):

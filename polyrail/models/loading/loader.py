@@ -246,6 +246,31 @@ def load(
                 values = None
 
 
+@torch.inference_mode()
+def overwrite(model: Decoder, parameters: Mapping[str, Tensor]) -> bool:
+    """Packs new values, unsharded, into a loaded model. Returns whether any weight has moved.
+
+    One moves only if the size of its packed form depends on its values.
+    """
+    held, has_moved = dict(model.named_parameters()), False
+    for name in held.keys() & parameters.keys():  # A pipeline stage has only some of them.
+        layer, kind, old = _layer_of(model, name), name.rpartition(".")[2], held.pop(name)
+        values = parameters[name]
+        if shard := layer.shard_specs.get(kind):
+            values = shard.of(values.reshape(shard.whole)).view(-1, *shard.shape[1 : values.ndim])
+        packed = layer.op.pack(kind, values.to(old.device, layer.parameter_dtype).contiguous())
+        if (packed.shape, packed.dtype) == (old.shape, old.dtype):
+            old.copy_(packed)
+        else:
+            setattr(layer, kind, nn.Parameter(packed, requires_grad=False))
+            has_moved = True
+    return has_moved
+
+
+def is_quantized(model: Decoder, parameter: str) -> bool:
+    return _quantization(model, parameter) is not None
+
+
 def sizes(model: Decoder, dtype: torch.dtype) -> dict[str, int]:
     """The bytes that each of a skeleton's parameters will take."""
 

@@ -106,9 +106,7 @@ class StoredWeights:
         if part.name not in self._stored:
             return [torch.zeros(shard.shape)]
         stored, part = self.checkpoint.read(self._stored[part.name]), self._as_stored(part)
-        if part.stacked:
-            stored = part.stacked.unstack(stored.reshape(part.stored_shape))
-        stored = stored.T if part.transposed else stored.reshape(part.shape)
+        stored = part.unconverted(stored)
         if isinstance(part.convert, Regrouped):
             shard = part.stored_shard(shard) or shard
         elif part.convert:

@@ -5,12 +5,14 @@ from pathlib import Path
 
 from polyrail.core.requests.defaults import GenerationDefaults
 from polyrail.errors import ModelError, OptionError
+from polyrail.models.decoder import Decoder
 from polyrail.models.loading.loader import ModelSource
 from polyrail.text.tokenizer import Tokenizer
 from polyrail.train.data import megatron
 from polyrail.train.data.answers import Encoder, read_answers
 from polyrail.train.data.corpus import Corpus, read_texts
 from polyrail.train.data.examples import Dataset
+from polyrail.train.data.prompts import read_prompts
 from polyrail.train.data.turns import BareTurns, ChatTurns
 from polyrail.train.settings import Kind, Settings
 
@@ -24,12 +26,7 @@ def open_data(
     """Returns the training data, and the evaluation data if there is any."""
     model = source.model
     tokenizer = Tokenizer.load(source.folder, parse_control_tokens=settings.parse_control_tokens)
-    length = settings.max_length or min(DEFAULT_MAX_LENGTH, model.context_length)
-    if length > model.context_length and not model.extrapolates:
-        raise OptionError(
-            f"max_length is {length}, but the model's context is {model.context_length} tokens. "
-            "Lower it."
-        )
+    length = max_length(settings, model)
 
     def read(path: Path) -> Dataset:
         if settings.engine.ranks > 1 and path.exists() and not path.is_file():
@@ -50,10 +47,27 @@ def open_data(
                 source.folder, source.config.values, tokenizer.stop_token_ids
             )
             turns = ChatTurns(tokenizer, eos, defaults.eos_token_ids, now)
+        if kind == "grpo":
+            if (room := length - settings.max_tokens) < 2:
+                raise OptionError(
+                    f"max_tokens leaves no room for a prompt within the {length} tokens of "
+                    "max_length. Lower it, or raise that."
+                )
+            return read_prompts(path, turns, room, model.vocab_size, settings.columns)
         return read_answers(path, Encoder(turns, length), kind, model.vocab_size, settings.columns)
 
     training, held_out = _paths(settings)
     return read(training), read(held_out) if held_out else None
+
+
+def max_length(settings: Settings, model: Decoder) -> int:
+    length = settings.max_length or min(DEFAULT_MAX_LENGTH, model.context_length)
+    if length > model.context_length and not model.extrapolates:
+        raise OptionError(
+            f"max_length is {length}, but the model's context is {model.context_length} tokens. "
+            "Lower it."
+        )
+    return length
 
 
 def _paths(settings: Settings) -> tuple[Path, Path | None]:

@@ -27,11 +27,14 @@ class Example:
     rows: list[Row]
     reference_margin: float = 0
     """For a pair: by how much the untrained model prefers the first, in log-probability."""
+    shared_prefix_len: int = 0
+    """The rows start with this many tokens in common, which are computed only once."""
 
     @property
     def tokens(self) -> int:
         """The number of input tokens. The last token of a row is only a target."""
-        return sum(len(row.scored) for row in self.rows)
+        repeated = (len(self.rows) - 1) * self.shared_prefix_len
+        return sum(len(row.scored) for row in self.rows) - repeated
 
 
 def row_by_row(examples: list[Example]) -> list[Example]:

@@ -98,9 +98,13 @@ class Layout:
         answers = (self._required(keys, "dpo") for keys in (CHOSEN_KEYS, REJECTED_KEYS))
         return [self._with_context(self._ending_in(answer)) for answer in answers]
 
-    def question(self) -> Conversation:
-        """A conversation that awaits its answer."""
-        return self._with_context(self._prompt("grpo"))
+    def question(self) -> tuple[Conversation, Any, dict[str, Any]]:
+        """A conversation that awaits its answer, the prompt as written, and the other cells."""
+        key = self._first((*CONVERSATION_KEYS, *PROMPT_KEYS))
+        conversation = self._with_context(messages := self._prompt("grpo"))
+        is_text = key in PROMPT_KEYS and not isinstance(self._cells[key], list | dict)
+        others = {name: cell for name, cell in self._cells.items() if name != key}
+        return conversation, messages[-1]["content"] if is_text else conversation.messages, others
 
     def _prompt(self, kind: str) -> list[Message]:
         key = self._first((*CONVERSATION_KEYS, *PROMPT_KEYS))

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection
 from dataclasses import replace
 from datetime import datetime
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import takewhile
 from typing import NamedTuple
 
@@ -53,6 +53,10 @@ class BareTurns:
             ids = [*prompt, *turn.answer]
         return [turns[at] for at in answers]
 
+    def unanswered(self, conversation: Conversation) -> Turn:
+        messages = [*conversation.messages, {"role": "assistant", "content": ""}]
+        return self.of(conversation._replace(messages=messages), [len(messages) - 1])[0]
+
     def _turn(self, prompt: list[int], text: str) -> Turn:
         def shorten(room: int) -> list[int]:
             return [*self._opening, *prompt[len(prompt) - room + len(self._opening) :]]
@@ -71,9 +75,16 @@ class ChatTurns:
         """Whether the template has dropped a thought, which was then put back."""
 
     def of(self, conversation: Conversation, answers: list[int]) -> list[Turn]:
-        messages, tools, options = conversation
-        chat = Chat([], tools=tools, template_kwargs={**self._clock, **options})
+        chat, messages = self._chat(conversation), conversation.messages
         return [self._turn(replace(chat, messages=messages[:at]), messages[at]) for at in answers]
+
+    def unanswered(self, conversation: Conversation) -> Turn:
+        question = self._chat(conversation)
+        return Turn(self._encode(question), [], partial(self._shortened, question))
+
+    def _chat(self, conversation: Conversation) -> Chat:
+        messages, tools, options = conversation
+        return Chat(messages, tools=tools, template_kwargs={**self._clock, **options})
 
     def _turn(self, question: Chat, reply: Message) -> Turn:
         prompt, answer = self._answered(question, reply)
@@ -84,17 +95,16 @@ class ChatTurns:
             )
         if not answer or answer[-1] not in self._stops:
             answer.append(self._closing if self._closing in self._stops else self._eos)
+        return Turn(prompt, answer, partial(self._shortened, question))
 
-        def shorten(room: int) -> list[int]:
-            try:
-                return self._tokenizer.encode_chat(question, room, "left").ids
-            except RequestError:
-                raise RequestError(
-                    f"The chat template alone overfills the {room} tokens that the prompt may "
-                    "take. Raise max_length."
-                ) from None
-
-        return Turn(prompt, answer, shorten)
+    def _shortened(self, question: Chat, room: int) -> list[int]:
+        try:
+            return self._tokenizer.encode_chat(question, room, "left").ids
+        except RequestError:
+            raise RequestError(
+                f"The chat template alone overfills the {room} tokens that the prompt may take. "
+                "Raise max_length."
+            ) from None
 
     def _answered(self, question: Chat, reply: Message) -> tuple[list[int], list[int]]:
         """The prompt and the answer, in the template's own words wherever it keeps them all."""
