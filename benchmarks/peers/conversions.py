@@ -30,26 +30,28 @@ def converted(home: Home, engine: str, model: str, bits: int) -> Path:
         case "llamacpp":
             # On x86, llama.cpp's bfloat16 is its faster 16-bit type, even on AVX2.
             bfloat16 = (bits, platform.machine()) == (16, "x86_64")
-            return _gguf(home, model, "BF16" if bfloat16 else GGUF_KINDS[bits])
+            return gguf_file(home, model, "BF16" if bfloat16 else GGUF_KINDS[bits])
         case "llamacpp_q4_k_m":
-            return _gguf(home, model, "Q4_K_M")
+            return gguf_file(home, model, "Q4_K_M")
         case "onnxruntime":
             return _onnx(home, model, bits)
         case "openvino":
             return _openvino(home, model, bits)
         case "openvino_gguf":
-            return _gguf(home, model, GGUF_KINDS[bits])
+            return gguf_file(home, model, GGUF_KINDS[bits])
     return checkpoint(model)
 
 
-def _gguf(home: Home, model: str, kind: str) -> Path:
+def gguf_file(home: Home, model: str, kind: str) -> Path:
     def convert(draft: Path) -> None:
         script = home.llama_source / "vendor/llama.cpp/convert_hf_to_gguf.py"
-        _convert(home, draft, script, checkpoint(model), "--outtype", "f16", "--outfile", draft)
+        run_converter(
+            home, draft, script, checkpoint(model), "--outtype", "f16", "--outfile", draft
+        )
 
     def quantize(draft: Path) -> None:
         python, variables = home.launcher("llamacpp")
-        command = ("-m", "peers.engines.llamacpp", _gguf(home, model, "F16"), draft, kind)
+        command = ("-m", "peers.engines.llamacpp", gguf_file(home, model, "F16"), draft, kind)
         home.run(f"Writing {draft.name}", python, *command, variables=variables)
 
     return home.kept(_path(home, model, f"{kind}.gguf"), convert if kind == "F16" else quantize)
@@ -59,7 +61,7 @@ def _ctranslate2(home: Home, model: str) -> Path:
     def convert(draft: Path) -> None:
         script = home.python.with_name("ct2-transformers-converter")
         options = ("--quantization", "int8", "--output_dir", draft)
-        _convert(home, draft, script, "--model", checkpoint(model), *options)
+        run_converter(home, draft, script, "--model", checkpoint(model), *options)
 
     return home.kept(_path(home, model, "ctranslate2"), convert)
 
@@ -69,7 +71,7 @@ def _onnx(home: Home, model: str, bits: int) -> Path:
         builder = ("-m", "onnxruntime_genai.models.builder")
         folders = ("-i", checkpoint(model), "-o", draft, "-c", draft.with_name("cache"))
         options = ("-p", f"int{bits}", "-e", "cpu", "--extra_options", *ONNX_OPTIONS)
-        _convert(home, draft, *builder, *folders, *options)
+        run_converter(home, draft, *builder, *folders, *options)
 
     return home.kept(_path(home, model, f"onnx-{bits}"), convert)
 
@@ -79,7 +81,7 @@ def _openvino(home: Home, model: str, bits: int) -> Path:
         exporter = (home.python.with_name("optimum-cli"), "export", "openvino")
         options = ("--task", "text-generation-with-past", "--weight-format")
         source = ("--model", checkpoint(model))
-        _convert(home, draft, *exporter, *source, *options, *OPENVINO_FORMATS[bits], draft)
+        run_converter(home, draft, *exporter, *source, *options, *OPENVINO_FORMATS[bits], draft)
 
     return home.kept(_path(home, model, f"openvino-{bits}"), convert)
 
@@ -88,7 +90,7 @@ def _path(home: Home, model: str, form: str) -> Path:
     return home.folder / "models" / f"{Path(model).name}-{form}"
 
 
-def _convert(home: Home, draft: Path, *command: str | Path) -> None:
+def run_converter(home: Home, draft: Path, *command: str | Path) -> None:
     # A converter borrows this environment's torch, which saves gigabytes. The peers' own packages
     # come first, since their versions differ from ours.
     own = sysconfig.get_path("purelib", "venv", {"base": str(home.python.parents[1])})

@@ -132,6 +132,10 @@ class Device(ABC):
         """The type of the values between ops, when weights are `dtype`."""
         return dtype
 
+    def torch_is_slow_in(self, dtype: torch.dtype) -> bool:
+        """Whether torch only emulates matmuls in `dtype`. Training then uses the kernels'."""
+        return False
+
     def kernels(self) -> Sequence[type[Op]]:
         """Subclasses of op contracts, best first. Any other op runs on its reference."""
         return ()

@@ -34,13 +34,16 @@ class ImageTokens:
 class SharedPrefixes:
     """For sequences that start alike, in a batch that holds those tokens only once.
 
-    Most layers see each token by itself. Those that mix tokens are given the whole sequences.
+    Most layers see each token by itself. Attention is given the keys and values of the whole
+    sequences, and a recurrent layer all of their inputs.
     """
 
     sources: Tensor
     """Int64: for each token of the whole sequences, its row in the batch."""
     kept: Tensor
     """Int64: for each row of the batch, its first token among the whole sequences'."""
+    attention: AttentionMetadata
+    """The batch's own rows as the queries, each sequence's with all of its keys."""
 
 
 @dataclass
@@ -69,14 +72,16 @@ class Batch:
     """Only training sets it. `rows` then describes the whole sequences."""
 
     def expanded(self, x: Tensor) -> Tensor:
-        """Repeats the rows of shared prefixes, for an op that reads `rows`."""
+        """Repeats the rows of shared prefixes, to give those of the whole sequences."""
         return x if (shared := self.shared_prefixes) is None else x.index_select(0, shared.sources)
 
     def contracted(self, y: Tensor) -> Tensor:
-        """The inverse of `expanded`, for that op's result."""
+        """The inverse of `expanded`."""
         return y if (shared := self.shared_prefixes) is None else y.index_select(0, shared.kept)
 
     def metadata_for(self, layer: nn.Module) -> AttentionMetadata:
+        if self.shared_prefixes:
+            return self.shared_prefixes.attention
         if (paging := self.paging.get(layer)) is None:
             return self.rows
         return replace(self.rows, block_tables=paging[0], slots=paging[1])

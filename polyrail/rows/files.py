@@ -60,7 +60,9 @@ class PlainText(RowFile):
 
 
 @contextmanager
-def open_rows(path: Path, columns: Columns, encoding: str | None = None) -> Iterator[RowFile]:
+def open_rows(
+    path: Path, columns: Columns, encoding: str | None = None, may_be_plain: bool = True
+) -> Iterator[RowFile]:
     """The path may be a pipe, unless the format is Parquet or Arrow."""
     suffix = path.suffix.lower()
     if suffix in columnar.SUFFIXES:
@@ -70,13 +72,13 @@ def open_rows(path: Path, columns: Columns, encoding: str | None = None) -> Iter
         return
     with open_text(path, encoding) as file:
         number, first = _first_line(file)
-        start = first.lstrip()[:200]
+        start, may_be_json = first.lstrip()[:200], suffix != ".txt" or not may_be_plain
         _refuse_pointer(path, start.encode(errors="replace"))
         if suffix in tables.SUFFIXES:
             rows = tables.rows(path, chain([first], _raw_lines(file)), number, columns)
-        elif suffix != ".txt" and formats.is_json_document(start, suffix):
+        elif may_be_json and formats.is_json_document(start, suffix):
             rows = formats.json_document_rows(path, file, first, columns)
-        elif suffix != ".txt" and (suffix in JSON_SUFFIXES or start.startswith("{")):
+        elif not may_be_plain or suffix in JSON_SUFFIXES or (may_be_json and start[:1] == "{"):
             rows = formats.json_line_rows(path, read_lines(file, number, first), columns)
         else:
             yield PlainText(path, columns, file, number, first)

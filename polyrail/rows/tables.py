@@ -3,7 +3,7 @@
 import csv
 import logging
 from collections.abc import Iterable, Iterator
-from functools import partial
+from functools import cache, partial
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
@@ -55,7 +55,7 @@ def _layout(path: Path, opening: list[str], columns: Columns) -> tuple[str, list
         if columns.is_header(cells := next(csv.reader([line[:LONGEST]], delimiter=separator), [])):
             titles = (one.strip(f"{SEPARATORS} \n") for one in opening[:at])
             for title in (one for one in titles if one not in ("", "sep=")):
-                logger.warning("%s: %r is above the header, and is not a row.", path, title[:60])
+                _warn_of_title(path, title[:60])
             while not cells[-1].strip():
                 cells.pop()
             return separator, [cell.strip() for cell in cells], at + 1
@@ -67,6 +67,11 @@ def _layout(path: Path, opening: list[str], columns: Columns) -> tuple[str, list
         f"{path} has no header with a column such as {wanted!r}. It starts with "
         f"{opening[0].strip()[:60]!r}. Add a header, or name the columns with --columns."
     )
+
+
+@cache  # A batch job reads its file twice.
+def _warn_of_title(path: Path, title: str) -> None:
+    logger.warning("%s: %r is above the header, and is not a row.", path, title)
 
 
 def _separator(path: Path, sample: str) -> str:

@@ -96,7 +96,14 @@ def _share_prefixes(batch: Batch, examples: list[Example]) -> Ids:
     if not all(torch.equal(feature[firsts], feature) for feature in batch.marks.values()):
         return np.arange(len(firsts))
     kept, sources = np.unique(firsts, return_inverse=True)
-    shared = SharedPrefixes(*(torch.from_numpy(x).to(batch.ids.device) for x in (sources, kept)))
+    query_starts, rows = kept.searchsorted(batch.rows.host_query_starts).tolist(), batch.rows
+    attention = replace(
+        rows,
+        query_starts=rows.query_starts.new_tensor(query_starts),
+        host_query_starts=query_starts,
+    )
+    indices = (torch.from_numpy(one).to(batch.ids.device) for one in (sources, kept))
+    shared = SharedPrefixes(next(indices), next(indices), attention)
     batch.ids, batch.positions = batch.ids[shared.kept], batch.positions[shared.kept]
     batch.marks = {name: feature[shared.kept] for name, feature in batch.marks.items()}
     batch.shared_prefixes = shared

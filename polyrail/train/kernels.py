@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from itertools import groupby
+from itertools import groupby, pairwise
 
 import torch
 from torch import Tensor
@@ -46,23 +46,28 @@ class Attention(ops.Attention):
 
     def uncached(self, q: Tensor, k: Tensor, v: Tensor, rows: ops.AttentionMetadata) -> Tensor:
         v = k if self.latent_dim else v
+        queries = (end - start for start, end in pairwise(rows.host_query_starts))
         # Adjacent sequences of equal length, as in pretraining, are batched into one call.
-        runs = [(len(list(alike)), length) for length, alike in groupby(rows.host_lengths)]
-        sizes = [count * length for count, length in runs]
-        pieces = zip(runs, q.split(sizes), k.split(sizes), v.split(sizes), strict=True)
+        shapes = groupby(zip(queries, rows.host_lengths, strict=True))
+        runs = [(len(list(alike)), *shape) for shape, alike in shapes]
+        q_sizes, sizes = ([run[0] * run[at] for run in runs] for at in (1, 2))
+        pieces = zip(runs, q.split(q_sizes), k.split(sizes), v.split(sizes), strict=True)
         return torch.cat([self._attend_batch(*run, *qkv) for run, *qkv in pieces])
 
-    def _attend_batch(self, count: int, length: int, *qkv: Tensor) -> Tensor:
-        q, k, v = (x.reshape(count, length, -1, self.head_dim).transpose(1, 2) for x in qkv)
+    def _attend_batch(self, count: int, queries: int, length: int, *qkv: Tensor) -> Tensor:
+        q, k, v = (
+            x.reshape(count, len(x) // count, -1, self.head_dim).transpose(1, 2) for x in qkv
+        )
         # Not every backend's fused kernel takes grouped heads.
         k, v = (x.repeat_interleave(self.heads // self.kv_heads, dim=1) for x in (k, v))
-        mask = None
-        if self.window is not None and length > self.window:
-            mask = q.new_ones(length, length, dtype=torch.bool).tril().triu(1 - self.window)
+        mask, earlier, window = None, length - queries, self.window or length
+        if earlier or length > window:
+            mask = q.new_ones(queries, length, dtype=torch.bool)
+            mask = mask.tril(earlier).triu(earlier + 1 - window)
         out = functional.scaled_dot_product_attention(
             q, k, v, mask, is_causal=mask is None, scale=self.scale
         )
-        return out[..., -self.value_dim :].transpose(1, 2).reshape(count * length, -1)
+        return out[..., -self.value_dim :].transpose(1, 2).reshape(count * queries, -1)
 
 
 KERNELS = (Linear, Experts, Attention)

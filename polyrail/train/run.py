@@ -15,17 +15,18 @@ import torch
 
 from polyrail.errors import OptionError, PolyrailError
 from polyrail.interrupts import STOP_SIGNALS, deferred_interrupt
-from polyrail.models.loading.loader import ModelSource
+from polyrail.models.loading.loader import ModelSource, overwrite
 from polyrail.train import output
 from polyrail.train.batches import BatchSampler
 from polyrail.train.checkpoints import Checkpoints, State
 from polyrail.train.data import open_data
 from polyrail.train.data.examples import Dataset, Example
 from polyrail.train.metrics import Figures, Metrics
-from polyrail.train.model import build
+from polyrail.train.model import build, compute_dtype, load_for_serving
 from polyrail.train.objectives import CrossEntropy, Dpo, Objective, margins
 from polyrail.train.optimizer import Optimizer, learning_rate
 from polyrail.train.parallel_context import ParallelContext
+from polyrail.train.param_shards import whole_parameters
 from polyrail.train.passes import ForwardBackward
 from polyrail.train.plan import Plan, check_model
 from polyrail.train.result import write_adapter, write_model
@@ -103,13 +104,14 @@ class Run:
         self._metrics: Metrics | None = None
         with ExitStack() as on_failure:
             on_failure.callback(self.close)
-            self._scorer, self.shards = build(self._plan, ranks, self._serving_kernels())
+            self._kernels = self._serving_kernels()
+            self._scorer, self.shards = build(self._plan, ranks, self._kernels)
             self.passes = ForwardBackward(self._scorer, ranks, settings)
             self.optimizer = Optimizer(self.shards, ranks, settings)
             self._prepare_objective()
             if self._saved:
                 self._checkpoints.load(self._saved, self.optimizer)
-            self._weights_loaded()
+            self._weights_changed()
             on_failure.pop_all()
 
     def close(self) -> None:
@@ -149,6 +151,7 @@ class Run:
         figures = self._learn(examples, f"of step {step}")
         rate = learning_rate(step, self.steps, self._peak, self._settings)
         self.optimizer.update(step, rate, figures["grad_norm"])
+        self._weights_changed()
         self._ranks.device.synchronize()
         tokens = sum(len(row.ids) for example in examples for row in example.rows)
         return {
@@ -162,6 +165,12 @@ class Run:
 
     def _serving_kernels(self) -> ServingKernels | None:
         """The kernels that the forward pass runs on, if not torch's."""
+        settings, ranks = self._settings, self._ranks
+        dtype = compute_dtype(settings.engine.dtype, ranks)
+        # The serving model is whole on every rank, and is loaded from the checkpoint's floats.
+        is_plain = not (settings.from_scratch or self._plan.source.format or ranks.replica_size > 1)
+        if is_plain and ranks.device.torch_is_slow_in(dtype):
+            return load_for_serving(settings, ranks, dtype)
         return None
 
     def _prepare_objective(self) -> None:
@@ -171,8 +180,9 @@ class Run:
             self._objective = Dpo(self._settings.dpo_beta)
             self._score_references()
 
-    def _weights_loaded(self) -> None:
-        """Is called once the weights are those that the first step starts from."""
+    def _weights_changed(self) -> None:
+        if self._kernels and not self._settings.lora_rank:
+            overwrite(self._kernels.served, whole_parameters(self.shards, self._ranks))
 
     def _learn(self, examples: list[Example], when: str) -> Figures:
         return self._figures(self.passes.learn(examples, self._objective), examples, when)

@@ -95,3 +95,26 @@ def test_a_dry_run_marks_what_is_scored_and_writes_nothing(polyrail, tiny, tmp_p
     assert "user\nskirt<|im_end|>\n<|im_start|>assistant\n⟦A red\\x1b one<|im_end|>⟧\n" in done.out
     assert done.err.count("not used: 'Size'") == 1
     assert list(tmp_path.iterdir()) == [data]
+
+
+def test_grpo_takes_trls_flags_and_resumes_from_another_folder(
+    polyrail, tiny, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "data.csv").write_text("Question;Answer\nWhy?;So\n")
+    (tmp_path / "mine.py").write_text(
+        "def first(completion_ids):\n  return [x[0] for x in completion_ids]"
+    )
+    flags = "--reward", "mine.py:first", "--reward", "exact_answer", "--reward-weights", "0.5,2"
+    flags += "--beta", 0.1, "--max-completion-length", 4, "--num-generations", 2
+    done = polyrail(
+        "train", "grpo", "--model", tiny, "--data", "data.csv", "--output-dir", "out", *flags
+    )
+    assert "Trained for 1 steps, reward" in done.out
+    monkeypatch.chdir(tmp_path / "out")
+    (report,) = polyrail(
+        "train", "grpo", "--output-dir", ".", "--resume", "--epochs", 2, "--json"
+    ).records
+    last = metrics(tmp_path / "out")[-1]
+    assert report["reward"] == last["reward"] == last["reward/first"] / 2
+    assert last["kl"] > 0

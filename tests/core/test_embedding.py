@@ -131,6 +131,15 @@ def test_a_decoder_embeds_in_the_same_steps_as_it_generates(tmp_path, pooling):
         assert output.embedding == close(pooled / pooled.norm())
 
 
+def test_a_bare_backbone_with_tied_weights_embeds(tmp_path):
+    model = oracle(write_tiny(tmp_path, "qwen3", tie_word_embeddings=True))
+    model.base_model.save_pretrained(tmp_path)
+    with Engine(tmp_path) as engine:
+        last = hidden_states(model, [5, 6, 7])[-1]
+        found = torch.tensor(engine.embed([5, 6, 7])[0].embedding)
+        assert (found / found.norm()).tolist() == close(last / last.norm())
+
+
 def test_a_decoder_that_was_saved_without_its_head_only_embeds(tmp_path):
     model = oracle(write_decoder(tmp_path, tie_word_embeddings=False))
     model.base_model.save_pretrained(tmp_path)

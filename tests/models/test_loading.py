@@ -65,6 +65,29 @@ def test_a_missing_tensor_is_named(tmp_path, name):
 
 
 @pytest.mark.parametrize(
+    ("name", "value", "is_harmless"),
+    [
+        ("v_head.summary.weight", 1, True),
+        ("model.layers.0.self_attn.k_scale", 1, True),
+        ("model.layers.0.self_attn.o_proj.bias", 0, True),
+        ("model.layers.0.self_attn.o_proj.bias", 1, False),
+        ("model.layers.0.self_attn.q_norm.weight", 1, False),
+    ],
+)
+def test_a_leftover_tensor_gets_a_warning_if_it_changes_nothing(
+    tmp_path, caplog, name, value, is_harmless
+):
+    model = oracle(write_tiny(tmp_path))
+    edit_weights(tmp_path, lambda tensors: tensors.update({name: torch.ones(64) * value}))
+    if is_harmless:
+        assert_gives(tmp_path, model)
+        assert f"does not use, such as {name}" in caplog.text
+    else:
+        with pytest.raises(ModelError, match=f"holds a tensor {name}"):
+            Engine(tmp_path)
+
+
+@pytest.mark.parametrize(
     ("change", "message"),
     [
         ({"model_type": "mamba"}, "'mamba' is not supported.*llama"),

@@ -7,6 +7,10 @@ def low_bytes(completion_ids, **_):
     return [sum(token < 128 for token in ids) / len(ids) + ids[0] / 999 for ids in completion_ids]
 
 
+def by_position(completions):
+    return range(len(completions))
+
+
 def constant(completions):
     return [0.1] * len(completions)
 

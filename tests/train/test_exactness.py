@@ -201,3 +201,13 @@ def test_bfloat16_keeps_float32_master_weights(tiny, data, tmp_path, lora_rank):
     if not lora_rank:
         assert json.loads((out / "config.json").read_text())["dtype"] == "bfloat16"
         assert {x.dtype for x in load_file(out / "model.safetensors").values()} == {torch.bfloat16}
+
+
+@pytest.mark.parametrize(("kind", "lora_rank"), [("sft", 0), ("dpo", 4)])
+def test_the_serving_kernels_train_as_torchs_do(tiny, tmp_path, monkeypatch, kind, lora_rank):
+    data, options = write_data(tmp_path / "data.jsonl", kind), {"lora_rank": lora_rank, "epochs": 2}
+    expected = train(tiny, data, tmp_path / "torch", kind, **options)
+    monkeypatch.setattr("polyrail.devices.cpu.device.Cpu.torch_is_slow_in", lambda *_: True)
+    found = train(tiny, data, tmp_path / "served", kind, **options)
+    assert curve(found) == pytest.approx(curve(expected), abs=1e-4)
+    assert curve(found) != curve(expected)

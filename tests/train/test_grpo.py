@@ -11,13 +11,14 @@ from peft import PeftModel
 from safetensors.torch import load_file
 
 from polyrail.errors import OptionError, PolyrailError
+from polyrail.export.tensors import as_stored, with_rows
 from polyrail.train.grpo.builtin_rewards import exact_answer, valid_json
 from polyrail.train.grpo.sampler import Sampler
 from tests.support import edit_json
 from tests.tiny import write_tiny
 from tests.train import support
 from tests.train.support import curve, write_data, write_lines
-from tests.train.test_exactness import FAMILIES, eager, stored_gradients
+from tests.train.test_exactness import eager, stored_gradients
 
 REWARDS = Path(__file__).with_name("rewards.py")
 USUAL = {
@@ -99,7 +100,7 @@ def formula(model, rollouts, old, old_plain, reference, temperature):
 
 
 def beside_the_formula(folder, prompts, out, trained, **options):
-    """Learns from step 1's samples again after its update, with scores shifted so every term acts."""
+    """Learns again from step 1's samples, with their scores shifted so that every term acts."""
     temperature, shifts = 0.7, []
     options |= {
         "kl_beta": 0.1,
@@ -107,10 +108,10 @@ def beside_the_formula(folder, prompts, out, trained, **options):
         "max_steps": 1,
         "micro_batch_tokens": 50,
     }
-    with opened(folder, prompts, out, **options) as run:
+    with opened(folder, prompts, out, reward=[f"{REWARDS}:by_position"], **options) as run:
         run.finish()
         for rollout in run.rollouts:
-            shifts.append(torch.linspace(-1, 1, len(rollout.sampled)))
+            shifts.append(torch.arange(len(rollout.sampled)).add(len(shifts)).sin())
             rollout.sampled += shifts[-1]
             rollout.before[1::2] -= shifts[-1] / 2
         figures = run._learn(run.rollouts, "")
@@ -129,10 +130,12 @@ def assert_same_gradient(ours, theirs, name):
     assert (ours - theirs).norm() <= 2e-3 * theirs.norm() + 1e-5, name
 
 
-@pytest.mark.parametrize("family", sorted({*FAMILIES} - {"phi3"}))
+@pytest.mark.parametrize("family", ["llama", "gpt_oss", "qwen3_next"])
 def test_the_loss_and_its_gradients_are_the_formulas(tmp_path, prompts, out, family):
-    from polyrail.export.tensors import as_stored, with_rows
+    assert_follows_the_formula(tmp_path, prompts, out, family)
 
+
+def assert_follows_the_formula(tmp_path, prompts, out, family):
     folder = write_tiny(tmp_path / "model", family)
     options = {"learning_rate": 2e-3, "recompute": family == "qwen3"}
     run, theirs = beside_the_formula(

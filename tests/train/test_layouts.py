@@ -147,3 +147,19 @@ def test_text_that_the_template_drops_beside_a_call_is_not_lost(tmp_path):
 def test_two_system_prompts_are_refused(tiny, tmp_path):
     with pytest.raises(OptionError, match="two system prompts"):
         rows_of(tiny, tmp_path, {"system": "t", "messages": [SYSTEM, *said("q", "a")]})
+
+
+@pytest.mark.parametrize(
+    ("kind", "record"),
+    [
+        ("sft", {"src": "q", "tgt": "a", "conversation": "c-17"}),
+        ("sft", {"messages": said("q", "a"), "prompt": "r", "completion": "b"}),
+        (
+            "dpo",
+            {"prompt": "q", "chosen": "a", "rejected": "b", "messages": said("r", "c"), "sort": 3},
+        ),
+    ],
+)
+def test_a_file_that_the_first_release_read_means_the_same(tiny, tmp_path, kind, record):
+    (example,) = read(tiny, write_lines(tmp_path / "train.txt", [record]), kind)
+    assert shown(example)[0] == f"{CHAT}[a>]"

@@ -63,6 +63,10 @@ class Cpu(Device):
         # nothing.
         return torch.float32
 
+    def torch_is_slow_in(self, dtype: torch.dtype) -> bool:
+        # Measured with AVX2 alone, where oneDNN has no bfloat16 and torch falls back to loops.
+        return dtype == torch.bfloat16 and self.native is not None and "avx2" in self.native.build
+
     def kernels(self) -> Sequence[type[Op]]:
         if self.native is None:
             logger.warning("The CPU has %s.", _why_no_kernels())

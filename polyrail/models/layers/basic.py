@@ -256,8 +256,7 @@ class Attention(Layer[ops.Attention]):
         q, k = self.op.turn(q, k, angles)
         if self.is_kv_shared:
             batch.shared_kv[self] = k, v
-        q, k, v = map(batch.expanded, (q, k, v))
-        return batch.contracted(self.op.uncached(q, k, v, rows))
+        return self.op.uncached(q, batch.expanded(k), batch.expanded(v), rows)
 
 
 class SharedKVAttention(Attention):
@@ -275,6 +274,6 @@ class SharedKVAttention(Attention):
     def forward(self, q: Tensor, angles: Tensor | None, batch: Batch) -> Tensor:  # type: ignore[override]
         q, _ = self.op.turn(q, q[:, : self.op.head_dim], angles)  # RoPE insists on a key
         if batch.caches is None:
-            q, k, v = map(batch.expanded, (q, *batch.shared_kv[self.kv_source]))
-            return batch.contracted(self.op.uncached(q, k, v, batch.rows))
+            k, v = map(batch.expanded, batch.shared_kv[self.kv_source])
+            return self.op.uncached(q, k, v, batch.metadata_for(self))
         return self.op(q, batch.caches[self], batch.metadata_for(self))

@@ -10,7 +10,7 @@ import numpy as np
 
 from polyrail.checks import Checks
 from polyrail.errors import OptionError, RequestError
-from polyrail.rows import Columns, PlainText, open_rows
+from polyrail.rows import Columns, open_rows
 from polyrail.text.messages import Message
 from polyrail.train.data.examples import Example, Row, check_ids
 from polyrail.train.data.layouts import (
@@ -88,9 +88,7 @@ def read_answers(
 ) -> Answers:
     examples, encode = Answers(), encoder.pair if kind == "dpo" else encoder.conversation
     named, used, unused = Columns(COLUMNS, columns), set[str](), set[str]()
-    with open_rows(path, named) as file:
-        if isinstance(file, PlainText):
-            raise OptionError(f"{path} has no columns. Give it lines such as {SHAPES[kind]}.")
+    with open_rows(path, named, may_be_plain=False) as file:
         for found in file:
             with found.checked() as cells:
                 if (layout := Layout(cells, named.renamed)).is_excluded():

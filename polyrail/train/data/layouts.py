@@ -13,6 +13,7 @@ CONVERSATION_KEYS = ("messages", "conversations", "conversation")
 PROMPT_KEYS = ("src", "prompt", "instruction", "question", "query", "problem", "input")
 ANSWER_KEYS = ("tgt", "completion", "output", "response", "answer")
 """Of each of these lists, a row is read by the first key that it has."""
+QUESTION_KEYS = (*PROMPT_KEYS[:-1], *CONVERSATION_KEYS, "input")
 CONTEXT_KEYS = ("input", "context")
 """Their text follows the prompt, after a blank line."""
 SYSTEM_KEYS = ("system", "system_prompt")
@@ -21,6 +22,7 @@ CHOSEN_KEYS, REJECTED_KEYS = ("chosen", "preferred_output"), ("rejected", "non_p
 LABEL_KEYS = ("label", "kto_tag")
 MEDIA_KEYS = ("image", "images", "audio", "audios", "video", "videos")
 COLUMNS = (
+    "prompt",  # A line of plain text goes to the first.
     *CONVERSATION_KEYS,
     *PROMPT_KEYS,
     *ANSWER_KEYS,
@@ -78,8 +80,9 @@ class Layout:
         return bool(weight == 0)
 
     def conversation(self) -> Conversation:
-        if self._first((*CONVERSATION_KEYS, *PROMPT_KEYS, *ANSWER_KEYS)) in CONVERSATION_KEYS:
-            messages = self._prompt("sft")
+        key = self._first(("messages", "src", *CONVERSATION_KEYS, *PROMPT_KEYS, *ANSWER_KEYS))
+        if key in CONVERSATION_KEYS:
+            messages = sharegpt.as_messages(structured(self._take([key])))
         elif isinstance(self._cells.get("src"), list):
             messages = _exchanges(self._take(["src"]), self._take(["tgt"]))
         else:
@@ -93,29 +96,28 @@ class Layout:
 
     def pair(self) -> list[Conversation]:
         """The conversations that end in the better answer and in the worse one."""
-        if self._first(["sort"]):
+        if self._first((*CHOSEN_KEYS, "sort")) == "sort":
             return list(map(self._with_context, self._ranked_responses()))
         answers = (self._required(keys, "dpo") for keys in (CHOSEN_KEYS, REJECTED_KEYS))
         return [self._with_context(self._ending_in(answer)) for answer in answers]
 
     def question(self) -> tuple[Conversation, Any, dict[str, Any]]:
         """A conversation that awaits its answer, the prompt as written, and the other cells."""
-        key = self._first((*CONVERSATION_KEYS, *PROMPT_KEYS))
+        key = self._first(QUESTION_KEYS)
         conversation = self._with_context(messages := self._prompt("grpo"))
         is_text = key in PROMPT_KEYS and not isinstance(self._cells[key], list | dict)
         others = {name: cell for name, cell in self._cells.items() if name != key}
         return conversation, messages[-1]["content"] if is_text else conversation.messages, others
 
     def _prompt(self, kind: str) -> list[Message]:
-        key = self._first((*CONVERSATION_KEYS, *PROMPT_KEYS))
-        given = self._required([key or ""], kind)
+        key, given = self._first(QUESTION_KEYS), self._required(QUESTION_KEYS, kind)
         if key in CONVERSATION_KEYS:
             return sharegpt.as_messages(structured(given))
         if isinstance(given, list | dict):  # As in TRL, only the completion is trained.
             past = _as_messages(given, "user")
             return [one | {"weight": 0} if one["role"] == "assistant" else one for one in past]
-        more = (self._take([one]) for one in CONTEXT_KEYS if one != key)
-        text = "\n\n".join(_text(one) for one in (given, *more) if one not in (None, ""))
+        more = [one for one in CONTEXT_KEYS if one != key and self._first([one])]
+        text = "\n\n".join([_text(given), *(_text(self._take([one]), one) for one in more)])
         if not text.strip():
             raise RequestError("A prompt is empty. Fill it in, or remove the row.")
         return [*self._history(), {"role": "user", "content": text}]
@@ -176,8 +178,7 @@ class Layout:
     def _required(self, keys: Collection[str], kind: str) -> Any:
         if (value := self._take(keys)) is not None:
             return value
-        candidates = PROMPT_KEYS[:-1] if keys == [""] else keys
-        if empty := next((key for key in candidates if key in self._cells), None):
+        if empty := next((key for key in keys if key in self._cells), None):
             raise RequestError(f"The row's {empty} is empty. Fill it in, or remove the row.")
         raise RequestError(
             f"A row for {kind} must look like {SHAPES[kind]}. This has {describe(self._cells)}. "
@@ -209,8 +210,8 @@ def _only(value: object) -> object:
     return value[0] if isinstance(value, list) and len(value) == 1 else value
 
 
-def _text(value: object) -> str:
+def _text(value: object, name: str = "A prompt or an answer") -> str:
     """A spreadsheet saves the answer 42 as a number."""
     if isinstance(value, bool) or not isinstance(value, str | int | float):
-        raise RequestError(f"A prompt or an answer must be text, not {value!r:.60}.")
+        raise RequestError(f"{name} must be text, not {value!r:.60}.")
     return str(value)

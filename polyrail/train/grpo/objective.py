@@ -43,13 +43,13 @@ def rollouts_of(
     """Divides a group among as few examples as fit micro-batches. Each holds the prompt once."""
     pending = list(zip(answers, advantages_of(rewards), strict=True))
     while pending:
-        sizes = np.cumsum([len(answer.token_ids) - 1 for answer, _ in pending]) + len(prompt)
+        sizes = np.cumsum([len(answer.token_ids) for answer, _ in pending]) + len(prompt) - 1
         count = max(1, int((sizes <= most_tokens).sum()))
         taken, pending = pending[:count], pending[count:]
         sequences = (np.array([*prompt, *answer.token_ids], np.int32) for answer, _ in taken)
         yield Rollout(
             [Row(ids, np.arange(1, len(ids)) >= len(prompt)) for ids in sequences],
-            shared_prefix_len=len(prompt),
+            shared_prefix_len=len(prompt) - 1,  # Every row needs an input token of its own.
             advantages=torch.tensor([float(x) for answer, x in taken for _ in answer.token_ids]),
             sampled=torch.tensor([x for answer, _ in taken for x in answer.token_logprobs or ()]),
         )

@@ -60,7 +60,7 @@ class GrpoRun(Run):
                 mismatch = self._keep_first_scores(scores)
             number = (step - 1) * settings.num_iterations + iteration + 1
             self.optimizer.update(number, rate, updates[-1]["grad_norm"])
-            self._send_weights()
+            self._weights_changed()
         self._ranks.device.synchronize()
         tokens = sum(len(row.ids) for example in examples for row in example.rows)
         return {
@@ -98,10 +98,7 @@ class GrpoRun(Run):
         self._has_warned = False
         self._samples: StepLog | None = None
 
-    def _weights_loaded(self) -> None:
-        self._send_weights()
-
-    def _send_weights(self) -> None:
+    def _weights_changed(self) -> None:
         assert self.sampler is not None
         self.sampler.receive(whole_parameters(self.shards, self._ranks))
 

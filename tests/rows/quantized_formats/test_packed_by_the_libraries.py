@@ -60,7 +60,7 @@ def test_autoawq_and_autogptq(tmp_path, packer, grid):
     assert len(assert_runs_as_its_twin(*pair)) == 4
 
 
-@pytest.mark.parametrize("preset", ["W4A16", "W4A16_ASYM", "W8A16", "W8A8", "W4A8"])
+@pytest.mark.parametrize("preset", ["W4A16", "W4A16_ASYM", "W8A16", "W8A8", "W4A8", "FP8_DYNAMIC"])
 def test_compressed_tensors(tmp_path, preset):
     """The library also picks the format, writes the config and dequantises the twin."""
     tools, quantization = library("compressed_tensors"), library("compressed_tensors.quantization")
@@ -87,6 +87,7 @@ def test_compressed_tensors(tmp_path, preset):
     )
 
     layers = assert_runs_as_its_twin(quantized, twin)
-    assert [op.quantization.bits for op in layers.values()] == 4 * [int(preset[1])]
+    assert [op.quantization.bits for op in layers.values()] == 4 * [4 if "W4" in preset else 8]
     section = json.loads((quantized / "config.json").read_text())["quantization_config"]
-    assert section["format"] == ("int-quantized" if preset.endswith("A8") else "pack-quantized")
+    kind = "float" if "FP8" in preset else "int" if preset.endswith("A8") else "pack"
+    assert section["format"] == f"{kind}-quantized"

@@ -83,7 +83,7 @@ def test_killed_while_saving_it_resumes_on_another_layout(
     assert curve(found) == pytest.approx(curve(expected), abs=1e-4)
 
 
-@pytest.mark.parametrize("blow", ["interrupt", "kill a rank", "kill the parent"])
+@pytest.mark.parametrize("blow", ["interrupt", "terminate", "kill a rank", "kill the parent"])
 def test_no_rank_outlives_a_run(tiny, data, tmp_path, blow):
     out, log = tmp_path / "out", tmp_path / "log"
     words = arguments(tiny, data, out, pp=2, max_steps=10**6, save_steps=10**6)
@@ -95,14 +95,18 @@ def test_no_rank_outlives_a_run(tiny, data, tmp_path, blow):
             listening = (x.laddr.ip for x in one.net_connections() if x.status == "LISTEN")
             assert set(listening) == {"127.0.0.1"}
         victim = ranks[1] if blow == "kill a rank" else process
-        victim.send_signal(signal.SIGINT if blow == "interrupt" else signal.SIGKILL)
+        if blow == "terminate":  # as a scheduler does
+            for one in (process, *ranks):
+                one.terminate()
+        else:
+            victim.send_signal(signal.SIGINT if blow == "interrupt" else signal.SIGKILL)
         status = process.wait(60)
         wait_until(lambda: not any(map(is_alive, ranks)), 60)
     if blow == "kill a rank":
         assert status == 1
         assert re.fullmatch(r"error: Rank 1 died of signal 9 .* Give --resume .*\n", said(log))
     else:
-        assert status == (130 if blow == "interrupt" else -signal.SIGKILL)
+        assert status == {"interrupt": 130, "terminate": 143}.get(blow, -signal.SIGKILL)
         assert (out / f"checkpoints/step-{len(metrics(out)):06}").exists()
         assert re.fullmatch(r"warning: Saved after step .*\n", said(log))
 

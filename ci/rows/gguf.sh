@@ -1,0 +1,1 @@
+python -m pytest -q -s tests/rows/gguf
