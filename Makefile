@@ -3,6 +3,10 @@ PROMPT ?= Why is the sky blue?
 PYTHON ?= python3
 export MODEL PROMPT
 
+# Nothing is compiled to bytecode as it is installed, so the tests' many processes share this cache.
+export PYTHONPYCACHEPREFIX := $(abspath build/bytecode)
+unexport PYTHONDONTWRITEBYTECODE
+
 BIN := .venv/bin
 # Compiling every module of torch and transformers to bytecode would take longer than the rest.
 PIP := PATH="$(abspath $(BIN)):$$PATH" $(BIN)/pip install --no-compile --disable-pip-version-check -c constraints.txt

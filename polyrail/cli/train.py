@@ -86,7 +86,9 @@ def _show_examples(kind: Kind, settings: Settings) -> None:
     from polyrail.text.tokenizer import Tokenizer
     from polyrail.train.data import open_data
     from polyrail.train.data.preview import preview
+    from polyrail.train.grpo.rewards import Rewards
 
+    Rewards(settings.reward, settings.reward_weights).close()
     source = ModelSource(settings.model, settings.hub)
     data, _ = open_data(kind, settings, source, datetime.now())
     for line in preview(data, Tokenizer.load(source.folder)):

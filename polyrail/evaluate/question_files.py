@@ -19,13 +19,13 @@ class QuestionColumns(Columns):
     def __init__(self, flag: str | None = None) -> None:
         super().__init__((*self.without_header, "e", "choices", "subject"), flag)
 
-    def is_header(self, cells: Sequence[str]) -> bool:
+    def count_in_header(self, cells: Sequence[str]) -> int:
         """Requires several names, because a question's choices may read "A" or "question"."""
         names = [self._ours.get(folded(cell)) for cell in cells]
         has_choices = "choices" in names or {"a", "b", "c", "d"}.issubset(names)
-        if has_choices and ("question" in names or "answer" in names):
-            return True
-        return len(names) > 2 and (names[0] == "question" or names[-1] == "answer")
+        has_others = has_choices and ("question" in names or "answer" in names)
+        has_ends = len(names) > 2 and (names[0] == "question" or names[-1] == "answer")
+        return super().count_in_header(cells) if has_others or has_ends else 0
 
 
 def read_rows(path: Path, columns: Columns, legacy_encoding: str) -> Iterator[Row]:

@@ -4,15 +4,16 @@ from base64 import b64decode, b64encode
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from hashlib import blake2b
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from torch import Tensor
+if TYPE_CHECKING:  # A tokenizer imports this module, and needs no torch.
+    from torch import Tensor
 
 
 class Tile(NamedTuple):
     """A part of an image that the vision tower reads by itself. Many models have only one."""
 
-    patches: Tensor
+    patches: "Tensor"
     """[rows * columns, values in a patch], in the order in which the tower takes them."""
     rows: int
     columns: int

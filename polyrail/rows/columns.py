@@ -55,8 +55,9 @@ class Columns:
         self._ours = {name: name for name in known if name not in self.renamed}
         self._ours |= {folded(theirs): ours for ours, theirs in self.renamed.items() if theirs}
 
-    def is_header(self, cells: Sequence[str]) -> bool:
-        return any(folded(cell) in self._ours for cell in cells)
+    def count_in_header(self, cells: Sequence[str]) -> int:
+        """How many of our columns these cells would name, as a header."""
+        return len({folded(cell) for cell in cells} & self._ours.keys())
 
     def named(self, cells: Iterable[tuple[str, Any]]) -> dict[str, Any]:
         """Gives known columns our names, and leaves the others as the file spells them."""
@@ -65,8 +66,8 @@ class Columns:
             name = self._ours.get(folded(spelling))
             if name is None and folded(spelling) in self.renamed:
                 continue  # The user has hidden this column, or put another in its place.
-            if named.setdefault(name or spelling, cell) != cell:
-                raise RequestError(f"Two columns are named {name or spelling!r}. Remove one.")
+            if named.setdefault(name or spelling, cell) != cell and name:
+                raise RequestError(f"Two columns are named {name!r}. Remove one.")
         return named
 
 
@@ -80,6 +81,16 @@ def structured(cell: Any) -> Any:
         with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             return parse(cell)
     return {"TRUE": True, "FALSE": False}.get(cell, cell) if isinstance(cell, str) else cell
+
+
+def messages_or_text(cell: str) -> Any:
+    """A table has only text, so a cell that spells a list of messages is taken as that list."""
+    turns = structured(cell) if cell.lstrip().startswith("[") else None
+    if not (isinstance(turns, list) and turns):
+        return cell
+    return (
+        turns if all(isinstance(x, dict) and x.keys() & {"role", "from"} for x in turns) else cell
+    )
 
 
 def describe(cells: Mapping[str, Any]) -> str:

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Callable, Iterable, Iterator
+from decimal import Decimal
 from functools import partial
 from itertools import chain
 from pathlib import Path
@@ -16,6 +17,7 @@ from polyrail.text.lines import LONGEST, UNDECODABLE
 
 Lines = Iterable[tuple[int, str]]
 CHUNK = 1 << 16
+MAX_DEPTH = 200
 TOO_DEEP = "The row's JSON is nested too deeply or has a huge number."
 
 
@@ -61,39 +63,56 @@ def json_document_rows(path: Path, file: TextIO, first: str, columns: Columns) -
 
 def record_row(path: Path, number: int, record: object, columns: Columns) -> Row:
     """A row that a library has already parsed."""
-    try:
-        source = json.dumps(record, ensure_ascii=False, default=str)
-    except RecursionError:
-        return Row(path, "row", number, "", fault=RequestError(TOO_DEEP))
+    source = json.dumps(record, ensure_ascii=False, default=str)
     return filled(Row(path, "row", number, source), partial(_cells_of, record, columns))
 
 
 def _items(path: Path, file: TextIO, first: str) -> Iterator[Any]:
-    """An array's items, or the objects that follow one another. Only one chunk's are held."""
-    items, prefix = ijson.sendable_list(), "item" if first.lstrip().startswith("[") else ""
-    parser = ijson.items_coro(items, prefix, use_float=True, multiple_values=True)
+    """An array's items, or the objects that follow one another.
+
+    ijson's own `items` takes time and memory that grow with the square of the depth.
+    """
+    item_depth, depth, count = int(first.lstrip().startswith("[")), 0, 0
+    builder = ijson.ObjectBuilder()
+    events = _events(file, first, lambda: count)
+    try:
+        for event, value in events:
+            depth -= event.startswith("end_")
+            if is_in_item := depth >= item_depth:
+                builder.event(event, float(value) if isinstance(value, Decimal) else value)
+            if (depth := depth + event.startswith("start_")) > MAX_DEPTH:
+                raise RequestError(TOO_DEEP)
+            if is_in_item and depth == item_depth:
+                yield builder.value
+                builder, count = ijson.ObjectBuilder(), count + 1
+    except RequestError as error:
+        raise OptionError(f"{path}, row {count + 1}: {error}") from None
+    except (ijson.JSONError, ValueError, ArithmeticError) as error:
+        raise OptionError(f"{path}, row {count + 1}: not JSON ({first_line(error)}).") from None
+
+
+def _events(file: TextIO, first: str, num_rows: Callable[[], int]) -> Iterator[tuple[str, Any]]:
+    events = ijson.sendable_list()
+    parser = ijson.basic_parse_coro(events, multiple_values=True)
     opening = (first[at : at + CHUNK] for at in range(0, len(first), CHUNK))
-    count = unfinished = 0
+    unfinished = 0
     try:
         for chunk in chain(opening, iter(partial(file.read, CHUNK), "")):
-            valid, bad, _ = chunk.partition(UNDECODABLE)
+            (valid, bad, _), rows_before = chunk.partition(UNDECODABLE), num_rows()
             if valid:
                 parser.send(valid.encode())
-            unfinished = 0 if items else unfinished + len(chunk)
-            count += len(items)
-            yield from items
-            items.clear()
+            yield from events
+            events.clear()
             if bad:
-                raise OptionError(f"{path}, row {count + 1}: not UTF-8 text. Save it as UTF-8.")
+                raise RequestError("not UTF-8 text. Save it as UTF-8.")
+            unfinished = unfinished + len(chunk) if num_rows() == rows_before else 0
             if unfinished > LONGEST:
-                raise OptionError(
-                    f"{path}, row {count + 1}: over {LONGEST:,} characters. Split it."
-                )
+                raise RequestError(f"The row has more than {LONGEST:,} characters. Split it.")
         parser.close()
-    except (ijson.JSONError, UnicodeError) as error:
-        place = f"{path}, row {count + len(items) + 1}"
-        raise OptionError(f"{place}: not JSON ({first_line(error)}).") from None
-    yield from items
+    except ijson.JSONError:
+        yield from events  # The rows before the fault give it its number.
+        raise
+    yield from events
 
 
 def _parsed(text: str) -> object:

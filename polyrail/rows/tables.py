@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from polyrail.errors import OptionError, RequestError
-from polyrail.rows.columns import Columns, Row, folded
+from polyrail.rows.columns import Columns, Row, folded, messages_or_text
 from polyrail.rows.formats import filled
 from polyrail.text.lines import LONGEST
 
@@ -18,6 +18,8 @@ logger = logging.getLogger(__name__)
 SUFFIXES = {".csv": ",", ".tsv": "\t"}
 """Each with the separator of a file that shows none, because it has one column."""
 SEPARATORS = ",;\t|"
+IN_HEADERS = "\t;|,"
+"""The separators by preference. A column's name is likelier to have a comma than the others."""
 LINES_TO_SEARCH = 20
 """The header is among this many first lines. A title may stand above it."""
 SAMPLE = 4096
@@ -39,7 +41,9 @@ def rows(path: Path, lines: Iterator[str], first_number: int, columns: Columns) 
                 f"holds {separator!r}."
             )
         pairs = enumerate(zip(header, cells, strict=False), 1)
-        return columns.named((name or f"column {at}", cell or None) for at, (name, cell) in pairs)
+        return columns.named(
+            (name or f"column {at}", messages_or_text(cell) or None) for at, (name, cell) in pairs
+        )
 
     body = chain(opening[skipped:], lines)
     for number, cells in _records(path, body, first_number + skipped, separator):
@@ -50,15 +54,18 @@ def rows(path: Path, lines: Iterator[str], first_number: int, columns: Columns) 
 
 def _layout(path: Path, opening: list[str], columns: Columns) -> tuple[str, list[str], int]:
     """The separator, the columns' names, and the number of lines before the first row."""
-    for at, line in enumerate(opening):
-        separator = _separator(path, line)
-        if columns.is_header(cells := next(csv.reader([line[:LONGEST]], delimiter=separator), [])):
-            titles = (one.strip(f"{SEPARATORS} \n") for one in opening[:at])
-            for title in (one for one in titles if one not in ("", "sep=")):
-                _warn_of_title(path, title[:60])
-            while not cells[-1].strip():
-                cells.pop()
-            return separator, [cell.strip() for cell in cells], at + 1
+    separators = [_separator(path, line, IN_HEADERS) for line in opening]
+    pairs = zip(opening, separators, strict=True)
+    records = [next(csv.reader([line[:LONGEST]], delimiter=one), []) for line, one in pairs]
+    counts = list(map(columns.count_in_header, records))
+    if most := max(counts):
+        cells = records[at := counts.index(most)]
+        titles = (one.strip(f"{SEPARATORS} \n") for one in opening[:at])
+        for title in (one for one in titles if one not in ("", "sep=")):
+            _warn_of_title(path, title[:60])
+        while not cells[-1].strip():
+            cells.pop()
+        return separators[at], [cell.strip() for cell in cells], at + 1
     if columns.without_header:
         skipped = opening[0].startswith("sep=")  # Excel's way to state the separator
         return _separator(path, "".join(opening[skipped:])), list(columns.without_header), skipped
@@ -74,9 +81,11 @@ def _warn_of_title(path: Path, title: str) -> None:
     logger.warning("%s: %r is above the header, and is not a row.", path, title)
 
 
-def _separator(path: Path, sample: str) -> str:
+def _separator(path: Path, sample: str, preferred: str = SEPARATORS) -> str:
+    sniffer = csv.Sniffer()
+    sniffer.preferred = list(preferred)
     try:
-        return csv.Sniffer().sniff(sample[:SAMPLE], SEPARATORS).delimiter
+        return sniffer.sniff(sample[:SAMPLE], SEPARATORS).delimiter
     except csv.Error:
         return SUFFIXES[path.suffix.lower()]
 

@@ -4,7 +4,7 @@ import threading
 from collections import OrderedDict
 from collections.abc import Sequence
 from itertools import groupby
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 from weakref import WeakSet
 
 from PIL import Image
@@ -12,8 +12,10 @@ from PIL import Image
 from polyrail.errors import RequestError
 from polyrail.models.images import ImageFile, ImageSpan
 from polyrail.models.vision.decoding import as_file, decode
-from polyrail.models.vision.processing import ImageLayout, ImageProcessor
 from polyrail.text.image_sources import read_image_file
+
+if TYPE_CHECKING:
+    from polyrail.models.vision.processing import ImageLayout, ImageProcessor
 
 KEPT_PATCH_BYTES = 512 * 2**20
 """Requests keep this much of their patches for the tower. Other images are decoded again."""
@@ -26,7 +28,7 @@ NO_PLACE = (
 
 class PromptImage(NamedTuple):
     file: ImageFile
-    layout: ImageLayout
+    layout: "ImageLayout"
 
 
 class NoImages(NamedTuple):
@@ -41,7 +43,7 @@ class ImageReader:
     """Any thread may use it."""
 
     def __init__(
-        self, processor: ImageProcessor, image_token_id: int, max_images: int, max_pixels: int
+        self, processor: "ImageProcessor", image_token_id: int, max_images: int, max_pixels: int
     ) -> None:
         self.placeholder, self.image_token = processor.placeholder, processor.image_token
         self._processor, self._image_token_id = processor, image_token_id

@@ -11,7 +11,13 @@ from polyrail.text.chat import Chat
 from polyrail.text.detokenizer import Detokenizer, TokenCache
 from polyrail.text.image_reader import ImageReader, NoImages
 from polyrail.text.loaders.auto import load_spec
-from polyrail.text.messages import Conversation, Message, check_characters, plain_messages
+from polyrail.text.messages import (
+    Conversation,
+    Message,
+    check_characters,
+    map_strings,
+    plain_messages,
+)
 from polyrail.text.spec import ChatOptions, Encoded, TokenizerSpec
 from polyrail.text.templates import check_options
 from polyrail.text.truncation import Side, truncate_chat, truncate_ids
@@ -103,6 +109,8 @@ class Tokenizer:
         reader = self.images if sources and isinstance(self.images, ImageReader) else None
         variables = template_kwargs or chat.template_kwargs or {}
         check_options(variables)
+        # A lone surrogate in either would be taken for an image's marker.
+        map_strings([chat.tools, dict(variables)], _checked)
         if (chat_format := self.spec.chat_format) is None:
             raise RequestError(
                 "This model has no chat template. Give it a plain prompt, use an "
@@ -139,6 +147,11 @@ class Tokenizer:
     def token_bytes(self, token: int) -> bytes | None:
         """Return a token's bytes in the middle of a text, or None for a special or unknown id."""
         return self.token_cache.token_bytes(token, False)
+
+
+def _checked(text: str) -> str:
+    check_characters(text)
+    return text
 
 
 def _offered_tools(chat: Chat) -> list[Mapping[str, Any]]:

@@ -181,7 +181,7 @@ def test_openais_batch_files_go_in_and_come_out(polyrail, job, tiny, source, out
     turn = [{"role": "user", "content": "Why?"}]
     bodies = [
         ("/v1/chat/completions", {"model": "gpt-4o", "messages": turn, "temperature": 0}),
-        ("/v1/completions", {"prompt": ["a", "b"], "max_tokens": 2, "temperature": 0}),
+        ("/v1/completions", {"prompt": ["a", "b"], "max_tokens": 2, "temperature": 0, "n": 1}),
         ("/v1/chat/completions", {"messages": turn, "top_p": 7}),
         ("/v1/embeddings", {"input": "a"}),
         ("/v1/images", {}),
@@ -192,6 +192,8 @@ def test_openais_batch_files_go_in_and_come_out(polyrail, job, tiny, source, out
     ]
     write(source, rows[:1])
     assert "'gpt-4o'" in polyrail(*job, "--output-file", output).err
+    write(source, rows[1:2])
+    assert len(polyrail(*job, "--n", 3).records[0]["response"]["body"]["choices"]) == 2
     write(source, rows)
     assert "2 of 5 rows (1 were" in polyrail(*job, "--output-file", output, "--resume").err
     records = read(output)

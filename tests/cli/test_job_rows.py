@@ -88,6 +88,7 @@ def test_the_suffix_decides_the_format_or_else_the_first_line(read, name, prompt
         (b'{"prompt": 7}', "string or a list"),
         (b'{"prompt": [1, true]}', "string or a list"),
         (b'{"prompt": ""}', "empty"),
+        (b'{"messages": "[]"}', "empty"),
         (b'{"messages": "hi"}', "list of objects"),
         (b'{"messages": [1, 2]}', "list of objects"),
         (b'{"text": "hi"}', "has none"),

@@ -19,6 +19,7 @@ from tests.embedders import (
 )
 from tests.internals import is_idle
 from tests.support import edit_json, oracle, random_ids
+from tests.tiny import write_tiny
 
 FAMILIES = ["bert", "roberta", "xlm-roberta"]
 MEAN = {"pooling_mode_mean_tokens": True}
@@ -135,9 +136,8 @@ def test_a_bare_backbone_with_tied_weights_embeds(tmp_path):
     model = oracle(write_tiny(tmp_path, "qwen3", tie_word_embeddings=True))
     model.base_model.save_pretrained(tmp_path)
     with Engine(tmp_path) as engine:
-        last = hidden_states(model, [5, 6, 7])[-1]
-        found = torch.tensor(engine.embed([5, 6, 7])[0].embedding)
-        assert (found / found.norm()).tolist() == close(last / last.norm())
+        mean = hidden_states(model, [5, 6, 7]).mean(0)  # as sentence-transformers takes it
+        assert engine.embed([5, 6, 7])[0].embedding == close(mean)
 
 
 def test_a_decoder_that_was_saved_without_its_head_only_embeds(tmp_path):

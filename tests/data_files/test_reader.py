@@ -41,6 +41,7 @@ SAVED = {
     "old-mac.csv": as_csv().replace("\n", "\r"),
     "capitals.csv": as_csv(header=(" ID", "Prompt ")),
     "titled.csv": f"\nOur prompts; 2026,\n,\n{as_csv()},\n\n",
+    "exported.csv": f"Prompt,exported in May\n{as_csv()}",
     "joined.csv": as_csv(RECORDS[:1]) + "\ufeff" + as_csv(RECORDS[1:]),
     "padded.csv": as_csv([one | {"": ""} for one in RECORDS], ("id", "prompt", "")),
     "array.json": json.dumps(RECORDS),
@@ -74,8 +75,8 @@ def test_any_way_of_saving_gives_the_same_rows(read, name, caplog):
 
 
 def test_columns_are_renamed_or_hidden(read):
-    content = "Frage;prompt;id;Rest\nWarum?;old;1;x\n"
-    assert read("a.csv", content, "prompt=frage, id=") == [{"prompt": "Warum?", "Rest": "x"}]
+    content = "Frage;prompt;id;Rest, netto\nWarum?;old;1;x\n"
+    assert read("a.csv", content, "prompt=frage, id=") == [{"prompt": "Warum?", "Rest, netto": "x"}]
 
 
 def test_parquets_padding_is_no_part_of_a_row(read):

@@ -52,7 +52,7 @@ def settled(served, path=COMPLETE, **body):
         (CHAT, {"messages": []}, "messages", "at least 1"),
         (CHAT, {"messages": [{"role": "king", "content": ""}]}, "messages[0].role", "'user'"),
         (CHAT, {"messages": [{"role": "user"}]}, None, "needs content"),
-        (CHAT, {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, None, "text"),
+        (CHAT, {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, None, "image"),
         (CHAT, {"top_logprobs": 2}, "top_logprobs", "needs logprobs"),
         (CHAT, {"functions": [{"name": "f"}]}, "functions", "Use tools"),
         (CHAT, {"tools": [{"name": "f"}]}, None, "tools[0]"),

@@ -127,7 +127,7 @@ def test_a_model_without_a_template_says_so(gpt2):
         ([{"content": "Hello"}], "needs a role"),
         ([{"role": "user"}], "needs content"),
         ([{"role": "user", "content": 7}], "needs content"),
-        ([{"role": "user", "content": [{"type": "image_url"}]}], "'image_url', but only text"),
+        ([{"role": "user", "content": [{"type": "image_url"}]}], "has no URL"),
         ([{"role": "user", "content": text_parts(None)}], "Each part"),
         ([{"role": "user", "content": "a\ud83d"}], r"lone surrogate \(U\+D83D\)"),
     ],

@@ -1,6 +1,8 @@
 """A user's file of reward functions."""
 
-CALLS = []
+import asyncio
+
+CALLS, LOOPS = [], []
 
 
 def low_bytes(completion_ids, **_):
@@ -17,6 +19,7 @@ def constant(completions):
 
 async def recorded(**arguments):
     CALLS.append(arguments)
+    LOOPS.append(asyncio.get_running_loop())
     return [None, *range(1, len(arguments["completions"]))]
 
 

@@ -188,6 +188,7 @@ def test_a_folder_has_its_own_held_out_file(tiny, tmp_path):
         ("sft", b'{"src": "q", "reply": "a"}', "This has src, reply"),
         ("sft", b'{"src": ["q"], "tgt": ["a", "b"]}', "equally long"),
         ("sft", b'{"src": "q", "tgt": true}', "must be text"),
+        ("sft", b'{"instruction": "q", "output": "", "answer": "B"}', "output is empty"),
         ("sft", b'{"src": "", "tgt": "a"}', "src is empty"),
         ("sft", b'{"src": [" "], "tgt": ["a"]}', "prompt is empty"),
         ("sft", b'{"src": "q", "tgt": "a", "images": ["a.png"]}', "only text is trained"),

@@ -220,6 +220,7 @@ def test_rewards_are_called_as_trl_calls_them_and_weighted(tiny, tmp_path, out, 
     assert (step["reward"], step["reward_std"], step["reward/recorded"]) == (1, 2, 1.5)
     assert step["completion_length"] == sum(map(len, call["completion_ids"])) / 3
     assert held_out["eval_reward"] == -1
+    assert len(set(sys.modules["polyrail_rewards_rewards"].LOOPS[-3:])) == 1
 
 
 @pytest.mark.parametrize(
@@ -281,5 +282,7 @@ def test_the_builtin_rewards():
     wrong = ["", "172", "72 or 73", r"\boxed{72} \boxed{73}"]
     for answer in (72, "Twice 36.\n#### 72"):
         assert exact_answer(right + wrong, [answer] * 10) == [1] * 6 + [0] * 4
+    pairs = {"4": 4.0, "four": ["4", "four"], "1000": "#### 1,000", "007": 7}
+    assert exact_answer(list(pairs), list(pairs.values())) == [1, 1, 1, 0]
     texts = ['{"a": 1}', "<think>hm</think> [1]", "7", '{"a": NaN}', '{"a": 1} and', "[" * 10**5]
     assert valid_json([[{"role": "assistant", "content": x}] for x in texts]) == [1, 1, 0, 0, 0, 0]

@@ -105,7 +105,8 @@ def test_rows_marked_as_bad_are_counted_and_other_columns_are_listed_once(tiny, 
     marks = [{"label": True}, {"label": False}, {"label": "FALSE"}, {"weight": 0}, {"label": 0}]
     records = ({"src": "q", "tgt": str(at), "topic": "x", **one} for at, one in enumerate(marks))
     assert rows_of(tiny, tmp_path, *records) == [[f"{CHAT}[0>]"], [f"{CHAT}[4>]"]]
-    assert "which are not trained: 3" in caplog.text
+    assert "which are not trained (see --columns): 3" in caplog.text
+    assert "write false to leave one out): 1" in caplog.text
     assert caplog.text.count("not used: 'label', 'topic'") == 1
 
 
@@ -163,3 +164,10 @@ def test_two_system_prompts_are_refused(tiny, tmp_path):
 def test_a_file_that_the_first_release_read_means_the_same(tiny, tmp_path, kind, record):
     (example,) = read(tiny, write_lines(tmp_path / "train.txt", [record]), kind)
     assert shown(example)[0] == f"{CHAT}[a>]"
+
+
+def test_messages_in_a_tables_cells_are_messages(tiny, tmp_path, caplog):
+    answer = [{"role": "assistant", "content": "a", "mask": True}]
+    (path := tmp_path / "data.tsv").write_text(f"prompt\tcompletion\n{said('q')}\t{answer}\n")
+    assert shown(read(tiny, path)[0]) == [f"{CHAT}[a>]"]
+    assert "'mask in a message'" in caplog.text

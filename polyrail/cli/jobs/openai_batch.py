@@ -28,9 +28,12 @@ class BatchService(Service):
         super().__init__(engine, served, ResponseStore(0))
         self.allowed_images = None
         self._defaults, self._has_warned = defaults, False
+        self._stated: set[str] = set()
+        """The fields that the body in hand sets, even if only to their defaults."""
 
     def prepare(self, prompts: list[Any], params: SamplingParams) -> list[Request]:
-        return super().prepare(prompts, replace(self._defaults, **non_defaults(params)))
+        stated = {name: getattr(params, name) for name in self._stated & vars(params).keys()}
+        return super().prepare(prompts, replace(self._defaults, **stated | non_defaults(params)))
 
     def work(self, cells: Mapping[str, Any]) -> Work:
         url, method = cells.get("url"), cells.get("method") or "POST"
@@ -44,6 +47,7 @@ class BatchService(Service):
             logger.warning("Rows ask for the model %r, and get %s.", body.model, self.model)
             self._has_warned = True
         self.engine.check_task(task)
+        self._stated = {name for name in body.model_fields_set if getattr(body, name) is not None}
         answer = write(self, body)
         return Work(answer.requests, lambda: _answered(answer))
 

@@ -71,12 +71,16 @@ def _numbered(rows: Iterator[Row], known: Sequence[str]) -> Iterator[JobRow]:
 
 def prompt_of(cells: Mapping[str, Any], keys: Sequence[str]) -> "Prompt":
     """The value of whichever of `keys` the row has."""
-    given = [(key, cells[key]) for key in keys if cells.get(key) is not None]
+    given = [
+        (key, structured(cells[key]) if key == "messages" else cells[key])
+        for key in keys
+        if cells.get(key) is not None
+    ]
     match given:
         case [(key, "" | [])]:
             raise RequestError(f"The row's {key} is empty.")
         case [("messages", turns)]:
-            if isinstance(turns := structured(turns), list) and all(map(_is_object, turns)):
+            if isinstance(turns, list) and all(map(_is_object, turns)):
                 return turns
             raise RequestError(
                 "The row's messages must be a list of objects with role and content."

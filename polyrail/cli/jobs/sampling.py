@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import fields, replace
 from typing import Any
 
-from polyrail import SamplingParams
+from polyrail import RequestError, SamplingParams
 from polyrail.rows import structured
 
 NOT_COLUMNS = ("lora", "choices")
@@ -27,7 +27,12 @@ def with_row_fields(flags: SamplingParams, cells: Mapping[str, Any]) -> Sampling
         for name, cell in cells.items()
         if (field := SAMPLING_KEYS.get(name)) and cell not in (None, "")
     }
-    return replace(flags, **given) if given else flags
+    try:
+        return replace(flags, **given) if given else flags
+    except RequestError as error:
+        raise RequestError(
+            f"{error} If a column is not a sampling setting, hide it with --columns NAME=."
+        ) from None
 
 
 def _value(field: str, cell: Any) -> Any:

@@ -65,7 +65,7 @@ SPLITTINGS = {
     **dict.fromkeys(("tekken", "pixtral"), LLAMA3._replace(pattern=_by_case(DIGIT))),
     "gpt-2": Splitting(then_as_gpt2=True),
     "gpt-4o": Splitting(_by_case(DIGITS, f"{CONTRACTION}?")),
-    "smollm": Splitting(DIGIT, then_as_gpt2=True),
+    "smollm": Splitting(then_as_gpt2=True),  # transformers 5 does not split off its digits first.
 }
 
 

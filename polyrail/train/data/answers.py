@@ -29,7 +29,8 @@ logger = logging.getLogger(__name__)
 check = Checks(RequestError)
 
 READ_SINCE_THE_FIRST_RELEASE = {*SYSTEM_KEYS, *THOUGHT_KEYS, *CONTEXT_KEYS, "history", "functions"}
-EXCLUDED = "rows with a false label or no weight, which are not trained"
+EXCLUDED = "rows with a false label or no weight, which are not trained (see --columns)"
+LABEL_ZERO = "rows with the label 0, which are trained (write false to leave one out)"
 ROLES = ("system", "developer", "user", "assistant", "tool", "function", "observation", "ipython")
 
 
@@ -95,7 +96,9 @@ def read_answers(
                     encoder.warnings[EXCLUDED] += 1
                     continue
                 examples.append(encode(layout))
+            encoder.warnings[LABEL_ZERO] += layout.has_label_zero
             used |= layout.used
+            unused |= {f"{key} in a message" for key in layout.unknown_in_messages}
             unused |= {name for name in cells.keys() - layout.used if cells[name] not in EMPTY}
             for row in examples[-1].rows:
                 check_ids(path, row.ids, vocab_size)

@@ -34,6 +34,15 @@ COLUMNS = (
     *MEDIA_KEYS,
     *("context", "history", "sort", "weight", "tools", "functions", "chat_template_kwargs"),
 )
+MESSAGE_KEYS = {
+    "role",
+    "content",
+    "name",
+    "weight",
+    "reasoning_content",
+    "tool_calls",
+    "tool_call_id",
+}
 EMPTY: tuple[object, ...] = (None, "", [])
 SHAPES = {
     "sft": '{"prompt": "Hello", "completion": "Hi"} or {"messages": [...]}',
@@ -54,6 +63,7 @@ class Layout:
     def __init__(self, cells: Mapping[str, Any], named_by_user: Collection[str]) -> None:
         self._cells, self._named_by_user = dict(cells), named_by_user
         self.used: set[str] = set()
+        self.unknown_in_messages: set[str] = set()
         if isinstance(nested := structured(cells.get("input")), dict) and "messages" in nested:
             self._cells |= {**nested, "input": None}  # OpenAI's preference pairs
             self.used.add("input")
@@ -79,6 +89,11 @@ class Layout:
             raise RequestError("A row's weight can only be 0 or 1. --columns weight= ignores it.")
         return bool(weight == 0)
 
+    @property
+    def has_label_zero(self) -> bool:
+        """It may mark a bad example, or be the first class of a classification."""
+        return any(self._cells.get(key) in (0, "0") for key in LABEL_KEYS)
+
     def conversation(self) -> Conversation:
         key = self._first(("messages", "src", *CONVERSATION_KEYS, *PROMPT_KEYS, *ANSWER_KEYS))
         if key in CONVERSATION_KEYS:
@@ -87,6 +102,9 @@ class Layout:
             messages = _exchanges(self._take(["src"]), self._take(["tgt"]))
         else:
             messages = self._prompt("sft")
+            first = next((key for key in ANSWER_KEYS if self._cells.get(key) is not None), "")
+            if self._cells.get(first) == "" and self._first(ANSWER_KEYS) not in self._named_by_user:
+                raise RequestError(f"The row's {first} is empty. Fill it in, or remove the row.")
             messages += _as_messages(self._required(ANSWER_KEYS, "sft"), "assistant")
         if thought := self._take(THOUGHT_KEYS):
             if messages[-1]["role"] != "assistant" or "reasoning_content" in messages[-1]:
@@ -162,6 +180,7 @@ class Layout:
         if isinstance(tools, list):  # Many data sets list bare functions.
             tools = [sharegpt.wrapped_function(tool) for tool in tools]
         messages = plain_messages(with_system(messages, self._take(SYSTEM_KEYS)))
+        self.unknown_in_messages |= {key for one in messages for key in one.keys() - MESSAGE_KEYS}
         return Conversation(messages, tools, options)
 
     def _first(self, keys: Collection[str]) -> str | None:

@@ -37,10 +37,13 @@ def read_prompts(
 ) -> Prompts:
     """`room` is the most tokens in a prompt."""
     prompts, named, num_cut = list[Prompt](), Columns(COLUMNS, columns), 0
+    for_rewards: set[str] = set()
     with open_rows(path, named) as file:
         for found in file:
             with found.checked() as cells:
-                question, written, others = Layout(cells, named.renamed).question()
+                layout = Layout(cells, named.renamed)
+                question, written, others = layout.question()
+                for_rewards |= cells.keys() - layout.used
                 if question.messages[-1]["role"] == "assistant":
                     raise RequestError("The messages end in an answer. For grpo, remove it.")
                 ids, _, shorten = turns.unanswered(question)
@@ -53,6 +56,9 @@ def read_prompts(
         raise OptionError(f"{path} has no prompts. Give it lines such as {SHAPES['grpo']}.")
     if num_cut:
         logger.warning("%s has prompts that lose their start to fit max_length: %d.", path, num_cut)
+    if for_rewards:
+        names = str(sorted(for_rewards))[1:-1]
+        logger.info("These columns of %s go only to the rewards: %.300s.", path, names)
     data = Prompts(prompts)
     # As in a table, every row has every column, so that a reward function can name its arguments.
     empty = {name: None for prompt in prompts for name in prompt.columns}

@@ -10,7 +10,7 @@ ROLES |= {"human": "user", "observation": "tool", "function_response": "tool"}
 CALL_ROLES = ("function_call", "tool_call")
 """A message of these roles is the assistant's, and its text is a call or a list of calls."""
 SYNONYMS = dict.fromkeys(("loss", "train", "training"), "weight")
-SYNONYMS |= dict.fromkeys(("reasoning", "thinking"), "reasoning_content")
+SYNONYMS |= dict.fromkeys(("reasoning", "thinking", "thought"), "reasoning_content")
 
 
 def as_messages(turns: object) -> list[Message]:

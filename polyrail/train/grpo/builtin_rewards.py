@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Callable
+from decimal import Decimal
 from typing import Any
 
 FINAL_ANSWERS = (
@@ -11,14 +12,18 @@ FINAL_ANSWERS = (
     re.compile(r"####([^\n#]*)"),
 )
 """The usual ways to mark the result at the end of a worked answer."""
+NUMBER = re.compile(r"-?(0|[1-9]\d{0,2}(,\d{3})+|[1-9]\d*)(\.\d+)?")
 
 
-def exact_answer(completions: list[Any], answer: list[Any], **_: Any) -> list[float]:
-    """1 if the final answer is that of the row's `answer` column, and otherwise 0."""
+def exact_answer(completions: list[Any], answer: Any = (None,), **_: Any) -> list[float]:
+    """1 if the final answer is that of the row's `answer` column, or one of a list there."""
     if None in answer:
-        raise ValueError("the row has no answer")
-    pairs = zip(completions, answer, strict=True)
-    return [float(_final_answer(_reply(one)) == _final_answer(str(x))) for one, x in pairs]
+        raise ValueError("the row has no answer column; name it with --columns answer=NAME")
+    accepted = (one if isinstance(one, list) else [one] for one in answer)
+    return [
+        float(_final_answer(_reply(completion)) in map(_final_answer, map(str, targets)))
+        for completion, targets in zip(completions, accepted, strict=True)
+    ]
 
 
 def valid_json(completions: list[Any], **_: Any) -> list[float]:
@@ -32,9 +37,10 @@ def _reply(completion: Any) -> str:
     return text.rpartition("</think>")[2]
 
 
-def _final_answer(text: str) -> str:
+def _final_answer(text: str) -> str | Decimal:
     marked = next(filter(None, (pattern.findall(text) for pattern in FINAL_ANSWERS)), [text])
-    return str(marked[-1]).strip().removesuffix(".")
+    final = str(marked[-1]).strip().removesuffix(".")
+    return Decimal(final.replace(",", "")) if NUMBER.fullmatch(final) else final
 
 
 def _is_json(text: str) -> bool:

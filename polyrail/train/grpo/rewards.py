@@ -27,14 +27,14 @@ class Reward(NamedTuple):
     function: Callable[..., Any]
     weight: float
 
-    def __call__(self, arguments: dict[str, Any]) -> list[float | None]:
+    def __call__(self, arguments: dict[str, Any], runner: asyncio.Runner) -> list[float | None]:
         """As in TRL, None means that the reward does not apply to an answer."""
         accepted = inspect.signature(self.function).parameters
         if not any(one.kind is one.VAR_KEYWORD for one in accepted.values()):
             arguments = {name: value for name, value in arguments.items() if name in accepted}
         try:
             values = self.function(**arguments)
-            return _numbers(asyncio.run(values) if inspect.iscoroutine(values) else values)
+            return _numbers(runner.run(values) if inspect.iscoroutine(values) else values)
         except RewardError:
             raise
         except (Exception, SystemExit) as error:
@@ -47,6 +47,11 @@ class Rewards:
         self._each = [Reward(name.rpartition(":")[2], _load(name), x) for name, x in pairs]
         if len({one.name for one in self._each}) < len(names):
             raise OptionError("Two rewards have the same name. Rename one of the functions.")
+        # One event loop serves all calls, since a client or a semaphore is bound to its first.
+        self._runner = asyncio.Runner()
+
+    def close(self) -> None:
+        self._runner.close()
 
     def __call__(
         self, prompt: Prompt, answers: Sequence[Output], step: int, steps: int
@@ -57,7 +62,7 @@ class Rewards:
             arguments = _arguments(prompt, answers)
             arguments["trainer_state"] = SimpleNamespace(global_step=step - 1, max_steps=steps)
             try:
-                if len(values := reward(arguments)) != count:
+                if len(values := reward(arguments, self._runner)) != count:
                     raise RewardError(f"returned {len(values)} values for {count} answers")
             except RewardError as error:
                 raise RewardError(
@@ -132,6 +137,7 @@ def _module(path: Path, source: bytes) -> ModuleType:
 def _described(error: BaseException) -> str:
     """Names the line of the user's code, since the command prints no traceback."""
     frames = traceback.extract_tb(error.__traceback__)[1:]
+    frames = [frame for frame in frames if Path(frame.filename).parent.name != "asyncio"]
     theirs = [frame for frame in frames if frame.filename == frames[0].filename]
     place = f" at {theirs[-1].filename}, line {theirs[-1].lineno}" if theirs else ""
     return f"{type(error).__name__} ({first_line(error)}){place}"

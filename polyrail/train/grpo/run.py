@@ -39,10 +39,13 @@ class Group(NamedTuple):
 class GrpoRun(Run):
     headline = "reward"
     sampler: Sampler | None = None
+    _rewards: Rewards | None = None
 
     def close(self) -> None:
         if self.sampler:
             self.sampler.close()
+        if self._rewards:
+            self._rewards.close()
 
     def step(self, step: int) -> Figures:
         began, settings = time.perf_counter(), self._settings
@@ -107,6 +110,7 @@ class GrpoRun(Run):
     ) -> list[Group]:
         """The ranks divide the prompts. A prompt's seed does not depend on who takes it."""
         assert self.sampler is not None
+        assert self._rewards is not None
         ranks, share = self._ranks, slice(self._ranks.rank, None, self._ranks.world_size)
         seeds = np.random.SeedSequence([self._settings.seed, step]).generate_state(len(prompts))
         ids = [prompt.rows[0].ids for prompt in prompts[share]]

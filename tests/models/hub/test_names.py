@@ -46,7 +46,7 @@ def test_a_folder_wins_over_a_hub_name(server, tmp_path, monkeypatch):
         ("outer/inner/config.json", "is a file, not a folder"),
         ("outer", "has no config.json. Did you mean outer/inner?"),
         ("empty", "empty has no config.json"),
-        ("quantised", "does not read its GGUF"),
+        ("quantised", "one of these to its name: q4.gguf, q8.gguf"),
     ],
     ids=lambda text: text[:24],
 )
@@ -57,6 +57,7 @@ def test_a_bad_name_is_refused_without_asking(server, tmp_path, monkeypatch, mod
         Path(folder).mkdir(parents=True)
     Path("outer/inner/config.json").touch()
     Path("quantised/q4.gguf").touch()
+    Path("quantised/q8.gguf").touch()
     assert cause in complaint("huggingface", model)
     assert server.listings == 0
 

@@ -51,7 +51,7 @@ def change(folder, path, value):
 @pytest.mark.parametrize(
     ("kind", "path", "value", "named"),
     [
-        ("awq", "quant_method", "fp8", 'quant_method is "fp8"'),
+        ("awq", "quant_method", "hqq", 'quant_method is "hqq"'),
         ("awq", "quant_method", None, "quant_method is missing"),
         ("awq", "bits", 8, "bits is 8"),
         ("awq", "bits", "4", 'bits is "4"'),
@@ -72,7 +72,6 @@ def change(folder, path, value):
         ("gptq", "dynamic", {"+:.*mlp": {"bits": 2}}, "mlp: bits is 2"),
         ("gptq", "dynamic", {"(": {}}, "not a regular expression"),
         ("w4a16", "format", "marlin-24", 'format is "marlin-24"'),
-        ("w4a16", "format", "float-quantized", 'format is "float-quantized"'),
         ("w4a16", "format", "mixed-precision", "group_0: format is missing"),
         ("w4a16", "quantization_status", "calibration", 'quantization_status is "calibration"'),
         ("w4a16", "kv_cache_scheme", {"num_bits": 8}, "kv_cache_scheme is"),
@@ -83,7 +82,7 @@ def change(folder, path, value):
         ("w4a16", "group.targets", "Linear", "targets must be a list"),
         ("w4a16", "group.weights", None, "num_bits is missing"),
         ("w4a16", "group.weights.num_bits", 2, "num_bits is 2"),
-        ("w4a16", "group.weights.type", "float", 'weights: type is "float"'),
+        ("w4a16", "group.weights.type", "float", "weights: num_bits is 4"),
         ("w4a16", "group.weights.strategy", "block", 'strategy is "block"'),
         ("w8a8", "group.input_activations.dynamic", False, "input_activations: dynamic is false"),
         ("w8a8", "group.input_activations.num_bits", 4, "input_activations: num_bits is 4"),

@@ -9,13 +9,18 @@ import convert_hf_to_gguf as converter
 find_class = converter.get_model_class
 
 
+def write_vocabulary(self):
+    tokens = [*map(str, range(self.hparams["vocab_size"]))]
+    self.gguf_writer.add_tokenizer_model("gpt2")
+    self.gguf_writer.add_tokenizer_pre("gpt-2")
+    self.gguf_writer.add_token_list(tokens)
+    self.gguf_writer.add_token_types([1] * len(tokens))
+    self.gguf_writer.add_token_merges(["1 0"])
+
+
 def with_any_vocabulary(*arguments, **options):
     found = find_class(*arguments, **options)
-    found.get_vocab_base_pre = lambda *_: "gpt-2"
-    found.set_vocab = lambda self: (
-        self._set_vocab_gpt2(),
-        self.gguf_writer.add_token_merges(["a b"]),
-    )
+    found.set_vocab = write_vocabulary
     return found
 
 

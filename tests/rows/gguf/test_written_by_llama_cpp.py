@@ -77,7 +77,11 @@ def test_a_published_vocabulary_gives_its_originals_ids(tmp_path, name):
     expected = [
         list(map(int, line.split())) for line in Path(f"{path}.out").read_text().splitlines()
     ]
-    assert list(map(tokenizer.encode_plain, texts)) == expected
+    is_sentencepiece = name in ("llama-spm", "phi-3")
+    for text, ids in zip(texts, expected, strict=True):
+        # Those ids are transformers 4's, which added its space even to a text that had one.
+        given = f" {text}" if is_sentencepiece and text.startswith(" ") else text
+        assert tokenizer.encode_plain(given) == ids, text
 
 
 @pytest.mark.parametrize(

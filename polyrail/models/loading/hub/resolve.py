@@ -100,7 +100,7 @@ def _local_model(model: str) -> LocalModel | None:
         ) from error
     if not folder.is_dir():
         # Ollama's files have no suffix.
-        if folder.is_file() and (is_gguf(folder.name) or read_bytes(folder, 4) == b"GGUF"):
+        if folder.is_file() and (is_gguf(folder.name) or _starts_as_gguf(folder)):
             return LocalModel(folder.parent, folder)
         raise ModelError(f"{folder} is a file, not a folder. {HOW_TO_NAME}")
     names = list_folder(folder)
@@ -112,3 +112,7 @@ def _local_model(model: str) -> LocalModel | None:
     if below := sorted(path for pattern in patterns for path in folder.glob(pattern)):
         raise ModelError(f"{folder} has no {CONFIG}. Did you mean {below[0].parent}?")
     raise no_config(str(folder), names)
+
+
+def _starts_as_gguf(path: Path) -> bool:
+    return path.stat().st_size > 0 and read_bytes(path, 4) == b"GGUF"
