@@ -23,22 +23,24 @@ SCORED = SamplingParams(max_tokens=1, prompt_logprobs=True)
 LLAMA_3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 LLAMA_3 |= {"original_max_position_embeddings": 32, "rope_theta": 500.0}
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}
+GEMMA = {"query_pre_attn_scalar": 32}
+# GGUF cannot record other values of these settings, and Gemma 3's converter drops unused tokens.
 TINY = {
-    name: (name, {})
-    for name in ("llama", "mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe", "gemma", "gemma2")
-}
-TINY |= {
+    "llama": ("llama", {}),
     "llama3": ("llama", {"rope_parameters": LLAMA_3}),
-    "yarn": ("qwen2", {"rope_parameters": YARN | {"rope_theta": 1e4}}),
-    "phi3": ("phi3", {}),
-    # GGUF records neither the attention's scale nor, by default, which layers slide.
-    "gemma2": ("gemma2", {"query_pre_attn_scalar": 32}),
-    "gemma3": (
-        "gemma3_text",
-        {"query_pre_attn_scalar": 32, "num_hidden_layers": 6, "layer_types": None},
-    ),
     "mistral": ("mistral", {"sliding_window": None}),
     "mixtral": ("mixtral", {"sliding_window": None}),
+    "qwen2": ("qwen2", {}),
+    "yarn": ("qwen2", {"rope_parameters": YARN | {"rope_theta": 1e4}}),
+    "qwen3": ("qwen3", {}),
+    "qwen3_moe": ("qwen3_moe", {"norm_topk_prob": True}),
+    "gemma": ("gemma", {}),
+    "gemma2": ("gemma2", GEMMA),
+    "gemma3": (
+        "gemma3_text",
+        GEMMA | {"num_hidden_layers": 6, "layer_types": None, "vocab_size": 259},
+    ),
+    "phi3": ("phi3", {}),
 }
 
 
@@ -108,4 +110,4 @@ def test_a_real_file_gives_its_expanded_weights_scores(model, kind):
         parameter.data = values.reshape(parameter.shape)
     expected = scores(theirs, result.prompt_token_ids)
     print(kind, max(abs(a - b) for a, b in zip(result.prompt_logprobs[1:], expected, strict=True)))
-    assert result.prompt_logprobs[1:] == pytest.approx(expected, abs=2e-3)
+    assert result.prompt_logprobs[1:] == pytest.approx(expected, abs=1e-3)
