@@ -152,13 +152,17 @@ class Run:
         rate = learning_rate(step, self.steps, self._peak, self._settings)
         self.optimizer.update(step, rate, figures["grad_norm"])
         self._weights_changed()
+        return self._step_record(step, examples, figures | {"learning_rate": rate}, began)
+
+    def _step_record(
+        self, step: int, examples: list[Example], figures: Figures, began: float
+    ) -> Figures:
         self._ranks.device.synchronize()
         tokens = sum(len(row.ids) for example in examples for row in example.rows)
         return {
             "step": step,
             "epoch": step / self.order.steps_per_epoch,
             **figures,
-            "learning_rate": rate,
             "tokens": tokens,
             "tokens_per_s": tokens / (time.perf_counter() - began),
         }

@@ -42,6 +42,7 @@ SAVED = {
     "capitals.csv": as_csv(header=(" ID", "Prompt ")),
     "titled.csv": f"\nOur prompts; 2026,\n,\n{as_csv()},\n\n",
     "exported.csv": f"Prompt,exported in May\n{as_csv()}",
+    "spaced.csv": as_csv().replace("id,", "id, ").replace("1,", "1, ").replace("2,", "2, "),
     "joined.csv": as_csv(RECORDS[:1]) + "\ufeff" + as_csv(RECORDS[1:]),
     "padded.csv": as_csv([one | {"": ""} for one in RECORDS], ("id", "prompt", "")),
     "array.json": json.dumps(RECORDS),

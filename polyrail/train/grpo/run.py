@@ -64,19 +64,14 @@ class GrpoRun(Run):
             number = (step - 1) * settings.num_iterations + iteration + 1
             self.optimizer.update(number, rate, updates[-1]["grad_norm"])
             self._weights_changed()
-        self._ranks.device.synchronize()
-        tokens = sum(len(row.ids) for example in examples for row in example.rows)
-        return {
-            "step": step,
-            "epoch": step / self.order.steps_per_epoch,
+        figures = {
             **_reward_figures(groups),
             "kl": cast(float, None),  # Without a KL term, no reference model scores the samples.
             **{name: float(np.mean([one[name] for one in updates])) for name in updates[0]},
             "logprob_mismatch": mismatch,
             "learning_rate": rate,
-            "tokens": tokens,
-            "tokens_per_s": tokens / (time.perf_counter() - began),
         }
+        return self._step_record(step, examples, figures, began)
 
     def _serving_kernels(self) -> ServingKernels | None:
         settings, ranks = self._settings, self._ranks
