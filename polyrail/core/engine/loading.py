@@ -1,5 +1,6 @@
 """Loads a model on every rank, with any draft model, and builds the engine loop around them."""
 
+import ctypes
 import json
 import logging
 from collections.abc import Callable
@@ -119,6 +120,7 @@ def load_loop(model: str, options: EngineOptions, world: World | None = None) ->
             config, tokenizer, runner.model, capacity, runner.pools_whole_texts
         )
     tasks = Tasks(builder if source.generates else None, pooling, source.why_no_pooling)
+    _release_free_heap()
     return EngineLoop(executor, builder, tasks, _describe(runners, tasks, tokenizer), new_drafter)
 
 
@@ -138,6 +140,12 @@ def run_worker(world: World, job: dict[str, Any]) -> None:
         prepare_runners([runner := StageRunner(source, device, world)])
         world.gather()
         runner.follow(link)
+
+
+def _release_free_heap() -> None:
+    """glibc keeps what loading has freed, which is some tens of megabytes."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 def _open_source(model: str, options: EngineOptions) -> ModelSource:
