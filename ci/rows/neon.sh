@@ -18,7 +18,7 @@ if [[ ! -e $work/unpacked ]]; then
   pip install -q --no-compile --no-deps --target "$work/packages" -c <(grep -v ^torch constraints.txt) \
     --only-binary=:all: --python-version 3.11 \
     --platform manylinux_2_28_aarch64 --platform manylinux2014_aarch64 \
-    torch==2.9.1 numpy psutil safetensors tokenizers
+    torch==2.9.1 numpy pillow psutil safetensors tokenizers
   touch "$work/unpacked"
 fi
 
