@@ -14,6 +14,7 @@ from polyrail.devices.vendors.ascend import vendor
 from polyrail.ops.cases import all_cases
 from polyrail.ops.cases.attention import paged
 from polyrail.ops.conformance import Case, check
+from polyrail.ops.encodings import ENCODINGS
 from polyrail.ops.recurrent import Recurrent
 from tests.rows.ascend import wheel
 from tests.rows.ascend.doubles import A2, A3, A950, P310, UNKNOWN, calls
@@ -43,6 +44,7 @@ BEYOND_THE_VENDOR = (
     *("odd-heads", "10of10", "soft-cap", "alibi", "relative", "prefixed", "attention-int8"),
     *("quantized_experts-int4-zeros", "quantized_experts-int8"),
     *("clamped", "squared-relu", "latent", "sinks", "experts-biased"),
+    *("window-bidirectional", *ENCODINGS),
 )
 ATTENTION = ops.Attention(heads=4, kv_heads=2, head_dim=128, scale=0.1, block_size=128)
 EXPERTS = CASES["experts-2-of-8"].op

@@ -12,6 +12,7 @@ from polyrail.devices.kernels import gpu, triton
 from polyrail.ops.cases import all_cases
 from polyrail.ops.cases.quantized import AWQ, random_weight
 from polyrail.ops.conformance import Case, Inputs, check
+from polyrail.ops.encodings import ENCODINGS
 from tests.rows.gpu_emulated.emulated import Graph
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
@@ -22,7 +23,7 @@ SHARED = {
     for case in all_cases()
     if isinstance(case.op, SERVED)
     and "uncached" not in case.name
-    and not any(variant in case.name for variant in LEFT_TO_TRITON)
+    and not any(variant in case.name for variant in (*LEFT_TO_TRITON, *ENCODINGS))
 }
 DECODING = [(1, 1), (1, 300), (1, 17), (1, 64), (1, 65)]
 
