@@ -25,7 +25,8 @@ def served(op, dtype):
         case ops.Attention():
             sizes = op.head_dim in (64, 128, 256) and op.block_size in (16, 32, 64, 128)
             variants = op.alibi_slopes or op.relative_reach or op.prefixed or op.int8_cache
-            return sizes and dtype != torch.float32 and not (variants or op.has_sinks)
+            variants = variants or op.has_sinks or (op.window and not op.causal)
+            return sizes and dtype != torch.float32 and not variants
     return True
 
 
