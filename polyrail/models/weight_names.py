@@ -149,6 +149,9 @@ class WeightNames:
             stored_name = stored_name.removeprefix(prefix)
         return stored_name
 
+    def ignores(self, bare_name: str) -> bool:
+        return any(fnmatchcase(bare_name, pattern) for pattern in self.ignored)
+
     def by_bare_name(self, stored_names: Iterable[str]) -> dict[str, str]:
         return {self.bare(name): name for name in stored_names}
 

@@ -10,7 +10,7 @@ from polyrail.errors import OptionError
 from polyrail.models.files import LFS_POINTER
 from polyrail.rows import columnar, formats, tables
 from polyrail.rows.columns import Columns, Row
-from polyrail.text.lines import LONGEST, UNDECODABLE, open_text, read_lines
+from polyrail.text.lines import LONGEST, UNDECODABLE, open_text, raw_lines, read_lines
 
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 SUFFIXES = (*JSON_SUFFIXES, *tables.SUFFIXES, *columnar.SUFFIXES)
@@ -75,7 +75,7 @@ def open_rows(
         start, may_be_json = first.lstrip()[:200], suffix != ".txt" or not may_be_plain
         _refuse_pointer(path, start.encode(errors="replace"))
         if suffix in tables.SUFFIXES:
-            rows = tables.rows(path, chain([first], _raw_lines(file)), number, columns)
+            rows = tables.rows(path, chain([first], raw_lines(file)), number, columns)
         elif may_be_json and formats.is_json_document(start, suffix):
             rows = formats.json_document_rows(path, file, first, columns)
         elif not may_be_plain or suffix in JSON_SUFFIXES or (may_be_json and start[:1] == "{"):
@@ -86,12 +86,8 @@ def open_rows(
         yield RowFile(path, columns, rows)
 
 
-def _raw_lines(file: TextIO) -> Iterator[str]:
-    return iter(lambda: file.readline(LONGEST + 1), "")
-
-
 def _first_line(file: TextIO) -> tuple[int, str]:
-    lines = enumerate((line.removeprefix("\ufeff") for line in _raw_lines(file)), 1)
+    lines = enumerate((line.removeprefix("\ufeff") for line in raw_lines(file)), 1)
     return next((one for one in lines if one[1].strip()), (1, ""))
 
 

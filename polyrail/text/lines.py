@@ -47,12 +47,17 @@ def read_whole(path: Path) -> str:
     return text
 
 
+def raw_lines(file: TextIO) -> Iterator[str]:
+    """A line of more than `LONGEST` characters comes in pieces."""
+    return iter(partial(file.readline, LONGEST + 1), "")
+
+
 def read_lines(file: TextIO, first_number: int, first: str) -> Iterator[tuple[int, str]]:
     """Yields the numbered lines that are not blank, each cut to `LONGEST` + 1 characters.
 
     `first` has already been read from the file.
     """
-    lines = chain([first], iter(partial(file.readline, LONGEST + 1), ""))
+    lines = chain([first], raw_lines(file))
     for number, line in enumerate(lines, first_number):
         if len(line) > LONGEST and not line.endswith("\n"):
             while (rest := file.readline(LONGEST)) and not rest.endswith("\n"):

@@ -69,7 +69,7 @@ class ParameterMap:
                 pieces[bare] = tensor.detach()
             elif experts := self._stacked_experts(bare, tensor):
                 parameters[experts] = tensor.detach().flatten(0, 1)
-            elif not self._is_unused(bare):
+            elif not (self._names.ignores(bare) or NOT_WEIGHTS.fullmatch(bare)):
                 known = list(map(self._names.in_full, self._owners))
                 raise ModelError(f"The model has no tensor {name!r}. {suggest(name, known)}")
         for name in dict.fromkeys(map(self._owners.__getitem__, pieces)):
@@ -116,7 +116,3 @@ class ParameterMap:
                     raise ModelError(f"{name} has the wrong shape, {list(tensor.shape)}.")
                 return ours
         return None
-
-    def _is_unused(self, name: str) -> bool:
-        ignored = any(fnmatchcase(name, pattern) for pattern in self._names.ignored)
-        return ignored or bool(NOT_WEIGHTS.fullmatch(name))

@@ -3,7 +3,6 @@
 import math
 import re
 from collections import defaultdict
-from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import NamedTuple
 
@@ -92,7 +91,7 @@ class Adapter:
                 places |= {part.name: (path, parts, at) for at, part in enumerate(parts)}
         for module, tensors in self.modules.items():
             bare = names.bare(module)
-            if any(fnmatchcase(f"{bare}.", pattern) for pattern in names.ignored):
+            if names.ignores(f"{bare}."):
                 continue
             if "magnitude" in tensors:
                 raise self._needs_merging("is a DoRA")

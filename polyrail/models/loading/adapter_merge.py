@@ -3,7 +3,6 @@
 import re
 from collections.abc import Callable
 from dataclasses import replace
-from fnmatch import fnmatchcase
 from functools import partial
 
 import torch
@@ -60,7 +59,7 @@ class _Merger:
             self._resize(self._stored[table], is_replaced="weight" in adapted.get(table, ()))
         for module, tensors in modules.items():
             bare = names.bare(module)
-            if any(fnmatchcase(f"{bare}.", pattern) for pattern in names.ignored):
+            if names.ignores(f"{bare}."):
                 continue
             if experts := EXPERTS.fullmatch(bare.replace(INNER, "")):
                 self._add_to_experts(module, int(experts[1]))

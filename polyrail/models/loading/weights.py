@@ -4,7 +4,6 @@ import logging
 import re
 from collections.abc import Iterator
 from dataclasses import replace
-from fnmatch import fnmatchcase
 from typing import Protocol
 
 import torch
@@ -117,7 +116,7 @@ class StoredWeights:
         return part
 
     def _is_ignored(self, name: str) -> bool:
-        return any(fnmatchcase(self._names.bare(name), one) for one in self._names.ignored)
+        return self._names.ignores(self._names.bare(name))
 
     def _check(self, part: Part) -> None:
         if part.name not in self._stored:

@@ -2,7 +2,6 @@
 
 import logging
 import time
-from collections.abc import Iterator
 from typing import Any, NamedTuple, cast
 
 import numpy as np
@@ -52,8 +51,8 @@ class GrpoRun(Run):
         prompts = cast(list[Prompt], self.order.examples(step))
         groups = self._sample(prompts, step, settings.num_generations, settings.temperature)
         self._log_samples(step, prompts[0], groups[0])
-        self.rollouts = rollouts = list(self._rollouts(prompts, groups))
-        examples = cast(list[Example], rollouts)
+        self.rollouts = self._rollouts(prompts, groups)
+        examples = cast(list[Example], self.rollouts)
         rate = learning_rate(step, self.steps, self._peak, settings)
         updates: list[Figures] = []
         for iteration in range(settings.num_iterations):
@@ -127,7 +126,7 @@ class GrpoRun(Run):
             groups[rank :: ranks.world_size] = theirs
         return groups
 
-    def _rollouts(self, prompts: list[Prompt], groups: list[Group]) -> Iterator[Rollout]:
+    def _rollouts(self, prompts: list[Prompt], groups: list[Group]) -> list[Rollout]:
         most, ranks = self._settings.micro_batch_tokens, self._ranks
         rollouts = [
             rollout
@@ -139,7 +138,7 @@ class GrpoRun(Run):
             for rank, theirs in enumerate(ranks.all_gather(mine)):
                 for rollout, scores in zip(rollouts[rank :: ranks.world_size], theirs, strict=True):
                     rollout.reference = scores
-        return iter(rollouts)
+        return rollouts
 
     @torch.no_grad()
     def _score_reference(self, rollout: Rollout) -> torch.Tensor:
